@@ -1,0 +1,203 @@
+//! The traits that every backend implements.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{
+    Address, DeviceInfo, Error, HostFunction, MemoryInfo, RawEvent, RawPage, RawStream, Result,
+    StreamOrdering, Transfer,
+};
+
+/// A family of devices behind one vendor library.
+pub trait Backend: Debug + Send + Sync {
+    /// The prefix of its devices' names: `cuda` or `host`.
+    fn name(&self) -> &'static str;
+
+    /// How many devices there are. Counting touches none of them.
+    fn device_count(&self) -> usize;
+
+    /// Starts using one device, and no other. Opening it again gives the same device.
+    fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>>;
+}
+
+/// One device. Any thread may call any method, and finds its own current context unchanged.
+///
+/// A method blocks only where its documentation says so. After a [sticky](crate::ErrorKind::Sticky)
+/// error, every method that can fail returns that error. Inside a host function, every method that
+/// can fail returns [`NotPermitted`](crate::ErrorKind::NotPermitted).
+///
+/// # Safety of handles
+///
+/// Every `unsafe` method needs its stream, event and page handles to be live: made by this device
+/// (or adopted from its context) and not destroyed before the call returns. Each lists what else it
+/// needs.
+pub trait Device: Debug + Send + Sync {
+    /// What never changes about the device.
+    fn info(&self) -> &DeviceInfo;
+
+    /// The sticky error that this device has reported, if any. It makes no vendor call.
+    fn fault(&self) -> Option<Error>;
+
+    /// Blocks until all work queued so far, on every stream, has ended.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Creates a stream. A priority outside [`DeviceInfo::priorities`] is clamped.
+    fn create_stream(&self, ordering: StreamOrdering, priority: i32) -> Result<RawStream>;
+
+    /// Destroys a stream. Its queued work still runs.
+    ///
+    /// # Safety
+    /// The handle is live, and is never used again.
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+
+    /// The ordering and priority of a stream. One that belongs to another device is an error.
+    ///
+    /// # Safety
+    /// The handle is a live stream of this backend.
+    unsafe fn describe_stream(&self, stream: RawStream) -> Result<(StreamOrdering, i32)>;
+
+    /// Whether all work queued on the stream has ended.
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn query_stream(&self, stream: RawStream) -> Result<bool>;
+
+    /// Makes later work on the stream wait for what the event holds now.
+    ///
+    /// # Safety
+    /// Both handles are live. The event may belong to another device of this backend.
+    unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
+
+    /// Queues a host function. If it panics, the device fails with a sticky error. Once the device
+    /// has failed, queued functions never run.
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn launch_host_function(&self, stream: RawStream, function: HostFunction) -> Result<()>;
+
+    /// Creates an event, which counts as ended until it is recorded.
+    fn create_event(&self, timing: bool) -> Result<RawEvent>;
+
+    /// Destroys an event. Waits already queued on it still hold.
+    ///
+    /// # Safety
+    /// The handle is live, and is never used again.
+    unsafe fn destroy_event(&self, event: RawEvent) -> Result<()>;
+
+    /// Makes the event hold the stream's work so far, in place of what it held.
+    ///
+    /// # Safety
+    /// Both handles are live.
+    unsafe fn record_event(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+
+    /// Makes the event hold the work so far of every stream on the device, known to us or not.
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn record_device_event(&self, event: RawEvent) -> Result<()>;
+
+    /// Whether the work that the event holds has ended.
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn query_event(&self, event: RawEvent) -> Result<bool>;
+
+    /// Blocks until the event's work has ended (`true`) or the timeout has passed (`false`).
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn wait_event(&self, event: RawEvent, timeout: Option<Duration>) -> Result<bool>;
+
+    /// The time between two timing events, or `None` until both have ended.
+    ///
+    /// # Safety
+    /// Both handles are live.
+    unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Option<Duration>>;
+
+    /// Queues a copy. With host memory that is not pinned, it may block on the stream.
+    ///
+    /// # Safety
+    /// The handle is live. The ranges do not overlap, and until the copy ends they stay valid and
+    /// nothing else writes either or reads the destination.
+    unsafe fn copy(
+        &self,
+        stream: RawStream,
+        transfer: Transfer,
+        to: Address,
+        from: Address,
+        bytes: u64,
+    ) -> Result<()>;
+
+    /// Queues a fill of device memory with one byte.
+    ///
+    /// # Safety
+    /// The handle is live. Until the fill ends, the range stays valid and nothing else uses it.
+    unsafe fn memset(&self, stream: RawStream, to: Address, value: u8, bytes: u64) -> Result<()>;
+
+    /// The driver's own account of the device's memory.
+    fn memory_info(&self) -> Result<MemoryInfo>;
+
+    /// Allocates plain device memory, aligned to at least 256 bytes.
+    fn allocate(&self, bytes: u64) -> Result<Address>;
+
+    /// Frees plain device memory. **Blocks until the device is idle.**
+    ///
+    /// # Safety
+    /// The address came from [`Self::allocate`], and nothing uses the memory afterwards.
+    unsafe fn free(&self, address: Address) -> Result<()>;
+
+    /// Allocates page-aligned host memory that every device can copy to and from without blocking.
+    fn allocate_pinned(&self, bytes: u64) -> Result<Address>;
+
+    /// Frees pinned host memory. **Blocks until the device is idle.**
+    ///
+    /// # Safety
+    /// The address came from [`Self::allocate_pinned`], and nothing uses the memory afterwards.
+    unsafe fn free_pinned(&self, address: Address) -> Result<()>;
+
+    /// Reserves address space, aligned to the page granularity, of which `bytes` is a multiple.
+    fn reserve_addresses(&self, bytes: u64) -> Result<Address>;
+
+    /// Gives back one whole reservation.
+    ///
+    /// # Safety
+    /// The range came from [`Self::reserve_addresses`], has no mappings and is not used again.
+    unsafe fn free_addresses(&self, address: Address, bytes: u64) -> Result<()>;
+
+    /// Creates physical memory, exportable and RDMA-capable where the device allows.
+    /// `bytes` is a multiple of the page granularity.
+    fn create_page(&self, bytes: u64) -> Result<RawPage>;
+
+    /// Releases a page. Its memory goes back once it has no mapping either.
+    ///
+    /// # Safety
+    /// The handle is live, and is never used again.
+    unsafe fn release_page(&self, page: RawPage) -> Result<()>;
+
+    /// Maps a whole page, which may be mapped elsewhere too. Nothing can use the range until
+    /// [`Self::set_access`].
+    ///
+    /// # Safety
+    /// The handle is live, and the range is an unmapped part of one of the caller's reservations.
+    unsafe fn map(&self, address: Address, bytes: u64, page: RawPage) -> Result<()>;
+
+    /// Lets this device and `peers` read and write a run of whole mappings.
+    ///
+    /// # Safety
+    /// The mappings are the caller's, and stay mapped during the call.
+    unsafe fn set_access(&self, address: Address, bytes: u64, peers: &[usize]) -> Result<()>;
+
+    /// Unmaps a run of whole mappings. **May block until the device is idle, and may equally pull
+    /// the memory from under running work.**
+    ///
+    /// # Safety
+    /// The mappings are the caller's, and no queued or later work uses the range.
+    unsafe fn unmap(&self, address: Address, bytes: u64) -> Result<()>;
+
+    /// Whether this device can use the memory of device `owner` directly.
+    fn can_access_peer(&self, owner: usize) -> Result<bool>;
+
+    /// Lets this device use the plain allocations of the open device `owner`. Asking twice is fine.
+    fn enable_peer_access(&self, owner: usize) -> Result<()>;
+}

@@ -1,0 +1,15 @@
+//! Clearway's backend traits, with the CUDA and host backends.
+//!
+//! A backend translates one call into one vendor operation. It caches nothing, orders nothing and
+//! holds no policy: all of that is written once, in the `clearway` crate. This crate is an
+//! implementation detail of that one, and makes no promise of stability.
+
+mod api;
+mod error;
+mod types;
+
+pub use api::{Backend, Device};
+pub use error::{Error, ErrorKind, Result};
+pub use types::{
+    Address, DeviceInfo, HostFunction, MemoryInfo, RawEvent, RawPage, RawStream, StreamOrdering, Transfer,
+};

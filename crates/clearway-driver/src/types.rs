@@ -1,0 +1,85 @@
+//! The handles and plain values that cross the backend traits.
+
+use std::ops::RangeInclusive;
+
+/// An address in the one address space that the host and all devices share.
+pub type Address = u64;
+
+/// Work that a stream runs on the host. It must make no backend call.
+pub type HostFunction = Box<dyn FnOnce() + Send>;
+
+/// A vendor's stream handle. Vendors reuse the value of a destroyed stream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RawStream(pub usize);
+
+impl RawStream {
+    /// The device's default stream, which orders with every blocking stream.
+    pub const DEFAULT: Self = Self(0);
+    /// A second name for [`Self::DEFAULT`].
+    pub const LEGACY: Self = Self(1);
+    /// The calling thread's own blocking stream: one value, but another stream in each thread.
+    pub const PER_THREAD: Self = Self(2);
+}
+
+/// A vendor's event handle.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RawEvent(pub usize);
+
+/// A vendor's handle to physical memory, which has no address until it is mapped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RawPage(pub u64);
+
+/// How a stream relates to the device's default stream.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StreamOrdering {
+    /// It waits for earlier work on the default stream, and the default stream waits for it.
+    Blocking,
+    /// It has no implicit order with any other stream.
+    NonBlocking,
+}
+
+/// The direction of a copy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transfer {
+    /// From host memory to this device.
+    ToDevice,
+    /// From this device to host memory.
+    ToHost,
+    /// Within this device.
+    Within,
+    /// Between two open devices of this backend, by ordinal. It needs no peer access.
+    Peer {
+        /// The device that owns the source.
+        from: usize,
+        /// The device that owns the destination.
+        to: usize,
+    },
+}
+
+/// What never changes about a device.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeviceInfo {
+    /// The device's index within its backend.
+    pub ordinal: usize,
+    /// The product name.
+    pub model: String,
+    /// All of the device's memory.
+    pub total_bytes: u64,
+    /// The unit of pages and mappings, or `None` where memory cannot be mapped.
+    pub page_granularity: Option<u64>,
+    /// Whether [`Device::record_device_event`](crate::Device::record_device_event) exists.
+    pub has_device_events: bool,
+    /// Whether a host function may read and write device memory in place.
+    pub host_accessible: bool,
+    /// The stream priorities. A lower number is more urgent, and 0 is the default.
+    pub priorities: RangeInclusive<i32>,
+}
+
+/// The driver's own account of a device's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct MemoryInfo {
+    /// What nobody holds.
+    pub free_bytes: u64,
+    /// All of the device's memory.
+    pub total_bytes: u64,
+}

@@ -1,0 +1,1 @@
+//! Placement of blocks and pages for Clearway's allocator.
