@@ -1,0 +1,224 @@
+//! Finds the segments and events of each device in a pickle, in every layout that PyTorch has used.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use super::{Action, Allocation, Event, Segment};
+use crate::ReadError;
+use crate::pickle::{Dict, Document, Sequence, Value};
+
+/// PyTorch itself numbers devices with a signed byte.
+const MAX_DEVICE: u64 = 255;
+
+/// A snapshot shares stack frames, which are not walked here, but none of the records that are.
+/// This leaves room for a generated one that repeats its events, and stops one that nests shared
+/// lists to make a small file take for ever.
+const VISITS_PER_REFERENCE: usize = 8;
+const VISIT_ALLOWANCE: usize = 1 << 22;
+/// About 30 million events, which is also what the pickle reader has room for.
+const MAX_VISITS: usize = 1 << 28;
+
+/// One device's part of the file, not yet checked for consistency.
+#[derive(Default)]
+pub(super) struct Record {
+    pub(super) segments: Vec<Segment>,
+    pub(super) events: Vec<Event>,
+}
+
+/// The records of the devices that have a segment or an event.
+pub(super) fn decode(document: &Document) -> Result<BTreeMap<usize, Record>, ReadError> {
+    let visits = document.reference_count().saturating_mul(VISITS_PER_REFERENCE);
+    let visits_left = visits.clamp(VISIT_ALLOWANCE, MAX_VISITS);
+    let mut decoder = Decoder { visits_left, records: BTreeMap::new() };
+    match decoder.snapshot(document.root()) {
+        Ok(()) => Ok(decoder.records),
+        Err(Fault::Shape { path, complaint }) => {
+            let path = path.strip_prefix('.').unwrap_or(&path);
+            let subject = if path.is_empty() { "the top level" } else { path };
+            Err(ReadError::not_a_snapshot(format!("{subject} {complaint}")))
+        }
+        Err(Fault::TooManyVisits) => Err(ReadError::PastLimit {
+            cause: format!(
+                "counting each use of a shared object, it has over {visits_left} records and fields"
+            ),
+            advice: "Record a shorter history, and write each segment, block and event only once",
+        }),
+    }
+}
+
+enum Fault {
+    /// The object at `path` is not what a snapshot has there. The path grows as the fault returns.
+    Shape {
+        path: String,
+        complaint: String,
+    },
+    TooManyVisits,
+}
+
+impl Fault {
+    #[cold]
+    fn expected(wanted: &str, found: Option<Value<'_>>) -> Self {
+        let complaint = match found {
+            Some(found) => format!("is {found}, where {wanted} belongs"),
+            None => "is missing".into(),
+        };
+        Self::Shape { path: String::new(), complaint }
+    }
+
+    #[cold]
+    fn under(mut self, step: impl Display) -> Self {
+        if let Self::Shape { path, .. } = &mut self {
+            *path = format!("{step}{path}");
+        }
+        self
+    }
+}
+
+type Result<T, E = Fault> = std::result::Result<T, E>;
+
+struct Decoder {
+    visits_left: usize,
+    records: BTreeMap<usize, Record>,
+}
+
+impl Decoder {
+    fn snapshot(&mut self, root: Value<'_>) -> Result<()> {
+        // `torch.cuda.memory_snapshot()` returns the segments alone.
+        if let Value::Sequence(segments) = root {
+            return self.each(segments, |decoder, _, segment| decoder.segment(segment));
+        }
+        let [segments, traces] = self.dict(root)?.get(["segments", "device_traces"]);
+        self.each_of(".segments", segments, |decoder, _, segment| decoder.segment(segment))?;
+        if traces.is_some() {
+            self.each_of(".device_traces", traces, Self::trace)?;
+        }
+        Ok(())
+    }
+
+    fn segment(&mut self, segment: Value<'_>) -> Result<()> {
+        let [device, address, size, stream, blocks] =
+            self.dict(segment)?.get(["device", "address", "total_size", "stream", "blocks"]);
+        let device = unsigned(".device", device)?;
+        let mut segment = Segment {
+            address: unsigned(".address", address)?,
+            size_bytes: unsigned(".total_size", size)?,
+            stream: stream_handle(stream)?,
+            live: Vec::new(),
+        };
+        let mut next_address = segment.address;
+        self.each_of(".blocks", blocks, |decoder, _, block| {
+            let [address, size, requested, state] =
+                decoder.dict(block)?.get(["address", "size", "requested_size", "state"]);
+            let size_bytes = unsigned(".size", size)?;
+            if text(".state", state)? != "inactive" {
+                segment.live.push(Allocation {
+                    // The oldest layouts lack these two fields.
+                    address: address.map_or(Ok(next_address), |_| unsigned(".address", address))?,
+                    requested_bytes: unsigned(".requested_size", requested.or(size))?,
+                    stream: segment.stream,
+                });
+            }
+            next_address = next_address.wrapping_add(size_bytes);
+            Ok(())
+        })?;
+        self.record(device)?.segments.push(segment);
+        Ok(())
+    }
+
+    fn trace(&mut self, device: usize, trace: Value<'_>) -> Result<()> {
+        let mut events = Vec::new();
+        self.each_of("", Some(trace), |decoder, _, event| {
+            decoder.event(event).map(|event| events.push(event))
+        })?;
+        if !events.is_empty() {
+            self.record(device as u64)?.events = events;
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, event: Value<'_>) -> Result<Event> {
+        let [action, address, size, stream] = self.dict(event)?.get(["action", "addr", "size", "stream"]);
+        let action = match text(".action", action)? {
+            "alloc" => Action::Alloc,
+            "free_requested" => Action::FreeRequested,
+            "free_completed" => Action::FreeCompleted,
+            "segment_alloc" => Action::SegmentAlloc,
+            "segment_free" => Action::SegmentFree,
+            "segment_map" => Action::SegmentMap,
+            "segment_unmap" => Action::SegmentUnmap,
+            "oom" => Action::OutOfMemory,
+            _ => return Ok(Event { action: Action::Other, address: 0, size_bytes: 0, stream: 0 }),
+        };
+        Ok(Event {
+            action,
+            address: if action == Action::OutOfMemory { 0 } else { unsigned(".addr", address)? },
+            size_bytes: unsigned(".size", size)?,
+            stream: stream_handle(stream)?,
+        })
+    }
+
+    fn record(&mut self, device: u64) -> Result<&mut Record> {
+        if device > MAX_DEVICE {
+            let complaint = format!("belongs to device {device}, and the last one possible is {MAX_DEVICE}");
+            return Err(Fault::Shape { path: String::new(), complaint });
+        }
+        Ok(self.records.entry(device as usize).or_default())
+    }
+
+    fn dict<'a>(&mut self, value: Value<'a>) -> Result<Dict<'a>> {
+        let Value::Dict(dict) = value else { return Err(Fault::expected("a dict", Some(value))) };
+        self.spend(dict.len()).map(|()| dict)
+    }
+
+    /// Visits the items of the list that is the field `name`.
+    fn each_of<'a>(
+        &mut self,
+        name: &str,
+        list: Option<Value<'a>>,
+        visit: impl FnMut(&mut Self, usize, Value<'a>) -> Result<()>,
+    ) -> Result<()> {
+        match list {
+            Some(Value::Sequence(items)) => self.each(items, visit),
+            other => Err(Fault::expected("a list", other)),
+        }
+        .map_err(|fault| fault.under(name))
+    }
+
+    fn each<'a>(
+        &mut self,
+        items: Sequence<'a>,
+        mut visit: impl FnMut(&mut Self, usize, Value<'a>) -> Result<()>,
+    ) -> Result<()> {
+        self.spend(items.len())?;
+        items.iter().enumerate().try_for_each(|(index, item)| {
+            visit(self, index, item).map_err(|fault| fault.under(format_args!("[{index}]")))
+        })
+    }
+
+    fn spend(&mut self, visits: usize) -> Result<()> {
+        self.visits_left = self.visits_left.checked_sub(visits).ok_or(Fault::TooManyVisits)?;
+        Ok(())
+    }
+}
+
+fn unsigned(name: &str, value: Option<Value<'_>>) -> Result<u64> {
+    match value {
+        Some(Value::Int(number @ 0..)) => Ok(number as u64),
+        other => Err(Fault::expected("a whole number from 0 up", other).under(name)),
+    }
+}
+
+/// A handle is a pointer, which PyTorch writes as a signed number.
+fn stream_handle(value: Option<Value<'_>>) -> Result<u64> {
+    match value {
+        Some(Value::Int(number)) => Ok(number as u64),
+        other => Err(Fault::expected("a stream's handle", other).under(".stream")),
+    }
+}
+
+fn text<'a>(name: &str, value: Option<Value<'a>>) -> Result<&'a str> {
+    match value {
+        Some(Value::Text(text)) => Ok(text),
+        other => Err(Fault::expected("a string", other).under(name)),
+    }
+}
