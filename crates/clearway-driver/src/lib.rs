@@ -6,10 +6,13 @@
 
 mod api;
 mod error;
+pub mod host;
+mod host_function;
 mod types;
 
 pub use api::{Backend, Device};
 pub use error::{Error, ErrorKind, Result};
+pub use host_function::in_host_function;
 pub use types::{
     Address, DeviceInfo, HostFunction, MemoryInfo, RawEvent, RawPage, RawStream, StreamOrdering, Transfer,
 };

@@ -1,0 +1,142 @@
+//! All that the host backend needs from Linux: sparse files, address ranges and a thread's state.
+
+use std::ffi::c_void;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::ptr;
+
+use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
+
+use crate::Address;
+
+/// What to try when the system refuses addresses or mappings.
+pub(super) const LIMITS_HINT: &str = "Ask for less, or raise `ulimit -v` or the sysctl vm.max_map_count";
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+pub(super) fn physical_memory_bytes() -> u64 {
+    let info = rustix::system::sysinfo();
+    info.totalram * u64::from(info.mem_unit)
+}
+
+pub(super) fn page_bytes() -> u64 {
+    rustix::param::page_size() as u64
+}
+
+fn pointer(address: Address) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// A file in memory whose untouched parts cost nothing.
+pub(super) struct SparseFile(OwnedFd);
+
+impl SparseFile {
+    pub(super) fn new(name: &str) -> io::Result<Self> {
+        Ok(Self(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?))
+    }
+
+    pub(super) fn grow_to(&self, bytes: u64) -> io::Result<()> {
+        Ok(rustix::fs::ftruncate(&self.0, bytes)?)
+    }
+
+    /// Gives a range's RAM back to the system.
+    pub(super) fn discard(&self, offset: u64, bytes: u64) -> io::Result<()> {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(&self.0, flags, offset, bytes)?)
+    }
+}
+
+/// A range of addresses that this process owns until the value is dropped.
+///
+/// Every method checks that it stays inside the range, and no Rust reference of ours points into
+/// it. So remapping it can hurt only a user of the raw addresses, whose calls are `unsafe`.
+pub(super) struct Region {
+    /// The whole range, of which the head and tail are slack for alignment.
+    outer: (Address, u64),
+    start: Address,
+    bytes: u64,
+}
+
+impl Region {
+    /// Takes inaccessible addresses, at no cost in RAM or swap.
+    pub(super) fn reserve(bytes: u64, alignment: u64) -> io::Result<Self> {
+        let padded = bytes.checked_next_multiple_of(page_bytes()).zip(alignment.checked_sub(page_bytes()));
+        let (bytes, slack) = padded.ok_or(io::ErrorKind::OutOfMemory)?;
+        let outer_bytes = bytes.checked_add(slack).ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: with no address given, the kernel picks a range that nothing uses.
+        let base = unsafe {
+            rustix::mm::mmap_anonymous(ptr::null_mut(), outer_bytes as usize, ProtFlags::empty(), UNBACKED)?
+        };
+        let base = base.expose_provenance() as Address;
+        Ok(Self { outer: (base, outer_bytes), start: base.next_multiple_of(alignment), bytes })
+    }
+
+    pub(super) fn start(&self) -> Address {
+        self.start
+    }
+
+    fn part(&self, address: Address, bytes: u64) -> io::Result<(*mut c_void, usize)> {
+        match address.checked_sub(self.start).and_then(|offset| offset.checked_add(bytes)) {
+            Some(end) if end <= self.bytes => Ok((pointer(address), bytes as usize)),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
+    }
+
+    /// Backs the whole range with ordinary memory, which the system accounts for at once.
+    pub(super) fn commit(&self) -> io::Result<()> {
+        let (at, length) = self.part(self.start, self.bytes)?;
+        // SAFETY: the range is this region's own.
+        unsafe { rustix::mm::mmap_anonymous(at, length, READ_WRITE, MapFlags::PRIVATE | MapFlags::FIXED)? };
+        Ok(())
+    }
+
+    /// Puts part of a file behind part of the range, still inaccessible.
+    pub(super) fn map(&self, address: Address, bytes: u64, file: &SparseFile, offset: u64) -> io::Result<()> {
+        let (at, length) = self.part(address, bytes)?;
+        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
+        // SAFETY: `part` checked that the range is this region's own.
+        unsafe { rustix::mm::mmap(at, length, ProtFlags::empty(), flags, &file.0, offset)? };
+        Ok(())
+    }
+
+    pub(super) fn allow_access(&self, address: Address, bytes: u64) -> io::Result<()> {
+        let (at, length) = self.part(address, bytes)?;
+        // SAFETY: `part` checked that the range is this region's own.
+        Ok(unsafe { rustix::mm::mprotect(at, length, MprotectFlags::READ | MprotectFlags::WRITE) }?)
+    }
+
+    /// Makes part of the range inaccessible again, without giving up its addresses.
+    pub(super) fn unmap(&self, address: Address, bytes: u64) -> io::Result<()> {
+        let (at, length) = self.part(address, bytes)?;
+        // SAFETY: `part` checked that the range is this region's own.
+        unsafe { rustix::mm::mmap_anonymous(at, length, ProtFlags::empty(), UNBACKED | MapFlags::FIXED)? };
+        Ok(())
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `reserve` took, and only this destructor gives it back.
+        // A failure only leaks the addresses.
+        let _ = unsafe { rustix::mm::munmap(pointer(self.outer.0), self.outer.1 as usize) };
+    }
+}
+
+/// A thread of this process.
+#[derive(Clone, Copy)]
+pub(super) struct Thread(i32);
+
+impl Thread {
+    pub(super) fn current() -> Self {
+        Self(rustix::thread::gettid().as_raw_nonzero().get())
+    }
+
+    /// Whether it sleeps, as on a lock or a channel, rather than computes or queues for a core.
+    /// Where that cannot be read, it counts as awake.
+    pub(super) fn is_asleep(self) -> bool {
+        let stat = std::fs::read_to_string(format!("/proc/self/task/{}/stat", self.0)).unwrap_or_default();
+        stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('S'))
+    }
+}
