@@ -5,6 +5,7 @@
 //! implementation detail of that one, and makes no promise of stability.
 
 mod api;
+pub mod cuda;
 mod error;
 pub mod host;
 mod host_function;
