@@ -1,0 +1,26 @@
+//! Tools for Clearway's own tests: a private CUDA driver with no GPU behind it, and a gate that keeps
+//! a stream busy for exactly as long as a test wants.
+//!
+//! Being for tests, they panic when they cannot do their job.
+
+mod gate;
+mod library;
+mod stand_in;
+
+use std::time::{Duration, Instant};
+
+pub use gate::Gate;
+pub use stand_in::{StandIn, Switches};
+
+/// How long a test waits for something that must happen, before it fails rather than hangs.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `condition` holds, and panics naming `what` if it does not within [`PATIENCE`].
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "after {PATIENCE:?}, still waiting until {what}");
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}

@@ -1,0 +1,185 @@
+//! A private copy of the stand-in CUDA driver, with its counters and controls.
+
+use std::ffi::{CString, c_char, c_int, c_long};
+use std::mem::ManuallyDrop;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use clearway_driver::RawStream;
+use clearway_driver::cuda::Cuda;
+use libloading::Library;
+use tempfile::TempPath;
+
+/// How a [`StandIn`] behaves. The default is the most faithful: two devices, with every switch on.
+#[derive(Debug, Clone)]
+pub struct Switches {
+    /// How many devices there are, up to 16.
+    pub devices: usize,
+    /// The capacity of each.
+    pub memory_mib: u64,
+    /// Device memory holds bytes, and two mappings of a page share them. Otherwise it reads as zeros.
+    pub real_memory: bool,
+    /// Copies and fills run in stream order, and a blocked stream holds up no other. Otherwise they
+    /// happen at once, and a blocked host function stalls all later work on every device.
+    pub ordered_work: bool,
+    /// [`RawStream::PER_THREAD`] is a stream of its own in each thread, and not the default stream.
+    pub per_thread_streams: bool,
+    /// Symbols that the library lacks, as an older driver does: `cuCtxRecordEvent`, for one.
+    pub hidden_symbols: &'static [&'static str],
+}
+
+impl Switches {
+    /// Every switch off, as under `tests/nullgpu/run`.
+    pub fn plain() -> Self {
+        Self { real_memory: false, ordered_work: false, per_thread_streams: false, ..Self::default() }
+    }
+}
+
+impl Default for Switches {
+    fn default() -> Self {
+        Self {
+            devices: 2,
+            memory_mib: 80 << 10,
+            real_memory: true,
+            ordered_work: true,
+            per_thread_streams: true,
+            hidden_symbols: &[],
+        }
+    }
+}
+
+/// The CUDA backend on a stand-in driver that shares no state with any other.
+#[derive(Debug)]
+pub struct StandIn {
+    /// Never unloaded, since the driver's threads may outlive the test.
+    library: ManuallyDrop<Library>,
+    path: TempPath,
+    cuda: OnceLock<Cuda>,
+}
+
+impl StandIn {
+    /// A stand-in with the default [`Switches`].
+    pub fn new() -> Self {
+        Self::with(Switches::default())
+    }
+
+    /// A stand-in with the given switches, whatever the `NULLGPU_*` variables say.
+    pub fn with(switches: Switches) -> Self {
+        let built = crate::library::build(switches.hidden_symbols)
+            .unwrap_or_else(|error| panic!("tests/nullgpu could not be built: {error}"));
+        // The loader gives each distinct file its own globals.
+        let folder = built.parent().expect("the library is in a folder");
+        let path =
+            tempfile::Builder::new().suffix(".so").tempfile_in(folder).expect("a new file").into_temp_path();
+        std::fs::copy(&built, &path).expect("copying the stand-in driver");
+        // SAFETY: it is our own library, whose initializer only reads the environment.
+        let library = unsafe { Library::new(path.as_os_str()) }.expect("loading the stand-in driver");
+        let stand_in = Self { library: ManuallyDrop::new(library), path, cuda: OnceLock::new() };
+        for (name, value) in [
+            (c"NULLGPU_DEVICES", switches.devices as c_long),
+            (c"NULLGPU_MEMORY_MIB", switches.memory_mib as c_long),
+            (c"NULLGPU_REAL_MEMORY", switches.real_memory.into()),
+            (c"NULLGPU_ORDERED_WORK", switches.ordered_work.into()),
+            (c"NULLGPU_PER_THREAD_STREAMS", switches.per_thread_streams.into()),
+            // The test harness cannot capture what C prints. Misuse is still an error, and counted.
+            (c"NULLGPU_QUIET", 1),
+        ] {
+            type Set = unsafe extern "C" fn(*const c_char, c_long) -> c_int;
+            // SAFETY: that is its signature, and the name is a C string.
+            let status = unsafe { stand_in.symbol::<Set>("nullgpu_set")(name.as_ptr(), value) };
+            assert_eq!(status, 0, "{name:?} cannot be {value}");
+        }
+        stand_in
+    }
+
+    /// The backend. Every call gives the same one.
+    pub fn cuda(&self) -> Cuda {
+        self.cuda.get_or_init(|| Cuda::load_from(&self.path).expect("starting the stand-in driver")).clone()
+    }
+
+    /// This copy's file, which exists until the value is dropped.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Any function of the driver, for a test that plays another user of it.
+    ///
+    /// # Safety
+    /// `F` is a pointer to a function with that symbol's signature.
+    #[track_caller]
+    pub unsafe fn symbol<F: Copy>(&self, name: &str) -> F {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        *unsafe { self.library.get(name) }.expect("a symbol of the stand-in driver")
+    }
+
+    /// One device's counter. `COUNTERS` in `tests/nullgpu/src/nullgpu.h` lists the names.
+    #[track_caller]
+    pub fn counter(&self, device: usize, name: &str) -> u64 {
+        type Counter = unsafe extern "C" fn(c_int, *const c_char) -> u64;
+        let text = CString::new(name).unwrap_or_default();
+        // SAFETY: that is its signature, and the name is a C string.
+        let value = unsafe { self.symbol::<Counter>("nullgpu_counter")(device as c_int, text.as_ptr()) };
+        assert_ne!(value, u64::MAX, "there is no counter {name:?} on device {device}");
+        value
+    }
+
+    /// Zeroes the call counts, and lowers each peak to the bytes now in use.
+    pub fn reset_counters(&self) {
+        // SAFETY: that is its signature.
+        unsafe { self.symbol::<unsafe extern "C" fn()>("nullgpu_reset_counters")() }
+    }
+
+    /// Queues work that takes `duration`. To prove that a call does not wait, use a [`Gate`](crate::Gate).
+    ///
+    /// # Safety
+    /// The stream is built in, or was created by this stand-in.
+    #[track_caller]
+    pub unsafe fn busy(&self, device: usize, stream: RawStream, duration: Duration) {
+        type Busy = unsafe extern "C" fn(c_int, usize, f64) -> c_int;
+        let milliseconds = duration.as_secs_f64() * 1e3;
+        // SAFETY: that is its signature, and the caller vouches for the stream.
+        let status = unsafe { self.symbol::<Busy>("nullgpu_busy")(device as c_int, stream.0, milliseconds) };
+        assert_eq!(status, 0, "{stream:?} of device {device} takes no work");
+    }
+
+    /// Fails a device for good, as a kernel does that uses an illegal address (status 700).
+    #[track_caller]
+    pub fn inject_sticky_error(&self, device: usize) {
+        self.inject_status(device, 700);
+    }
+
+    /// Makes every later call on a device return a CUDA status.
+    #[track_caller]
+    pub fn inject_status(&self, device: usize, status: i32) {
+        type Fail = unsafe extern "C" fn(c_int, c_int) -> c_int;
+        // SAFETY: that is its signature.
+        let refusal = unsafe { self.symbol::<Fail>("nullgpu_fail")(device as c_int, status) };
+        assert_eq!(refusal, 0, "device {device} cannot fail with status {status}");
+    }
+
+    /// The device whose context is current on this thread, if any.
+    pub fn current_device(&self) -> Option<usize> {
+        let mut ordinal = 0;
+        // SAFETY: that is its signature, and it writes a local.
+        let status = unsafe {
+            self.symbol::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuCtxGetDevice")(&mut ordinal)
+        };
+        (status == 0).then_some(ordinal as usize)
+    }
+
+    /// Makes a device's context current on this thread, as a framework does.
+    #[track_caller]
+    pub fn set_current_device(&self, device: usize) {
+        // SAFETY: that is its signature.
+        let status =
+            unsafe { self.symbol::<unsafe extern "C" fn(c_int) -> c_int>("cudaSetDevice")(device as c_int) };
+        assert_eq!(status, 0, "there is no device {device}");
+    }
+}
+
+impl Default for StandIn {
+    fn default() -> Self {
+        Self::new()
+    }
+}
