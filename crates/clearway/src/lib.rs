@@ -1,1 +1,44 @@
 //! A GPU runtime with no hidden waits, no hidden memory and no silent races.
+//!
+//! ```
+//! let device = clearway::Device::open(0)?; // a GPU if there is one, else the host
+//! let (first, second) = (device.new_stream()?, device.new_stream()?);
+//!
+//! let mut numbers = first.upload(&[1u32, 2, 3])?;
+//! // The second stream waits for the upload by itself. This thread does not.
+//! second.run(&mut numbers, |numbers| numbers.reverse())?;
+//! assert_eq!(first.download(&numbers)?, [3, 2, 1]);
+//! # Ok::<(), clearway::Error>(())
+//! ```
+//!
+//! - **No hidden waits.** A call blocks only if its documentation says so, and each such call has a
+//!   form with a deadline. Memory goes back to the driver on a thread of its own, when the device is
+//!   idle: see [`Device::trim`].
+//! - **No hidden memory.** [`Device::stats`] is exact, peaks included, and an [`OutOfMemory`] error
+//!   says where the memory is.
+//! - **No silent races.** Work declares the [`Buffer`]s that it reads and writes, and streams order
+//!   themselves by that. [`Stream::run`] queues a closure, and [`Stream::launch`] a kernel of your own.
+//!
+//! [`Builder`] lists the settings. Frameworks that track their own memory use [`Stream::alloc_raw`].
+
+mod buffer;
+mod device;
+mod error;
+mod event;
+mod memory;
+mod order;
+mod runtime;
+mod settings;
+mod stream;
+mod sync;
+mod units;
+
+pub use buffer::Buffer;
+pub use bytemuck::Pod;
+pub use device::{Device, MemoryInfo};
+pub use error::{DriverError, Error, OutOfMemory, Result};
+pub use event::Event;
+pub use memory::{BySize, Stat, Stats, Trimmed};
+pub use runtime::Runtime;
+pub use settings::{Backend, Builder, MemoryMode};
+pub use stream::{Operands, Pointers, Slices, Stream, StreamOptions};

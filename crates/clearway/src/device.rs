@@ -1,0 +1,325 @@
+//! One device: its streams, its memory and its statistics.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::ThreadId;
+use std::time::{Duration, Instant};
+
+use clearway_driver::{RawStream, StreamOrdering};
+
+use crate::memory::{Backing, Directory, Memory, Patience, Shard};
+use crate::order::{Driver, Lane, Owner, Timeline};
+use crate::settings::Settings;
+use crate::stream::StreamState;
+use crate::sync::{Mutex, Rank};
+use crate::{Error, MemoryMode, Result, Runtime, Stats, Stream, StreamOptions, Trimmed};
+
+/// One GPU, or one host device. Clones share it, and any thread may use it.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+/// A stream's handle, and for the per-thread stream, its thread.
+type StreamKey = (RawStream, Option<ThreadId>);
+
+struct Shared {
+    memory: Arc<Memory>,
+    /// Pinned host memory, through which data passes to and from the device.
+    staging: Arc<Memory>,
+    staging_shard: Arc<Shard>,
+    /// The same for all devices of one runtime.
+    directory: Arc<Directory>,
+    default_stream: OnceLock<(Arc<Lane>, Arc<Shard>)>,
+    streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.memory.close();
+        self.staging.close();
+    }
+}
+
+/// The driver's own account of a device's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// What nobody holds.
+    pub free_bytes: u64,
+    /// All of the device's memory.
+    pub total_bytes: u64,
+}
+
+impl Device {
+    /// Opens a device of the [global runtime](Runtime::global).
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Runtime::global()?.device(ordinal)
+    }
+
+    pub(crate) fn new(
+        backend: &str,
+        device: Arc<dyn clearway_driver::Device>,
+        settings: &Settings,
+        directory: Arc<Directory>,
+    ) -> Result<Self> {
+        let driver = Driver::new(backend, device);
+        let backing = match (settings.memory_mode, driver.info().page_granularity) {
+            (Some(MemoryMode::Mapped), None) => {
+                return Err(Error::Unsupported(format!(
+                    "{} cannot map memory: set CLEARWAY_MEMORY_MODE to segment or auto",
+                    driver.name
+                )));
+            }
+            (Some(MemoryMode::Segment), _) | (None, None) => Backing::Segments,
+            (_, Some(_)) => Backing::Pages,
+        };
+        let timeline = Timeline::new(driver, settings.context_events);
+        let memory = Memory::new(timeline.clone(), backing, Some(directory.clone()), settings.oom_wait);
+        memory.set_limit(settings.memory_limit);
+        let staging = Memory::new(timeline, Backing::Pinned, None, settings.oom_wait);
+        Ok(Self(Arc::new(Shared {
+            memory,
+            staging_shard: staging.new_shard(None),
+            staging,
+            directory,
+            default_stream: OnceLock::new(),
+            streams: Mutex::new(Rank::Leaf, HashMap::new()),
+        })))
+    }
+
+    #[inline]
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        &self.0.memory
+    }
+
+    pub(crate) fn staging(&self) -> (&Arc<Memory>, &Arc<Shard>) {
+        (&self.0.staging, &self.0.staging_shard)
+    }
+
+    #[inline]
+    pub(crate) fn driver(&self) -> &Arc<Driver> {
+        &self.0.memory.timeline.driver
+    }
+
+    /// Fails unless both devices belong to one runtime.
+    pub(crate) fn check_same_runtime(&self, other: &Self) -> Result<()> {
+        if Arc::ptr_eq(&self.0.directory, &other.0.directory) {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(format!(
+            "{} and {} belong to different runtimes: open both from one",
+            self.name(),
+            other.name()
+        )))
+    }
+
+    /// Such as `cuda:0`.
+    pub fn name(&self) -> &str {
+        &self.driver().name
+    }
+
+    /// Its index within its backend.
+    pub fn ordinal(&self) -> usize {
+        self.driver().info().ordinal
+    }
+
+    /// The product name.
+    pub fn model(&self) -> &str {
+        &self.driver().info().model
+    }
+
+    /// All of the device's memory.
+    pub fn total_bytes(&self) -> u64 {
+        self.driver().info().total_bytes
+    }
+
+    /// The memory mode in force.
+    pub fn memory_mode(&self) -> MemoryMode {
+        if self.memory().backing == Backing::Pages { MemoryMode::Mapped } else { MemoryMode::Segment }
+    }
+
+    /// The default stream, which orders itself with every blocking stream.
+    pub fn default_stream(&self) -> Stream {
+        let (lane, shard) = self.0.default_stream.get_or_init(|| {
+            let lane = self.memory().timeline.add_lane(RawStream::DEFAULT, Owner::Device);
+            (lane.clone(), self.memory().new_shard(Some(lane)))
+        });
+        Stream::new(self.clone(), lane.clone(), shard.clone(), StreamOptions::new().blocking(true))
+    }
+
+    /// A new stream of normal priority, which has no implicit order with any other.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.new_stream_with(StreamOptions::new())
+    }
+
+    /// A new stream.
+    pub fn new_stream_with(&self, options: StreamOptions) -> Result<Stream> {
+        self.memory().timeline.sweep()?;
+        let priorities = &self.driver().info().priorities;
+        let options = options.priority(options.priority.clamp(*priorities.start(), *priorities.end()));
+        let ordering = if options.blocking { StreamOrdering::Blocking } else { StreamOrdering::NonBlocking };
+        let raw = self.driver().call(|device| device.create_stream(ordering, options.priority))?;
+        let stream = self.stream_on(raw, Owner::Runtime, options);
+        self.0.streams.lock().insert((raw, None), stream.downgrade());
+        Ok(stream)
+    }
+
+    /// Uses a stream that was made elsewhere, such as a `CUstream`, and never destroys it.
+    ///
+    /// While a [`Stream`] for the handle exists, this returns that one. The null handle and 1 are the
+    /// default stream. The handle 2 is the calling thread's own stream, and differs between threads.
+    ///
+    /// # Safety
+    /// The handle is a stream of this device, and is not destroyed until the returned stream, its
+    /// clones and its buffers have been dropped. Work queued on it from outside declares no buffers,
+    /// so the caller orders that work with Clearway's.
+    pub unsafe fn adopt_stream(&self, handle: *mut c_void) -> Result<Stream> {
+        let raw = RawStream(handle.addr());
+        let thread = match raw {
+            RawStream::DEFAULT | RawStream::LEGACY => return Ok(self.default_stream()),
+            RawStream::PER_THREAD => Some(std::thread::current().id()),
+            _ => None,
+        };
+        let known = self.0.streams.lock().get(&(raw, thread)).and_then(Stream::upgrade);
+        if let Some(stream) = known {
+            return Ok(stream);
+        }
+        self.memory().timeline.sweep()?;
+        // SAFETY: the caller says that the handle is a live stream.
+        let (ordering, priority) = self.driver().call(|device| unsafe { device.describe_stream(raw) })?;
+        let options = StreamOptions::new().blocking(ordering == StreamOrdering::Blocking).priority(priority);
+        let stream = self.stream_on(raw, thread.map_or(Owner::User, Owner::Thread), options);
+        let mut streams = self.0.streams.lock();
+        let slot = streams.entry((raw, thread)).or_default();
+        let winner = Stream::upgrade(slot).unwrap_or_else(|| stream.clone());
+        *slot = winner.downgrade();
+        drop(streams);
+        Ok(winner)
+    }
+
+    fn stream_on(&self, raw: RawStream, owner: Owner, options: StreamOptions) -> Stream {
+        let lane = self.memory().timeline.add_lane(raw, owner);
+        Stream::new(self.clone(), lane.clone(), self.memory().new_shard(Some(lane)), options)
+    }
+
+    /// Called when the last handle to a stream has gone.
+    pub(crate) fn close_stream(&self, lane: &Lane) {
+        let thread = match lane.owner {
+            Owner::Device => return,
+            Owner::Thread(thread) => Some(thread),
+            Owner::Runtime | Owner::User => None,
+        };
+        let mut streams = self.0.streams.lock();
+        if streams.get(&(lane.raw, thread)).is_some_and(|stream| stream.strong_count() == 0) {
+            streams.remove(&(lane.raw, thread));
+        }
+        drop(streams);
+        lane.close();
+    }
+
+    /// **Blocks** until all work queued so far has ended, on every stream of the device.
+    pub fn synchronize(&self) -> Result<()> {
+        self.driver().call(|device| device.synchronize())
+    }
+
+    /// Like [`Self::synchronize`], but gives up with [`Error::Timeout`]. Without
+    /// [context events](crate::Builder::context_events), it covers only the streams that Clearway has seen.
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        let start = Instant::now();
+        self.memory().timeline.marks()?.iter().try_for_each(|mark| {
+            mark.wait(Some(timeout.saturating_sub(start.elapsed())), "the work").map_err(
+                |error| match error {
+                    Error::Timeout { what, .. } => Error::Timeout { what, timeout },
+                    other => other,
+                },
+            )
+        })
+    }
+
+    /// Lets work on this device use the memory of `owner` directly. Copies between devices need none
+    /// of this. From here on, `owner` releases memory only when both devices are idle.
+    ///
+    /// It sets the access of each of `owner`'s mappings, after any release that is in progress there.
+    pub fn enable_peer_access(&self, owner: &Self) -> Result<()> {
+        self.check_same_runtime(owner)?;
+        if self == owner { Ok(()) } else { owner.memory().admit_peer(&self.memory().timeline) }
+    }
+
+    /// What the driver says is free.
+    pub fn memory_info(&self) -> Result<MemoryInfo> {
+        let info = self.driver().call(|device| device.memory_info())?;
+        Ok(MemoryInfo { free_bytes: info.free_bytes, total_bytes: info.total_bytes })
+    }
+
+    /// The most that Clearway may reserve here.
+    pub fn memory_limit(&self) -> Option<u64> {
+        self.memory().limit()
+    }
+
+    /// Sets the most that Clearway may reserve here. What is reserved already stays until a trim.
+    pub fn set_memory_limit(&self, bytes: Option<u64>) {
+        self.memory().set_limit(bytes);
+    }
+
+    /// The statistics of the device's memory. Reading them makes no driver call, and never waits for one.
+    pub fn stats(&self) -> Stats {
+        self.memory().stats()
+    }
+
+    /// The statistics of the pinned host memory that uploads and downloads pass through.
+    pub fn pinned_stats(&self) -> Stats {
+        self.0.staging.stats()
+    }
+
+    /// Makes every peak the current value.
+    pub fn reset_peak_stats(&self) {
+        self.memory().reset_peaks();
+        self.0.staging.reset_peaks();
+    }
+
+    /// Makes every total and every count of incidents zero.
+    pub fn reset_total_stats(&self) {
+        self.memory().reset_totals();
+        self.0.staging.reset_totals();
+    }
+
+    /// Has the cache, pinned memory included, released once the device is idle, and returns at once.
+    ///
+    /// Memory that is reused before then is not released. A page that a live block touches stays.
+    pub fn trim(&self) -> Result<Trimmed> {
+        self.trim_until(Some(Instant::now()))
+    }
+
+    /// Like [`Self::trim`], but **blocks** until all is released or `timeout` has passed.
+    pub fn trim_timeout(&self, timeout: Duration) -> Result<Trimmed> {
+        self.trim_until(Instant::now().checked_add(timeout))
+    }
+
+    fn trim_until(&self, deadline: Option<Instant>) -> Result<Trimmed> {
+        let (memory, staging) = (self.memory(), &self.0.staging);
+        let tickets = (memory.begin_trim()?, staging.begin_trim()?);
+        let trimmed = memory.finish_trim(&tickets.0, Patience::Until(deadline))?;
+        Ok(trimmed.plus(staging.finish_trim(&tickets.1, Patience::Until(deadline))?))
+    }
+
+    /// Walks all of the allocator's records, and names the first invariant that does not hold.
+    /// It is for Clearway's own tests, and not stable.
+    #[doc(hidden)]
+    pub fn check_invariants(&self) -> Result<(), String> {
+        self.memory().check().and_then(|()| self.0.staging.check())
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,160 @@
+//! What can go wrong, with the cause, the numbers and a next step.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::units::Bytes;
+
+/// The result of a Clearway call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed call. Unless it is [`Error::DeviceFailed`], the device stays usable.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A request did not fit.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+
+    /// The device has failed for good, and every later call on it says so.
+    #[error("{0}. The device cannot be used again: restart the process")]
+    DeviceFailed(Box<DriverError>),
+
+    /// The driver refused a call.
+    #[error(transparent)]
+    Driver(Box<DriverError>),
+
+    /// The backend or the device lacks something that the call needs.
+    #[error("{0}")]
+    Unsupported(String),
+
+    /// An argument is wrong, and the call did nothing.
+    #[error("{0}")]
+    InvalidArgument(String),
+
+    /// A `CLEARWAY_*` variable has a value that cannot be used.
+    #[error("{name} is {value:?}, but must be {expected}")]
+    #[non_exhaustive]
+    Setting {
+        /// The variable.
+        name: &'static str,
+        /// What it holds.
+        value: String,
+        /// What it may hold.
+        expected: &'static str,
+    },
+
+    /// A wait reached its deadline. The work goes on, and its memory stays reserved until it ends.
+    #[error("{what} has not ended after {timeout:?}. The work goes on: wait again, or for longer")]
+    #[non_exhaustive]
+    Timeout {
+        /// What was waited for.
+        what: String,
+        /// For how long.
+        timeout: Duration,
+    },
+
+    /// The operating system refused a thread or host memory.
+    #[error("{0}")]
+    System(String),
+}
+
+/// A call that the driver refused.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{device}: {call} failed: {message}")]
+#[non_exhaustive]
+pub struct DriverError {
+    /// The device, such as `cuda:0`, or the backend if no device was open.
+    pub device: String,
+    /// The call, by the vendor's name for it.
+    pub call: &'static str,
+    /// The vendor's status code, where there is one.
+    pub code: Option<i32>,
+    /// The cause.
+    pub message: String,
+}
+
+impl Error {
+    pub(crate) fn from_driver(device: &str, error: clearway_driver::Error) -> Self {
+        let clearway_driver::Error { kind, call, code, message } = error;
+        let error = Box::new(DriverError { device: device.to_owned(), call, code, message });
+        match kind {
+            clearway_driver::ErrorKind::Sticky => Self::DeviceFailed(error),
+            clearway_driver::ErrorKind::Unsupported => Self::Unsupported(error.to_string()),
+            _ => Self::Driver(error),
+        }
+    }
+}
+
+/// A request that did not fit, and the state of the device at that moment. The allocator stays usable.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The device, such as `cuda:0`.
+    pub device: String,
+    /// The size of the request.
+    pub requested_bytes: u64,
+    /// What the driver has left.
+    pub free_bytes: u64,
+    /// All of the device's memory.
+    pub total_bytes: u64,
+    /// What live blocks hold.
+    pub allocated_bytes: u64,
+    /// What Clearway holds for reuse.
+    pub cached_bytes: u64,
+    /// The longest block that the cache could have served.
+    pub largest_piece_bytes: u64,
+    /// What was freed, but still waited for queued work.
+    pub pending_bytes: u64,
+    /// The memory limit, if one is set.
+    pub limit_bytes: Option<u64>,
+    /// How long the call waited for pending memory.
+    pub waited: Duration,
+}
+
+impl OutOfMemory {
+    fn next_step(&self) -> String {
+        let reserved = self.allocated_bytes + self.cached_bytes + self.pending_bytes;
+        let outside = self.total_bytes.saturating_sub(self.free_bytes + reserved);
+        let under_limit = self.limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(reserved));
+        let reachable = self.free_bytes.min(under_limit) + self.largest_piece_bytes;
+        let missing = self.requested_bytes.saturating_sub(reachable);
+        if self.requested_bytes > self.total_bytes {
+            "The request is larger than the device: split it".to_owned()
+        } else if self.pending_bytes >= missing.max(1) && self.pending_bytes > 0 {
+            format!(
+                "Queued work has not ended after {:.1?}: look for a stuck stream, or raise CLEARWAY_OOM_WAIT",
+                self.waited
+            )
+        } else if let Some(limit) = self.limit_bytes.filter(|_| under_limit < self.free_bytes) {
+            format!("The memory limit is {}: raise it, or free {}", Bytes(limit), Bytes(missing))
+        } else if self.cached_bytes - self.largest_piece_bytes >= missing.max(1) {
+            "Live blocks split the cache: free some of them, or ask for smaller pieces".to_owned()
+        } else if outside >= missing.max(self.total_bytes / 16) {
+            format!("{} is held outside Clearway: stop what holds it, or use less", Bytes(outside))
+        } else {
+            format!("Free {}, or ask for less", Bytes(missing))
+        }
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} is out of memory: {} requested, {} of {} free. Clearway has {} allocated, {} cached \
+             (largest piece {}) and {} pending. {}",
+            self.device,
+            Bytes(self.requested_bytes),
+            Bytes(self.free_bytes),
+            Bytes(self.total_bytes),
+            Bytes(self.allocated_bytes),
+            Bytes(self.cached_bytes),
+            Bytes(self.largest_piece_bytes),
+            Bytes(self.pending_bytes),
+            self.next_step(),
+        )
+    }
+}
+
+impl std::error::Error for OutOfMemory {}

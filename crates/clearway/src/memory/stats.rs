@@ -1,0 +1,215 @@
+//! A device's statistics.
+
+use super::gauges::{self, Gauges};
+use super::store::Store;
+use super::{Class, Memory};
+
+/// One figure over time.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stat {
+    /// Its value now.
+    pub current: u64,
+    /// Its highest value since [`Device::reset_peak_stats`](crate::Device::reset_peak_stats).
+    pub peak: u64,
+    /// All that was added since [`Device::reset_total_stats`](crate::Device::reset_total_stats).
+    pub added: u64,
+    /// All that was removed since then.
+    pub removed: u64,
+}
+
+/// One figure for all blocks, and for each of the two size classes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BySize {
+    /// Both classes.
+    pub all: Stat,
+    /// Blocks of up to 1 MiB.
+    pub small: Stat,
+    /// Larger blocks.
+    pub large: Stat,
+}
+
+/// A device's memory at one instant. The words are PyTorch's, with the same meanings.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Blocks that have not been freed.
+    pub allocations: BySize,
+    /// Their bytes, each rounded up to 512.
+    pub allocated_bytes: BySize,
+    /// Those blocks, and the freed ones that are not yet known to be out of use by another stream.
+    pub active_blocks: BySize,
+    /// Their bytes, each rounded up to 512.
+    pub active_bytes: BySize,
+    /// Their bytes as they were asked for.
+    pub requested_bytes: BySize,
+    /// What Clearway holds from the driver.
+    pub reserved_bytes: BySize,
+    /// The pages or segments that make it up.
+    pub pages: BySize,
+    /// Free stretches in pages that live blocks keep from being released or used elsewhere.
+    /// This is sampled whenever statistics are read, and so are its peak and totals.
+    pub inactive_split_blocks: BySize,
+    /// Their bytes, sampled likewise.
+    pub inactive_split_bytes: BySize,
+    /// What a trim has handed to the reaper, and the reaper has not released yet.
+    pub pending_release_bytes: u64,
+    /// Mappings that a page has left, and to which it can return without a driver call.
+    pub old_mappings: u64,
+    /// Allocations that found the device full, and polled for pending memory.
+    pub waits: u64,
+    /// Releases during which the device became busy, so that the driver may have blocked in them.
+    pub blocked_releases: u64,
+    /// Out-of-memory errors.
+    pub out_of_memory_errors: u64,
+}
+
+impl Stat {
+    fn set(&mut self, value: u64) {
+        self.added += value.saturating_sub(self.current);
+        self.removed += self.current.saturating_sub(value);
+        (self.current, self.peak) = (value, self.peak.max(value));
+    }
+
+    fn change(&mut self, amount: i64) {
+        self.set(self.current.saturating_add_signed(amount));
+    }
+}
+
+impl BySize {
+    /// In the order of the gauges' rows.
+    fn rows(&mut self) -> [&mut Stat; 3] {
+        [&mut self.small, &mut self.large, &mut self.all]
+    }
+
+    fn change(&mut self, class: Class, amount: i64) {
+        self.rows()[class as usize].change(amount);
+        self.all.change(amount);
+    }
+
+    fn set(&mut self, [small, large]: [u64; 2]) {
+        self.rows().into_iter().zip([small, large, small + large]).for_each(|(stat, value)| stat.set(value));
+    }
+}
+
+/// The figures that are kept under the store's lock.
+#[derive(Debug, Default)]
+pub(super) struct Accounts {
+    pub reserved_bytes: BySize,
+    pub pages: BySize,
+    split_blocks: BySize,
+    split_bytes: BySize,
+    /// The gauges' figures when the totals were last reset.
+    baseline: [BySize; gauges::FIGURES],
+    pub waits: u64,
+    pub blocked_releases: u64,
+    pub out_of_memory_errors: u64,
+}
+
+impl Accounts {
+    pub(super) fn add_page(&mut self, class: Class, bytes: u64) {
+        self.reserved_bytes.change(class, bytes as i64);
+        self.pages.change(class, 1);
+    }
+
+    pub(super) fn remove_page(&mut self, class: Class, bytes: u64) {
+        self.reserved_bytes.change(class, -(bytes as i64));
+        self.pages.change(class, -1);
+    }
+
+    pub(super) fn move_page(&mut self, from: Class, to: Class, bytes: u64) {
+        for (figure, amount) in [(&mut self.reserved_bytes, bytes as i64), (&mut self.pages, 1)] {
+            figure.rows()[from as usize].change(-amount);
+            figure.rows()[to as usize].change(amount);
+        }
+    }
+
+    fn stats(&mut self) -> impl Iterator<Item = &mut Stat> {
+        [&mut self.reserved_bytes, &mut self.pages, &mut self.split_blocks, &mut self.split_bytes]
+            .into_iter()
+            .flat_map(BySize::rows)
+    }
+}
+
+/// The gauges' figures over a whole device, with totals from its start.
+fn sum(all: &mut [&mut Gauges]) -> [BySize; gauges::FIGURES] {
+    std::array::from_fn(|figure| {
+        let mut by_size = BySize::default();
+        for (row, stat) in by_size.rows().into_iter().enumerate() {
+            for gauges in all.iter() {
+                stat.current += gauges.current(row, figure);
+                stat.peak += gauges.share(row, figure);
+                stat.added = stat.added.wrapping_add(gauges.added(row, figure));
+            }
+            stat.removed = stat.added.wrapping_sub(stat.current);
+        }
+        by_size
+    })
+}
+
+impl Store {
+    fn sample_splits(&mut self, granule: u64) {
+        let (mut blocks, mut bytes) = ([0; 2], [0; 2]);
+        for tenant in &self.tenants {
+            let local = tenant.shard.lock();
+            for (class, (space, heap)) in tenant.spaces.into_iter().zip(&local.heaps).enumerate() {
+                blocks[class] += heap.hole_count();
+                bytes[class] += heap.free_bytes();
+                for hole in heap.holes(granule) {
+                    let idle: u64 = self.table.pages_within(space, hole.clone()).map(|page| page.bytes).sum();
+                    blocks[class] -= u64::from(idle == hole.end - hole.start);
+                    bytes[class] -= idle;
+                }
+            }
+        }
+        self.accounts.split_blocks.set(blocks);
+        self.accounts.split_bytes.set(bytes);
+    }
+}
+
+impl Memory {
+    pub(crate) fn stats(&self) -> Stats {
+        let store = &mut *self.store.lock();
+        store.sample_splits(self.granule);
+        let mut figures = store.with_gauges(sum);
+        let baselines = store.accounts.baseline.iter_mut().flat_map(BySize::rows);
+        for (stat, baseline) in figures.iter_mut().flat_map(BySize::rows).zip(baselines) {
+            stat.added = stat.added.wrapping_sub(baseline.added);
+            stat.removed = stat.removed.wrapping_sub(baseline.removed);
+        }
+        let accounts = &store.accounts;
+        Stats {
+            allocations: figures[gauges::ALLOCATIONS],
+            allocated_bytes: figures[gauges::ALLOCATED_BYTES],
+            active_blocks: figures[gauges::ACTIVE_BLOCKS],
+            active_bytes: figures[gauges::ACTIVE_BYTES],
+            requested_bytes: figures[gauges::REQUESTED_BYTES],
+            reserved_bytes: accounts.reserved_bytes,
+            pages: accounts.pages,
+            inactive_split_blocks: accounts.split_blocks,
+            inactive_split_bytes: accounts.split_bytes,
+            pending_release_bytes: store.pending_release_bytes(),
+            old_mappings: store.table.old_mappings() as u64,
+            waits: accounts.waits,
+            blocked_releases: accounts.blocked_releases,
+            out_of_memory_errors: accounts.out_of_memory_errors,
+        }
+    }
+
+    pub(crate) fn reset_peaks(&self) {
+        let mut store = self.store.lock();
+        store.sample_splits(self.granule);
+        store.with_gauges(|all| all.iter_mut().for_each(|gauges| gauges.reset_peaks()));
+        store.accounts.stats().for_each(|stat| stat.peak = stat.current);
+    }
+
+    pub(crate) fn reset_totals(&self) {
+        let store = &mut *self.store.lock();
+        let baseline = store.with_gauges(sum);
+        let accounts = &mut store.accounts;
+        accounts.stats().for_each(|stat| (stat.added, stat.removed) = (0, 0));
+        accounts.baseline = baseline;
+        (accounts.waits, accounts.blocked_releases, accounts.out_of_memory_errors) = (0, 0, 0);
+    }
+}

@@ -1,0 +1,106 @@
+//! Asking for the cache to be released, and waiting for that within bounds.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Memory;
+use super::reaper::BLOCKED_AFTER;
+use super::store::Store;
+use crate::Result;
+use crate::order::Activity;
+use crate::sync::Backoff;
+
+/// What a trim had achieved when it returned.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Trimmed {
+    /// What went back to the driver during the call.
+    pub released_bytes: u64,
+    /// What will go back once the device is idle, with no further request, unless it is reused first.
+    pub pending_bytes: u64,
+}
+
+impl Trimmed {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            released_bytes: self.released_bytes + other.released_bytes,
+            pending_bytes: self.pending_bytes + other.pending_bytes,
+        }
+    }
+}
+
+/// How long to wait for a trim.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Patience {
+    /// Until all is released or the deadline, if there is one, has passed.
+    Until(Option<Instant>),
+    /// For as long as the device is idle, and until the deadline while it is busy itself.
+    WhileIdle(Option<Instant>),
+}
+
+/// The reaper's counters when a trim began.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    released_bytes: u64,
+    failures: u64,
+}
+
+impl Ticket {
+    fn report(&self, store: &Store) -> Result<Trimmed> {
+        match &store.reaper.failures {
+            (count, Some(error)) if *count != self.failures => Err(error.clone()),
+            _ => Ok(Trimmed {
+                released_bytes: store.reaper.released_bytes - self.released_bytes,
+                pending_bytes: store.pending_release_bytes(),
+            }),
+        }
+    }
+}
+
+impl Memory {
+    /// Hands all that is cached, or waits for another stream, to the reaper. It makes no driver call.
+    pub(crate) fn begin_trim(self: &Arc<Self>) -> Result<Ticket> {
+        self.timeline.driver.check()?;
+        let store = &mut *self.store.lock();
+        store.doom_idle(self.granule);
+        store.reaper.deferred_bytes += self.deferred.lock().trim();
+        if store.pending_release_bytes() > 0 {
+            self.wake_reaper(store)?;
+        }
+        Ok(Ticket { released_bytes: store.reaper.released_bytes, failures: store.reaper.failures.0 })
+    }
+
+    pub(crate) fn finish_trim(&self, ticket: &Ticket, patience: Patience) -> Result<Trimmed> {
+        let (Patience::Until(deadline) | Patience::WhileIdle(deadline)) = patience;
+        let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+        let mut store = self.store.lock();
+        loop {
+            let mut report = ticket.report(&store)?;
+            let mut give_up = left().is_zero();
+            if report.pending_bytes > 0 && matches!(patience, Patience::WhileIdle(_)) {
+                let peers = store.peers.clone();
+                drop(store);
+                let (activity, _) = self.timeline.activity(&peers)?;
+                self.collect()?;
+                store = self.store.lock();
+                report = ticket.report(&store)?;
+                // Work on a stream that we have never seen shows only as a release that does not end.
+                let stuck = !self.timeline.sees_everything
+                    && store.reaper.releasing.is_some_and(|(_, since)| since.elapsed() > BLOCKED_AFTER);
+                give_up = match activity {
+                    // What is deferred on an idle device waits for another device.
+                    Activity::Idle => store.releasable_bytes() == 0 || (stuck && give_up),
+                    Activity::Busy => give_up,
+                    Activity::PeerBusy => true,
+                };
+            }
+            if report.pending_bytes == 0 || give_up {
+                return Ok(report);
+            }
+            if clearway_driver::in_host_function() {
+                return Err(crate::stream::refused_in_host_function("wait for a trim"));
+            }
+            store = self.changed.wait_timeout(store, Backoff::LONGEST);
+        }
+    }
+}

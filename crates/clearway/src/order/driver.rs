@@ -1,0 +1,78 @@
+//! The way to one device's driver, and its spare events.
+
+use std::sync::Arc;
+
+use clearway_driver::{Device, DeviceInfo, RawEvent};
+
+use crate::sync::{Mutex, Rank, assert_no_lock_held};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(crate) struct Driver {
+    device: Arc<dyn Device>,
+    /// Such as `cuda:0`.
+    pub name: String,
+    /// Those without timing, and those with.
+    spare_events: Mutex<[Vec<RawEvent>; 2]>,
+}
+
+/// An event that goes back to its device's spares when dropped, which takes no driver call.
+#[derive(Debug)]
+pub(crate) struct PooledEvent {
+    pub driver: Arc<Driver>,
+    pub raw: RawEvent,
+    pub timing: bool,
+}
+
+impl Driver {
+    pub(crate) fn new(backend: &str, device: Arc<dyn Device>) -> Arc<Self> {
+        let name = format!("{backend}:{}", device.info().ordinal);
+        Arc::new(Self { device, name, spare_events: Mutex::new(Rank::Events, Default::default()) })
+    }
+
+    pub(crate) fn info(&self) -> &DeviceInfo {
+        self.device.info()
+    }
+
+    /// Calls the driver, and leaves its error as it is.
+    pub(crate) fn try_call<T>(&self, call: impl FnOnce(&dyn Device) -> T) -> T {
+        assert_no_lock_held();
+        call(&*self.device)
+    }
+
+    pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Device) -> clearway_driver::Result<T>) -> Result<T> {
+        self.try_call(call).map_err(|error| self.error(error))
+    }
+
+    pub(crate) fn error(&self, error: clearway_driver::Error) -> Error {
+        Error::from_driver(&self.name, error)
+    }
+
+    /// Fails if the device has. It makes no vendor call.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.device.fault().map_or(Ok(()), |error| Err(self.error(error)))
+    }
+
+    pub(crate) fn event(self: &Arc<Self>, timing: bool) -> Result<PooledEvent> {
+        let spare = self.spare_events.lock()[usize::from(timing)].pop();
+        let raw = spare.map_or_else(|| self.call(|device| device.create_event(timing)), Ok)?;
+        Ok(PooledEvent { driver: self.clone(), raw, timing })
+    }
+}
+
+impl Drop for PooledEvent {
+    fn drop(&mut self) {
+        self.driver.spare_events.lock()[usize::from(self.timing)].push(self.raw);
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        for event in self.spare_events.get_mut().iter().flatten() {
+            // SAFETY: this device made the event. Each event in use holds the driver alive, so all
+            // are spares by now, and nothing can take one again.
+            let _ = unsafe { self.device.destroy_event(*event) };
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Fences: what must end before freed memory may leave its stream.
+//!
+//! A fence is only ever polled. No stream is made to wait for one, since the work behind it may be
+//! another group's collective, and that wait would have no deadline.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use clearway_driver::RawStream;
+
+use super::{Driver, Lane, Mark, Owner};
+use crate::sync::{AtomicBool, Mutex, Ordering, Rank};
+use crate::{Error, Result};
+
+/// All queued work of one device.
+#[derive(Debug)]
+pub(crate) struct Timeline {
+    pub driver: Arc<Driver>,
+    /// Whether one event can cover streams that we have never seen.
+    pub sees_everything: bool,
+    lanes: Mutex<Vec<Arc<Lane>>>,
+}
+
+/// What a fresh fence says about a device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Activity {
+    Idle,
+    Busy,
+    /// The device is idle, but a peer that can reach its memory is not.
+    PeerBusy,
+}
+
+/// How long a fresh event may take to pass on an idle device. New memory costs more than this.
+const GRACE: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 100 });
+
+fn all_over(marks: &[Mark], grace: Duration) -> Result<bool> {
+    let start = Instant::now();
+    for mark in marks {
+        // The clock is read first, so that a thread that lost its CPU polls once more.
+        while let late = start.elapsed() >= grace
+            && !mark.is_over()?
+        {
+            if late {
+                return Ok(false);
+            }
+            std::thread::yield_now();
+        }
+    }
+    Ok(true)
+}
+
+impl Timeline {
+    pub(crate) fn new(driver: Arc<Driver>, context_events: bool) -> Arc<Self> {
+        let sees_everything = context_events && driver.info().has_device_events;
+        Arc::new(Self { driver, sees_everything, lanes: Mutex::new(Rank::Leaf, Vec::new()) })
+    }
+
+    pub(crate) fn add_lane(&self, raw: RawStream, owner: Owner) -> Arc<Lane> {
+        let lane = Arc::new(Lane::new(self.driver.clone(), raw, owner));
+        self.lanes.lock().push(lane.clone());
+        lane
+    }
+
+    /// Forgets the lanes that are closed and idle.
+    pub(crate) fn sweep(&self) -> Result<()> {
+        let closed: Vec<_> = self.lanes.lock().iter().filter(|lane| lane.is_closed()).cloned().collect();
+        for lane in closed {
+            if lane.try_retire()? {
+                self.lanes.lock().retain(|other| other.id != lane.id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Marks that together follow all work so far.
+    pub(crate) fn marks(&self) -> Result<Vec<Mark>> {
+        if self.sees_everything {
+            return Ok(vec![Mark::over_device(&self.driver)?]);
+        }
+        let lanes = self.lanes.lock().clone();
+        lanes.iter().filter_map(|lane| lane.mark().transpose()).collect()
+    }
+
+    /// Like [`Self::marks`], but a device that has failed has no work left.
+    fn live_marks(&self) -> Result<Vec<Mark>> {
+        match self.marks() {
+            Err(Error::DeviceFailed(_)) => Ok(Vec::new()),
+            other => other,
+        }
+    }
+
+    /// Takes a fresh fence over this device and its peers. If it does not pass at once, the marks
+    /// that hold it up come with the answer.
+    pub(crate) fn activity(&self, peers: &[Arc<Self>]) -> Result<(Activity, Fence)> {
+        for (index, timeline) in std::iter::once(self).chain(peers.iter().map(Arc::as_ref)).enumerate() {
+            let marks = timeline.live_marks()?;
+            if !all_over(&marks, GRACE)? {
+                return Ok((
+                    if index == 0 { Activity::Busy } else { Activity::PeerBusy },
+                    Fence::after(marks),
+                ));
+            }
+        }
+        Ok((Activity::Idle, Fence::after(Vec::new())))
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        for lane in self.lanes.get_mut() {
+            let _ = lane.destroy();
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Fence {
+    /// Its marks, and whether those over the whole device are still to be recorded.
+    state: Mutex<(Vec<Mark>, bool)>,
+    passed: AtomicBool,
+}
+
+impl Fence {
+    /// A fence after known work.
+    pub(crate) fn after(marks: Vec<Mark>) -> Self {
+        let passed = AtomicBool::new(marks.iter().all(Mark::known_passed));
+        Self { state: Mutex::new(Rank::Leaf, (marks, false)), passed }
+    }
+
+    /// A fence after `marks`, and after all work that the device and its peers have queued when it is
+    /// first polled. Making one calls no driver, so it can be done under a lock.
+    pub(crate) fn over_device(marks: Vec<Mark>) -> Self {
+        Self { state: Mutex::new(Rank::Leaf, (marks, true)), passed: AtomicBool::new(false) }
+    }
+
+    /// Whether an earlier poll saw it pass. It makes no driver call.
+    pub(crate) fn known_passed(&self) -> bool {
+        self.passed.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn poll(&self, timeline: &Timeline, peers: &[Arc<Timeline>]) -> Result<bool> {
+        if self.known_passed() {
+            return Ok(true);
+        }
+        let (mut marks, unrecorded) = self.state.lock().clone();
+        if unrecorded {
+            // Two threads may both get here. Either's marks come after the fence was made.
+            for timeline in std::iter::once(timeline).chain(peers.iter().map(Arc::as_ref)) {
+                marks.extend(timeline.live_marks()?);
+            }
+            let _earlier = std::mem::replace(&mut *self.state.lock(), (marks.clone(), false));
+        }
+        let passed = all_over(&marks, if unrecorded { GRACE } else { Duration::ZERO })?;
+        if passed {
+            self.passed.store(true, Ordering::Release);
+            let _spent = std::mem::take(&mut self.state.lock().0);
+        }
+        Ok(passed)
+    }
+}

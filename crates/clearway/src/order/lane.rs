@@ -1,0 +1,176 @@
+//! A driver stream under an identity that, unlike its handle, is never reused.
+
+use std::sync::Arc;
+use std::thread::ThreadId;
+
+use clearway_driver::RawStream;
+
+use super::driver::PooledEvent;
+use super::{Driver, Mark};
+use crate::sync::{AtomicBool, AtomicU64, DriverLock, Mutex, Ordering, Rank};
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LaneId(pub u64);
+
+impl LaneId {
+    /// The id of no lane.
+    pub(crate) const NONE: Self = Self(0);
+}
+
+/// Who decides how long a stream's handle is valid.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    /// The default stream, which is always there.
+    Device,
+    /// We made it, and destroy it once it is closed and idle.
+    Runtime,
+    /// The user, who may destroy it as soon as it is closed.
+    User,
+    /// The per-thread stream of this thread. In any other, the same handle names another stream.
+    Thread(ThreadId),
+}
+
+#[derive(Debug)]
+enum Life {
+    Valid,
+    /// The handle is not ours to use. The mark follows its last work; `None` if that has ended.
+    Gone(Option<Mark>),
+    /// The handle is not ours to use, and no mark could be recorded on it.
+    Lost,
+}
+
+#[derive(Debug)]
+pub(crate) struct Lane {
+    pub id: LaneId,
+    pub raw: RawStream,
+    pub owner: Owner,
+    pub driver: Arc<Driver>,
+    tickets: AtomicU64,
+    /// The mark that follows all work that went through the safe API.
+    last: Mutex<Option<Mark>>,
+    closed: AtomicBool,
+    /// Read around each use of the handle by someone who does not hold the stream open.
+    life: DriverLock<Life>,
+}
+
+impl Lane {
+    pub(super) fn new(driver: Arc<Driver>, raw: RawStream, owner: Owner) -> Self {
+        static IDS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
+        Self {
+            id: LaneId(IDS.fetch_add(1, Ordering::Relaxed)),
+            raw,
+            owner,
+            driver,
+            tickets: AtomicU64::new(1),
+            last: Mutex::new(Rank::Leaf, None),
+            closed: AtomicBool::new(false),
+            life: DriverLock::new(Life::Valid),
+        }
+    }
+
+    fn is_another_threads(&self) -> bool {
+        matches!(self.owner, Owner::Thread(thread) if thread != std::thread::current().id())
+    }
+
+    /// The handle, for a caller who holds the stream open and queues work on it.
+    pub(crate) fn handle(&self) -> Result<RawStream> {
+        if self.is_another_threads() {
+            return Err(Error::InvalidArgument(
+                "this is another thread's per-thread stream: adopt the handle in this thread, or use a \
+                 stream of your own"
+                    .to_owned(),
+            ));
+        }
+        Ok(self.raw)
+    }
+
+    /// Records `event` after the work so far, for a caller who holds the stream open.
+    pub(crate) fn record(&self, event: PooledEvent) -> Result<Mark> {
+        // The default stream follows every per-thread stream, which no other thread can name.
+        self.record_on(if self.is_another_threads() { RawStream::DEFAULT } else { self.raw }, event)
+    }
+
+    fn record_on(&self, stream: RawStream, event: PooledEvent) -> Result<Mark> {
+        // The ticket comes after the caller's work is queued and before the event is. So this event
+        // follows the work of every lower ticket, in whatever order the events are recorded.
+        let ticket = self.tickets.fetch_add(1, Ordering::AcqRel);
+        // SAFETY: we own the event. The stream is the default one, or is valid because the caller
+        // holds it open or holds `life`.
+        self.driver.call(|device| unsafe { device.record_event(event.raw, stream) })?;
+        Ok(Mark::new(event, self.id, ticket))
+    }
+
+    /// Notes the mark of an operation of the safe API.
+    pub(crate) fn note_operation(&self, mark: &Mark) {
+        let mut last = self.last.lock();
+        if last.as_ref().is_none_or(|last| last.ticket() < mark.ticket()) {
+            *last = Some(mark.clone());
+        }
+    }
+
+    pub(crate) fn last_operation(&self) -> Option<Mark> {
+        self.last.lock().clone()
+    }
+
+    /// A mark after all work so far, even if the stream is closed. `None` if that work has ended.
+    pub(crate) fn mark(&self) -> Result<Option<Mark>> {
+        match &*self.life.read() {
+            Life::Valid => self.record(self.driver.event(false)?).map(Some),
+            Life::Gone(mark) => Ok(mark.clone()),
+            Life::Lost if self.driver.info().has_device_events => Mark::over_device(&self.driver).map(Some),
+            Life::Lost => self.record_on(RawStream::DEFAULT, self.driver.event(false)?).map(Some),
+        }
+    }
+
+    /// Notes that no more work will be queued through us. It waits for no queued work.
+    pub(crate) fn close(&self) {
+        // A per-thread stream closes as its thread ends, when the driver may have dropped it already.
+        let life = match self.owner {
+            Owner::User => Some(self.mark().map_or(Life::Lost, Life::Gone)),
+            Owner::Thread(_) => Some(Life::Lost),
+            Owner::Device | Owner::Runtime => None,
+        };
+        if let Some(life) = life {
+            *self.life.write() = life;
+        }
+        self.closed.store(true, Ordering::Release);
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Ordering::Acquire)
+    }
+
+    /// Whether the lane is closed and its work has ended, in which case a stream of ours is destroyed.
+    /// Some vendors wait for a stream's work when it is destroyed, so only an idle one is.
+    pub(super) fn try_retire(&self) -> Result<bool> {
+        if !self.is_closed() || self.owner == Owner::Device {
+            return Ok(false);
+        }
+        if matches!(*self.life.read(), Life::Lost) {
+            let mark = self.mark()?;
+            *self.life.write() = Life::Gone(mark);
+        }
+        let idle = match &*self.life.read() {
+            // SAFETY: the handle is valid while `life` says so and is held.
+            Life::Valid => self.driver.call(|device| unsafe { device.query_stream(self.raw) })?,
+            Life::Gone(Some(mark)) => mark.poll()?,
+            Life::Gone(None) => true,
+            Life::Lost => false,
+        };
+        if idle {
+            self.destroy()?;
+        }
+        Ok(idle)
+    }
+
+    /// Ends the lane, whose work has ended.
+    pub(super) fn destroy(&self) -> Result<()> {
+        let life = std::mem::replace(&mut *self.life.write(), Life::Gone(None));
+        if matches!(life, Life::Valid) && self.owner == Owner::Runtime {
+            // SAFETY: we made the stream. Nobody holds it open, and `life` now keeps all others off it.
+            self.driver.call(|device| unsafe { device.destroy_stream(self.raw) })?;
+        }
+        Ok(())
+    }
+}

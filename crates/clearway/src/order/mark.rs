@@ -1,0 +1,108 @@
+//! A point in queued work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clearway_driver::RawEvent;
+
+use super::driver::PooledEvent;
+use super::{Driver, LaneId};
+use crate::sync::{AtomicBool, Ordering};
+use crate::{Error, Result};
+
+/// An event that was recorded once, and is never recorded again while anyone holds it.
+#[derive(Debug, Clone)]
+pub(crate) struct Mark(Arc<Recorded>);
+
+#[derive(Debug)]
+struct Recorded {
+    event: PooledEvent,
+    lane: LaneId,
+    ticket: u64,
+    passed: AtomicBool,
+}
+
+impl Mark {
+    pub(super) fn new(event: PooledEvent, lane: LaneId, ticket: u64) -> Self {
+        Self(Arc::new(Recorded { event, lane, ticket, passed: AtomicBool::new(false) }))
+    }
+
+    /// A mark after all work so far on every stream of the device.
+    pub(super) fn over_device(driver: &Arc<Driver>) -> Result<Self> {
+        let event = driver.event(false)?;
+        // SAFETY: the event is this device's, and is ours until it is dropped.
+        driver.call(|device| unsafe { device.record_device_event(event.raw) })?;
+        Ok(Self::new(event, LaneId::NONE, 0))
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn lane(&self) -> LaneId {
+        self.0.lane
+    }
+
+    /// Of two marks on one lane, the one with the higher ticket follows the work of both.
+    pub(crate) fn ticket(&self) -> u64 {
+        self.0.ticket
+    }
+
+    pub(crate) fn raw(&self) -> RawEvent {
+        self.0.event.raw
+    }
+
+    pub(crate) fn driver(&self) -> &Arc<Driver> {
+        &self.0.event.driver
+    }
+
+    pub(crate) fn is_timed(&self) -> bool {
+        self.0.event.timing
+    }
+
+    /// Whether an earlier poll saw the work end. It makes no driver call.
+    #[inline]
+    pub(crate) fn known_passed(&self) -> bool {
+        self.0.passed.load(Ordering::Acquire)
+    }
+
+    fn remember(&self, passed: bool) -> bool {
+        if passed {
+            self.0.passed.store(true, Ordering::Release);
+        }
+        passed
+    }
+
+    /// Whether the work has ended.
+    pub(crate) fn poll(&self) -> Result<bool> {
+        if self.known_passed() {
+            return Ok(true);
+        }
+        // SAFETY: the event lives as long as `self`.
+        Ok(self.remember(self.driver().call(|device| unsafe { device.query_event(self.raw()) })?))
+    }
+
+    /// Whether the work can no longer touch memory: it has ended, or its device has failed. So one
+    /// device's failure does not hold up another's memory.
+    pub(crate) fn is_over(&self) -> Result<bool> {
+        match self.poll() {
+            Err(Error::DeviceFailed(_)) => Ok(true),
+            other => other,
+        }
+    }
+
+    /// Blocks until the work has ended. `what` names it in the error for a timeout.
+    pub(crate) fn wait(&self, timeout: Option<Duration>, what: &str) -> Result<()> {
+        // SAFETY: the event lives as long as `self`.
+        let passed = self.driver().call(|device| unsafe { device.wait_event(self.raw(), timeout) })?;
+        match timeout {
+            Some(timeout) if !self.remember(passed) => {
+                Err(Error::Timeout { what: format!("{what} on {}", self.driver().name), timeout })
+            }
+            _ => {
+                self.remember(passed);
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Knowing when queued work has ended, without waiting for it.
+
+mod driver;
+mod fence;
+mod lane;
+mod mark;
+
+pub(crate) use driver::{Driver, PooledEvent};
+pub(crate) use fence::{Activity, Fence, Timeline};
+pub(crate) use lane::{Lane, LaneId, Owner};
+pub(crate) use mark::Mark;

@@ -1,0 +1,156 @@
+//! One backend and its devices.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use clearway_driver::cuda::Cuda;
+use clearway_driver::host::Host;
+
+use crate::memory::{Class, Directory, Kind, Memory, Patience, Shard, unknown_address};
+use crate::settings::Settings;
+use crate::{Backend, Builder, Device, Error, Result, Stream, Trimmed};
+
+/// One backend and its devices. Clones share them.
+///
+/// Most programs use [`Runtime::global`], through [`Device::open`]. When the runtime and all its
+/// devices, streams and buffers have been dropped, its memory is released in the background, once the
+/// queued work has ended. That includes raw allocations that were never freed.
+#[derive(Debug, Clone)]
+pub struct Runtime(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    backend: Arc<dyn clearway_driver::Backend>,
+    settings: Settings,
+    directory: Arc<Directory>,
+    devices: Box<[OnceLock<Device>]>,
+}
+
+fn load(settings: &Settings) -> Result<Arc<dyn clearway_driver::Backend>> {
+    if let Some(driver) = &settings.driver {
+        return Ok(driver.clone());
+    }
+    match settings.backend {
+        Some(Backend::Cuda) => return Ok(Arc::new(Cuda::load().map_err(|e| Error::from_driver("cuda", e))?)),
+        Some(Backend::Host) => {}
+        None => {
+            if let Ok(cuda) = Cuda::load()
+                && clearway_driver::Backend::device_count(&cuda) > 0
+            {
+                return Ok(Arc::new(cuda));
+            }
+        }
+    }
+    Ok(Arc::new(Host::new(settings.host.clone()).map_err(|error| Error::from_driver("host", error))?))
+}
+
+impl Runtime {
+    /// A builder with the default settings. It reads no variables: see [`Builder::from_env`].
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The process's runtime, which the first call builds from the `CLEARWAY_*` variables.
+    pub fn global() -> Result<&'static Self> {
+        static GLOBAL: OnceLock<Result<Runtime>> = OnceLock::new();
+        GLOBAL.get_or_init(|| Builder::from_env()?.build()).as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn new(settings: Settings) -> Result<Self> {
+        let backend = load(&settings)?;
+        let devices = (0..backend.device_count()).map(|_| OnceLock::new()).collect();
+        Ok(Self(Arc::new(Shared { backend, settings, directory: Arc::new(Directory::new()), devices })))
+    }
+
+    /// How many devices the backend has.
+    pub fn device_count(&self) -> usize {
+        self.0.devices.len()
+    }
+
+    /// Starts using one device, and touches no other.
+    pub fn device(&self, ordinal: usize) -> Result<Device> {
+        let Shared { backend, settings, directory, devices } = &*self.0;
+        let name = backend.name();
+        let slot = devices.get(ordinal).ok_or_else(|| {
+            let count = devices.len();
+            Error::InvalidArgument(format!("there is no {name}:{ordinal}: the backend has {count} device(s)"))
+        })?;
+        if let Some(device) = slot.get() {
+            return Ok(device.clone());
+        }
+        let driver =
+            backend.open(ordinal).map_err(|e| Error::from_driver(&format!("{name}:{ordinal}"), e))?;
+        let device = Device::new(name, driver, settings, directory.clone())?;
+        Ok(slot.get_or_init(|| device).clone())
+    }
+
+    /// The devices that [`Self::device`] has opened so far.
+    pub fn devices_in_use(&self) -> impl Iterator<Item = &Device> {
+        self.0.devices.iter().filter_map(OnceLock::get)
+    }
+
+    /// Frees an address from [`Stream::alloc_raw`]. It never blocks, and address 0 is ignored.
+    ///
+    /// Later allocations on the same stream may reuse the memory at once. If other streams were
+    /// [recorded](Self::record_stream) for it, they may do so only after those streams' work so far.
+    ///
+    /// # Safety
+    /// No work that is queued from now on uses the memory. Work that is queued already either is on a
+    /// recorded stream, or is ordered before later work on the block's own stream.
+    #[inline]
+    pub unsafe fn free_raw(&self, address: u64) -> Result<()> {
+        match self.0.directory.hint(address) {
+            Some((shard, class)) if shard.free(class, address, Kind::Raw) => Ok(()),
+            _ => self.free_raw_slowly(address),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_raw_slowly(&self, address: u64) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
+        let (shard, class) = self.find(address)?;
+        let device = self.0.devices[shard.device].get().ok_or_else(|| unknown_address(address))?;
+        device.memory().free_raw(shard, class, address)
+    }
+
+    fn find(&self, address: u64) -> Result<(&Shard, Class)> {
+        self.0.directory.find(address).ok_or_else(|| unknown_address(address))
+    }
+
+    /// Notes that work on `stream` uses an address from [`Stream::alloc_raw`]. Once freed, the memory
+    /// is not reused until the work that `stream` had queued at the free has ended.
+    pub fn record_stream(&self, address: u64, stream: &Stream) -> Result<()> {
+        if address == 0 {
+            return Ok(());
+        }
+        let (shard, class) = self.find(address)?;
+        Memory::record_use(shard, class, address, stream.lane())
+    }
+
+    /// [Trims](Device::trim) every device in use, as a framework's "empty the cache" should.
+    ///
+    /// It waits for the release on idle devices. It gives the caller's `own` device
+    /// [a second](Builder::empty_cache_wait) to become idle, and never waits for another busy device.
+    /// A device that has failed is skipped, unless it is `own`.
+    pub fn empty_cache(&self, own: Option<usize>) -> Result<Trimmed> {
+        let now = Instant::now();
+        let trims: Vec<_> =
+            self.devices_in_use().map(|device| (device, device.memory().begin_trim())).collect();
+        let mut total = Trimmed::default();
+        for (device, ticket) in trims {
+            let is_own = own == Some(device.ordinal());
+            let deadline = if is_own { now.checked_add(self.0.settings.empty_cache_wait) } else { Some(now) };
+            match ticket
+                .and_then(|ticket| device.memory().finish_trim(&ticket, Patience::WhileIdle(deadline)))
+            {
+                Ok(trimmed) => total = total.plus(trimmed),
+                Err(Error::DeviceFailed(_)) if !is_own => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(total)
+    }
+}

@@ -1,0 +1,265 @@
+//! The settings, and the one place that reads `CLEARWAY_*` variables.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clearway_driver::host::HostConfig;
+
+use crate::units::{parse_bytes, parse_duration};
+use crate::{Error, Result, Runtime};
+
+/// A family of devices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// Devices made of this machine's threads and memory.
+    Host,
+    /// NVIDIA GPUs, through `libcuda.so.1`.
+    Cuda,
+}
+
+/// Where a heap's memory comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryMode {
+    /// Pages mapped into a range of addresses. Idle pages can serve any stream and any size.
+    Mapped,
+    /// Plain driver allocations. Only one that is wholly idle can change streams.
+    Segment,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    pub backend: Option<Backend>,
+    pub driver: Option<Arc<dyn clearway_driver::Backend>>,
+    pub memory_mode: Option<MemoryMode>,
+    pub memory_limit: Option<u64>,
+    pub oom_wait: Duration,
+    pub empty_cache_wait: Duration,
+    pub context_events: bool,
+    pub host: HostConfig,
+}
+
+/// Sets up a [`Runtime`]. Each method names the variable that [`Builder::from_env`] reads for it.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Builder(Settings);
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self(Settings {
+            backend: None,
+            driver: None,
+            memory_mode: None,
+            memory_limit: None,
+            oom_wait: Duration::from_secs(300),
+            empty_cache_wait: Duration::from_secs(1),
+            context_events: true,
+            host: HostConfig::default(),
+        })
+    }
+}
+
+struct Variable {
+    name: &'static str,
+    expected: &'static str,
+    apply: fn(Builder, &str) -> Option<Builder>,
+}
+
+const SIZE: &str = "a size such as 512MiB or 24GiB";
+const TIME: &str = "a time such as 250ms, 30s or 5min";
+const COUNT: &str = "a whole number from 1 to 1024";
+
+const VARIABLES: &[Variable] = &[
+    Variable {
+        name: "CLEARWAY_BACKEND",
+        expected: "auto, host or cuda",
+        apply: |builder, text| match text {
+            "auto" => Some(builder),
+            "host" => Some(builder.backend(Backend::Host)),
+            "cuda" => Some(builder.backend(Backend::Cuda)),
+            _ => None,
+        },
+    },
+    Variable {
+        name: "CLEARWAY_MEMORY_MODE",
+        expected: "auto, mapped or segment",
+        apply: |builder, text| match text {
+            "auto" => Some(builder),
+            "mapped" => Some(builder.memory_mode(MemoryMode::Mapped)),
+            "segment" => Some(builder.memory_mode(MemoryMode::Segment)),
+            _ => None,
+        },
+    },
+    Variable {
+        name: "CLEARWAY_MEMORY_LIMIT",
+        expected: SIZE,
+        apply: |builder, text| Some(builder.memory_limit(parse_bytes(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_OOM_WAIT",
+        expected: TIME,
+        apply: |builder, text| Some(builder.oom_wait(parse_duration(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_EMPTY_CACHE_WAIT",
+        expected: TIME,
+        apply: |builder, text| Some(builder.empty_cache_wait(parse_duration(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_CONTEXT_EVENTS",
+        expected: "1 or 0",
+        apply: |builder, text| Some(builder.context_events(parse_switch(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_HOST_DEVICES",
+        expected: COUNT,
+        apply: |builder, text| Some(builder.host_devices(parse_count(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_HOST_CAPACITY",
+        expected: SIZE,
+        apply: |builder, text| Some(builder.host_capacity(parse_bytes(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_HOST_SEED",
+        expected: "a whole number",
+        apply: |builder, text| Some(builder.host_seed(text.parse().ok()?)),
+    },
+    Variable {
+        name: "CLEARWAY_HOST_QUEUES",
+        expected: COUNT,
+        apply: |builder, text| Some(builder.host_queues(parse_count(text)?)),
+    },
+];
+
+fn parse_switch(text: &str) -> Option<bool> {
+    match text {
+        "1" | "true" | "on" | "yes" => Some(true),
+        "0" | "false" | "off" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+fn parse_count(text: &str) -> Option<usize> {
+    text.parse().ok().filter(|count| (1..=1024).contains(count))
+}
+
+impl Builder {
+    /// Starts from the `CLEARWAY_*` variables. One that is empty counts as not set.
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        VARIABLES.iter().try_fold(Self::default(), |builder, &Variable { name, expected, apply }| {
+            let Some(value) = lookup(name).filter(|value| !value.trim().is_empty()) else {
+                return Ok(builder);
+            };
+            apply(builder, &value.trim().to_ascii_lowercase()).ok_or(Error::Setting { name, value, expected })
+        })
+    }
+
+    /// The backend (`CLEARWAY_BACKEND`). By default it is CUDA where that has a device, else the host.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.0.backend = Some(backend);
+        self
+    }
+
+    /// Runs on a backend that the caller made. It is for Clearway's own tests, and not stable.
+    #[doc(hidden)]
+    pub fn driver(mut self, driver: Arc<dyn clearway_driver::Backend>) -> Self {
+        self.0.driver = Some(driver);
+        self
+    }
+
+    /// The memory mode (`CLEARWAY_MEMORY_MODE`). By default it is mapped where the device can map.
+    pub fn memory_mode(mut self, mode: MemoryMode) -> Self {
+        self.0.memory_mode = Some(mode);
+        self
+    }
+
+    /// The most that Clearway reserves on each device (`CLEARWAY_MEMORY_LIMIT`).
+    pub fn memory_limit(mut self, bytes: u64) -> Self {
+        self.0.memory_limit = Some(bytes);
+        self
+    }
+
+    /// How long an allocation on a full device waits for memory that is freed but still in use
+    /// (`CLEARWAY_OOM_WAIT`). The default is five minutes. With zero, no allocation ever waits.
+    pub fn oom_wait(mut self, timeout: Duration) -> Self {
+        self.0.oom_wait = timeout;
+        self
+    }
+
+    /// How long [`Runtime::empty_cache`] gives the caller's own device to drain
+    /// (`CLEARWAY_EMPTY_CACHE_WAIT`). The default is one second.
+    pub fn empty_cache_wait(mut self, timeout: Duration) -> Self {
+        self.0.empty_cache_wait = timeout;
+        self
+    }
+
+    /// Whether a fence may be one event over the whole device (`CLEARWAY_CONTEXT_EVENTS`, on by
+    /// default). Otherwise it is an event on each stream that Clearway has seen, and misses the rest.
+    pub fn context_events(mut self, allowed: bool) -> Self {
+        self.0.context_events = allowed;
+        self
+    }
+
+    /// How many host devices there are (`CLEARWAY_HOST_DEVICES`). The default is one.
+    pub fn host_devices(mut self, count: usize) -> Self {
+        self.0.host.devices = count;
+        self
+    }
+
+    /// Each host device's memory (`CLEARWAY_HOST_CAPACITY`). The default is the machine's.
+    pub fn host_capacity(mut self, bytes: u64) -> Self {
+        self.0.host.capacity_bytes = Some(bytes);
+        self
+    }
+
+    /// Runs the host's queued work one piece at a time, in a repeatable order that is chosen to
+    /// expose missing waits (`CLEARWAY_HOST_SEED`).
+    pub fn host_seed(mut self, seed: u64) -> Self {
+        self.0.host.seed = Some(seed);
+        self
+    }
+
+    /// Makes each host device's streams share this many queues, as on a GPU (`CLEARWAY_HOST_QUEUES`).
+    pub fn host_queues(mut self, count: usize) -> Self {
+        self.0.host.queues = Some(count);
+        self
+    }
+
+    /// Loads the backend. No device is touched until [`Runtime::device`] names it.
+    pub fn build(self) -> Result<Runtime> {
+        Runtime::new(self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Builder> {
+        Builder::from_variables(|asked| (asked == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn a_bad_value_is_an_error_that_names_its_variable() {
+        for variable in VARIABLES {
+            let message = with(variable.name, "-3 bananas").unwrap_err().to_string();
+            assert!(message.contains(variable.name) && message.contains("-3 bananas"), "{message}");
+        }
+    }
+
+    #[test]
+    fn values_are_read_whatever_their_case_and_padding() {
+        assert_eq!(
+            with("CLEARWAY_MEMORY_MODE", " Segment\r").unwrap().0.memory_mode,
+            Some(MemoryMode::Segment)
+        );
+        assert_eq!(with("CLEARWAY_MEMORY_LIMIT", "2GiB").unwrap().0.memory_limit, Some(2 << 30));
+        assert_eq!(with("CLEARWAY_MEMORY_LIMIT", "").unwrap().0.memory_limit, None);
+    }
+}

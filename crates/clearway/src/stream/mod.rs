@@ -1,0 +1,198 @@
+//! An ordered queue of work on one device.
+
+mod operands;
+mod staging;
+mod submit;
+mod transfer;
+
+use std::ffi::c_void;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+pub use operands::{Operands, Pointers, Slices};
+pub(crate) use submit::refused_in_host_function;
+
+use crate::memory::{Kind, Memory, Shard};
+use crate::order::{Lane, Mark};
+use crate::{Buffer, Device, Event, Result};
+
+/// An ordered queue of work on one device. Clones share it, and any thread may use it.
+///
+/// Its methods queue work and return, unless they say that they block. One that allocates polls for
+/// pending memory if the device is full, for at most [`Builder::oom_wait`](crate::Builder::oom_wait).
+/// Dropping a stream does not wait for its work, which still runs.
+#[derive(Clone)]
+pub struct Stream(Arc<StreamState>);
+
+pub(crate) struct StreamState {
+    shard: Arc<Shard>,
+    memory: Arc<Memory>,
+    lane: Arc<Lane>,
+    device: Device,
+    options: StreamOptions,
+}
+
+impl Drop for StreamState {
+    fn drop(&mut self) {
+        self.device.close_stream(&self.lane);
+    }
+}
+
+/// How a stream is to behave. By default it is non-blocking and of normal priority.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[must_use]
+pub struct StreamOptions {
+    pub(crate) blocking: bool,
+    pub(crate) priority: i32,
+}
+
+impl StreamOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether the stream waits for earlier work on the default stream, and that stream for it.
+    pub fn blocking(self, blocking: bool) -> Self {
+        Self { blocking, ..self }
+    }
+
+    /// A lower number is more urgent, and 0 is normal. It is clamped to what the device offers.
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+}
+
+impl Stream {
+    pub(crate) fn new(device: Device, lane: Arc<Lane>, shard: Arc<Shard>, options: StreamOptions) -> Self {
+        Self(Arc::new(StreamState { shard, memory: device.memory().clone(), lane, device, options }))
+    }
+
+    pub(crate) fn downgrade(&self) -> Weak<StreamState> {
+        Arc::downgrade(&self.0)
+    }
+
+    pub(crate) fn upgrade(weak: &Weak<StreamState>) -> Option<Self> {
+        weak.upgrade().map(Self)
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self) -> &Arc<Lane> {
+        &self.0.lane
+    }
+
+    #[inline]
+    pub(crate) fn shard(&self) -> &Shard {
+        &self.0.shard
+    }
+
+    pub(crate) fn mark(&self, timing: bool) -> Result<Mark> {
+        self.lane().record(self.device().driver().event(timing)?)
+    }
+
+    #[inline(always)]
+    pub(crate) fn allocate(&self, bytes: u64, kind: Kind) -> Result<u64> {
+        if bytes == 0 { Ok(0) } else { self.0.memory.allocate(&self.0.shard, bytes, kind) }
+    }
+
+    /// The device that it runs on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// A number that no other stream in this process has or will have.
+    pub fn id(&self) -> u64 {
+        self.lane().id.0
+    }
+
+    /// The vendor's handle, such as a `CUstream`. It is valid for as long as the stream lives.
+    pub fn handle(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.lane().raw.0)
+    }
+
+    /// Whether it orders itself with the default stream.
+    pub fn is_blocking(&self) -> bool {
+        self.0.options.blocking
+    }
+
+    /// Its priority. A lower number is more urgent.
+    pub fn priority(&self) -> i32 {
+        self.0.options.priority
+    }
+
+    /// Allocates a buffer and leaves its contents as they are.
+    ///
+    /// # Safety
+    /// Each element is written before it is read. Until then it holds whatever an earlier buffer left.
+    #[inline]
+    pub unsafe fn uninit<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::allocate(self, len)
+    }
+
+    /// Allocates memory for work on this stream, and returns its address, aligned to 256 bytes.
+    /// Zero bytes give address 0. [`Runtime::free_raw`](crate::Runtime::free_raw) frees it.
+    ///
+    /// This is for frameworks that track their own memory. Clearway cannot know who uses such a block,
+    /// so once freed it serves another stream only after a fence over the whole device.
+    #[inline]
+    pub fn alloc_raw(&self, bytes: u64) -> Result<u64> {
+        self.allocate(bytes, Kind::Raw)
+    }
+
+    /// An event after the work queued so far.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event { device: self.device().clone(), mark: self.mark(false)? })
+    }
+
+    /// Like [`Self::record`], but the event also notes the time, for [`Event::elapsed_since`].
+    pub fn record_timed(&self) -> Result<Event> {
+        Ok(Event { device: self.device().clone(), mark: self.mark(true)? })
+    }
+
+    /// Makes later work on this stream wait for `event`, which may be another device's.
+    /// The calling thread does not wait.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        self.device().check_same_runtime(&event.device)?;
+        self.wait_for_mark(&event.mark)
+    }
+
+    fn wait_for_mark(&self, mark: &Mark) -> Result<()> {
+        let handle = self.lane().handle()?;
+        // SAFETY: `self` holds the stream open. The mark keeps its event, which is of this backend.
+        self.device().driver().call(|device| unsafe { device.stream_wait_event(handle, mark.raw()) })
+    }
+
+    /// Whether all work queued so far has ended.
+    pub fn is_idle(&self) -> Result<bool> {
+        let handle = self.lane().handle()?;
+        // SAFETY: `self` holds the stream open.
+        self.device().driver().call(|device| unsafe { device.query_stream(handle) })
+    }
+
+    /// **Blocks** until the work queued so far on this stream has ended.
+    pub fn synchronize(&self) -> Result<()> {
+        self.mark(false)?.wait(None, "the stream's work")
+    }
+
+    /// Like [`Self::synchronize`], but gives up with [`Error::Timeout`](crate::Error::Timeout).
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        self.mark(false)?.wait(Some(timeout), &format!("the work of stream {}", self.id()))
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Stream {}
+
+impl std::fmt::Debug for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Stream({} on {})", self.id(), self.device().name())
+    }
+}

@@ -1,0 +1,179 @@
+//! Locks, atomics and threads, from one place so that loom can replace them.
+//!
+//! Every lock has a [`Rank`], and a thread takes locks in rising order only. Debug builds check
+//! that, and check that no driver call is made under any of them.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+use std::time::Duration;
+
+#[cfg(loom)]
+use loom::{sync as imp, thread, thread_local};
+#[cfg(not(loom))]
+use std::{sync as imp, thread};
+
+pub(crate) use imp::atomic::{AtomicBool, AtomicU64, Ordering};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    /// A device's pages and accounts.
+    Store,
+    /// One stream's heaps. A thread that holds the store may hold several.
+    Shard,
+    /// A list or a cell, under which no other lock is taken but the event pool's.
+    Leaf,
+    /// A device's spare events.
+    Events,
+}
+
+thread_local! {
+    // Loom's form of this macro takes no `const` block.
+    #[allow(clippy::missing_const_for_thread_local)]
+    static HELD: std::cell::Cell<[u32; 4]> = std::cell::Cell::new([0; 4]);
+}
+
+#[inline(always)]
+fn note_lock(rank: Rank, change: i32) {
+    if cfg!(debug_assertions) {
+        let _ = HELD.try_with(|cell| {
+            let mut held = cell.get();
+            let may_repeat = rank == Rank::Shard && held[Rank::Store as usize] > 0;
+            let first_forbidden = rank as usize + usize::from(may_repeat);
+            assert!(change < 0 || held[first_forbidden..].iter().all(|&n| n == 0), "{rank:?} after {held:?}");
+            held[rank as usize] = held[rank as usize].wrapping_add_signed(change);
+            cell.set(held);
+        });
+    }
+}
+
+/// Checks, in debug builds, that this thread may call the driver.
+#[inline(always)]
+pub(crate) fn assert_no_lock_held() {
+    if cfg!(debug_assertions) {
+        let _ = HELD.try_with(|held| assert_eq!(held.get(), [0; 4], "a driver call under a lock"));
+    }
+}
+
+/// A ranked lock. No user code runs under one, so poisoning is ignored.
+#[derive(Debug)]
+pub(crate) struct Mutex<T> {
+    inner: imp::Mutex<T>,
+    rank: Rank,
+}
+
+#[derive(Debug)]
+pub(crate) struct Guard<'a, T> {
+    inner: imp::MutexGuard<'a, T>,
+    held: Held,
+}
+
+#[derive(Debug)]
+struct Held(Rank);
+
+impl Drop for Held {
+    #[inline(always)]
+    fn drop(&mut self) {
+        note_lock(self.0, -1);
+    }
+}
+
+impl<T> Mutex<T> {
+    pub(crate) fn new(rank: Rank, value: T) -> Self {
+        Self { inner: imp::Mutex::new(value), rank }
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        note_lock(self.rank, 1);
+        Guard { inner: self.inner.lock().unwrap_or_else(PoisonError::into_inner), held: Held(self.rank) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.inner.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.inner
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Condvar(imp::Condvar);
+
+impl Condvar {
+    pub(crate) fn notify_all(&self) {
+        self.0.notify_all();
+    }
+
+    pub(crate) fn wait<'a, T>(&self, Guard { inner, held }: Guard<'a, T>) -> Guard<'a, T> {
+        Guard { inner: self.0.wait(inner).unwrap_or_else(PoisonError::into_inner), held }
+    }
+
+    pub(crate) fn wait_timeout<'a, T>(&self, guard: Guard<'a, T>, timeout: Duration) -> Guard<'a, T> {
+        let Guard { inner, held } = guard;
+        Guard { inner: self.0.wait_timeout(inner, timeout).unwrap_or_else(PoisonError::into_inner).0, held }
+    }
+}
+
+/// A lock under which driver calls are allowed. Allocating, freeing and reading statistics never
+/// wait for a call that is made under one.
+#[derive(Debug)]
+pub(crate) struct DriverLock<T>(imp::RwLock<T>);
+
+impl<T> DriverLock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(imp::RwLock::new(value))
+    }
+
+    pub(crate) fn read(&self) -> impl Deref<Target = T> {
+        assert_no_lock_held();
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn write(&self) -> impl DerefMut<Target = T> {
+        assert_no_lock_held();
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Starts a thread that nobody joins.
+pub(crate) fn spawn(name: String, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    let builder = thread::Builder::new().name(name);
+    #[cfg(loom)]
+    let builder = builder.stack_size(1 << 17);
+    builder.spawn(work).map(drop)
+}
+
+/// Sleeps between polls, a little longer each time.
+#[derive(Debug)]
+pub(crate) struct Backoff(Duration);
+
+impl Backoff {
+    pub(crate) const LONGEST: Duration = Duration::from_millis(2);
+
+    pub(crate) fn new() -> Self {
+        Self(Duration::from_micros(50))
+    }
+
+    pub(crate) fn sleep(&mut self) {
+        assert_no_lock_held();
+        #[cfg(loom)]
+        thread::yield_now();
+        #[cfg(not(loom))]
+        thread::sleep(self.0);
+        self.0 = (self.0 * 2).min(Self::LONGEST);
+    }
+}
