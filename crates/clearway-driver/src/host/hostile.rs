@@ -2,7 +2,7 @@
 //!
 //! Code that lacks a wait assumes that work runs in the order it was queued. So the plan serves
 //! later work first, running for each piece only what that piece really depends on, and leaves the
-//! oldest stream's work to the very end. The seed decides among the rest.
+//! oldest work to the very end. The seed decides among the rest.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -41,18 +41,21 @@ impl HostileOrder {
 }
 
 fn make_plan(graph: &Graph, random: &mut fastrand::Rng) -> VecDeque<OpId> {
-    let oldest_stream = graph.unstarted().next().map(|(_, stream)| stream);
-    let leading = graph.unstarted().take_while(|&(_, stream)| Some(stream) == oldest_stream).count();
-    let mut targets: Vec<OpId> = graph.unstarted().map(|(id, _)| id).collect();
-    let unstarted: HashSet<OpId> = targets.iter().copied().collect();
-    if random.bool() {
-        random.shuffle(&mut targets[leading..]);
+    let mut targets: Vec<_> = graph.unstarted().collect();
+    let unstarted: HashSet<OpId> = targets.iter().map(|&(id, _)| id).collect();
+    let oldest_stream = targets.first().map(|&(_, stream)| stream);
+    let leading = targets.iter().take_while(|&&(_, stream)| Some(stream) == oldest_stream).count();
+    // Of work queued on streams A, B and A again, B can overtake or be overtaken, but not both.
+    match random.u8(..3) {
+        0 => {}
+        1 => random.shuffle(&mut targets[leading..]),
+        _ => targets.sort_by_key(|&(_, stream)| Some(stream) != oldest_stream),
     }
 
     // A depth-first walk from the last target to the first. Chains can be too long to recurse on.
     let mut plan = VecDeque::with_capacity(targets.len());
     let mut seen = HashSet::new();
-    let mut stack: Vec<(OpId, bool)> = targets.into_iter().map(|id| (id, false)).collect();
+    let mut stack: Vec<(OpId, bool)> = targets.into_iter().map(|(id, _)| (id, false)).collect();
     while let Some((id, expanded)) = stack.pop() {
         if expanded {
             plan.extend(unstarted.get(&id));

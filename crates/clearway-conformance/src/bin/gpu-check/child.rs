@@ -1,0 +1,50 @@
+//! Runs one case in a process of its own, with a deadline.
+
+use std::io::{self, Read};
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::thread;
+
+use clearway_testkit::PATIENCE;
+
+/// Tells this executable to run the one case that is named next.
+pub(crate) const FLAG: &str = "--only";
+
+/// The exit status of a child whose case does not apply to this machine.
+pub(crate) const SKIPPED: u8 = 77;
+
+pub(crate) enum Outcome {
+    Passed,
+    Skipped,
+    Failed,
+    Hung,
+}
+
+/// How the case ended, and all that it printed.
+pub(crate) fn run(name: &str) -> io::Result<(Outcome, String)> {
+    let (mut reader, writer) = io::pipe()?;
+    let mut child = Command::new(std::env::current_exe()?)
+        .args([FLAG, name])
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .spawn()?;
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || {
+        let mut output = Vec::new();
+        sender.send(reader.read_to_end(&mut output).map(|_| String::from_utf8_lossy(&output).into_owned()))
+    });
+    // Longer than the case's own patience, which gives the better message.
+    let deadline = 2 * PATIENCE;
+    let Ok(output) = receiver.recv_timeout(deadline) else {
+        // A process that is stuck inside the driver may not even die, so it is not waited for.
+        child.kill()?;
+        return Ok((Outcome::Hung, format!("it had not ended after {deadline:?}")));
+    };
+    let (output, status) = (output?, child.wait()?);
+    Ok(match status.code() {
+        Some(0) => (Outcome::Passed, output),
+        Some(code) if code == SKIPPED.into() => (Outcome::Skipped, output),
+        _ => (Outcome::Failed, format!("{output}\n{status}")),
+    })
+}

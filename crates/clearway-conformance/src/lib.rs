@@ -1,0 +1,128 @@
+//! The suite that every backend must pass: what the `clearway-driver` traits promise, as cases over
+//! `&dyn Backend`.
+//!
+//! A case panics if its promise is broken. It gets a backend of its own, and asks nothing that is
+//! undefined on real hardware. A driver may run host functions on a single thread, so no case needs
+//! one to run while another is blocked.
+
+pub mod cases;
+mod rig;
+
+use clearway_driver::Backend;
+pub use rig::{Event, Rig, Span, Stream};
+
+/// What a case needs beyond one device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// A second device.
+    TwoDevices,
+    /// Two devices that can use each other's memory.
+    PeerAccess,
+    /// Pages and mappings.
+    Mapping,
+    /// Events over a whole device.
+    DeviceEvents,
+}
+
+impl Need {
+    /// Whether a backend has it. Asking may open device 0.
+    pub fn is_met_by(self, backend: &dyn Backend) -> bool {
+        let first = || backend.open(0).expect("opening device 0");
+        match self {
+            Self::TwoDevices => backend.device_count() >= 2,
+            Self::PeerAccess => backend.device_count() >= 2 && first().can_access_peer(1) == Ok(true),
+            Self::Mapping => first().info().page_granularity.is_some(),
+            Self::DeviceEvents => first().info().has_device_events,
+        }
+    }
+}
+
+/// One promise.
+#[derive(Debug, Clone, Copy)]
+pub struct Case {
+    /// The promise, as an identifier.
+    pub name: &'static str,
+    /// What the backend must have for the case to apply.
+    pub needs: &'static [Need],
+    /// Checks the promise.
+    pub run: fn(&dyn Backend),
+}
+
+/// Calls a macro with every case, as `module::name [needs];`. Those in the group `independent` hold
+/// only where a blocked stream does not hold up the others, so not where streams share a queue.
+#[macro_export]
+macro_rules! with_cases {
+    ($callback:ident) => {
+        $callback! {
+            always {
+                devices::opening_twice_gives_the_same_device [];
+                devices::an_ordinal_out_of_range_is_an_error [];
+                devices::the_description_agrees_with_the_memory_report [];
+                devices::synchronize_waits_for_every_stream [];
+                devices::any_thread_may_call [];
+                devices::a_busy_device_does_not_hold_up_another [TwoDevices];
+                streams::work_on_a_stream_runs_in_order [];
+                streams::a_stream_is_busy_until_its_work_ends [];
+                streams::the_default_stream_waits_for_blocking_streams [];
+                streams::blocking_streams_wait_for_the_default_stream [];
+                streams::the_legacy_handle_names_the_default_stream [];
+                streams::the_per_thread_stream_orders_with_the_default_stream [];
+                streams::priorities_are_kept_and_clamped [];
+                streams::a_stream_adopted_from_its_raw_handle_is_the_same_stream [];
+                streams::a_stream_of_another_device_cannot_be_adopted [TwoDevices];
+                streams::a_destroyed_stream_still_runs_its_work [];
+                events::an_unrecorded_event_has_ended [];
+                events::polling_alone_sees_an_event_end [];
+                events::a_wait_with_a_deadline_gives_up [];
+                events::a_stream_wait_orders_two_streams [];
+                events::a_stream_wait_outlives_its_event [];
+                events::a_stream_wait_crosses_devices [TwoDevices];
+                events::a_device_event_covers_every_stream [DeviceEvents];
+                events::elapsed_time_is_known_once_both_events_end [];
+                events::elapsed_time_needs_recorded_timing_events [];
+                copies::bytes_survive_a_round_trip_through_pageable_memory [];
+                copies::a_pinned_copy_runs_in_stream_order_without_blocking [];
+                copies::a_copy_within_the_device_touches_only_its_range [];
+                copies::a_fill_touches_only_its_range [];
+                copies::an_empty_copy_or_fill_does_nothing [];
+                copies::a_peer_copy_needs_no_peer_access [TwoDevices];
+                copies::peer_access_may_be_enabled_twice [PeerAccess];
+                host_functions::a_host_function_sees_earlier_work_and_precedes_later_work [];
+                host_functions::calls_inside_a_host_function_are_refused [];
+                host_functions::captures_are_dropped_before_the_stream_moves_on [];
+                memory::allocations_are_aligned_and_disjoint [];
+                memory::the_memory_report_follows_allocations [];
+                memory::pinned_memory_is_page_aligned [];
+                memory::a_page_mapped_twice_shows_the_same_bytes [Mapping];
+                memory::adjacent_mappings_form_one_range [Mapping];
+                memory::a_page_keeps_its_bytes_when_it_moves [Mapping];
+                memory::a_released_page_lives_until_it_is_unmapped [Mapping];
+                memory::a_peer_can_use_a_mapping_it_was_granted [Mapping PeerAccess];
+                errors::running_out_of_memory_leaves_the_device_usable [];
+                errors::an_empty_allocation_is_an_error [];
+                errors::a_bad_mapping_call_leaves_the_device_usable [Mapping];
+                errors::an_unknown_peer_is_an_error [];
+                errors::a_panicking_host_function_fails_the_device_for_good [];
+                errors::a_failed_device_runs_no_more_host_functions [];
+                errors::a_failure_stays_on_its_device [TwoDevices];
+            }
+            independent {
+                streams::a_non_blocking_stream_does_not_wait_for_the_default_stream [];
+                streams::the_default_stream_does_not_wait_for_non_blocking_streams [];
+                streams::blocking_streams_do_not_wait_for_each_other [];
+                streams::each_thread_has_its_own_per_thread_stream [];
+                events::recording_again_replaces_what_an_event_holds [];
+                events::a_stream_wait_ignores_later_records [];
+            }
+        }
+    };
+}
+
+macro_rules! list {
+    ($($_group:ident { $($module:ident::$name:ident [$($need:ident)*];)* })*) => {
+        &[$($(Case { name: stringify!($name), needs: &[$(Need::$need),*], run: cases::$module::$name },)*)*]
+    };
+}
+
+/// Every case.
+pub const CASES: &[Case] = with_cases!(list);

@@ -1,0 +1,62 @@
+//! The conformance suite on every backend that runs without a GPU.
+
+use clearway_conformance::{Need, cases, with_cases};
+use clearway_driver::Backend;
+use clearway_driver::host::{Host, HostConfig};
+use clearway_testkit::StandIn;
+
+type Run = fn(&dyn Backend);
+
+fn run(backend: &dyn Backend, needs: &[Need], case: Run) {
+    assert!(needs.iter().all(|need| need.is_met_by(backend)), "the backend lacks one of {needs:?}");
+    case(backend);
+}
+
+fn on_host(seed: Option<u64>, queues: Option<usize>, needs: &[Need], case: Run) {
+    let host = Host::new(HostConfig { devices: 2, capacity_bytes: Some(1 << 30), seed, queues }).unwrap();
+    run(&host, needs, case);
+    for ordinal in (0..2).filter(|&ordinal| host.open(ordinal).unwrap().fault().is_none()) {
+        let n = host.counters(ordinal);
+        assert_eq!([n.bytes_in_use, n.live_streams, n.live_events, n.live_mappings], [0; 4], "a leak");
+    }
+}
+
+fn host(needs: &[Need], case: Run) {
+    on_host(None, None, needs, case);
+}
+
+fn seeded_host(needs: &[Need], case: Run) {
+    (0..3).for_each(|seed| on_host(Some(seed), None, needs, case));
+}
+
+fn host_with_shared_queues(needs: &[Need], case: Run) {
+    for (seed, queues) in [(None, 1), (None, 2), (Some(3), 2)] {
+        on_host(seed, Some(queues), needs, case);
+    }
+}
+
+fn cuda_on_the_stand_in(needs: &[Need], case: Run) {
+    run(&StandIn::new().cuda(), needs, case);
+}
+
+macro_rules! tests {
+    ($backend:ident $($module:ident::$name:ident [$($need:ident)*];)*) => {
+        mod $backend {
+            $(#[test]
+            fn $name() {
+                super::$backend(&[$(super::Need::$need),*], super::cases::$module::$name);
+            })*
+        }
+    };
+}
+
+macro_rules! suites {
+    (always { $($always:tt)* } independent { $($independent:tt)* }) => {
+        tests! { host $($always)* $($independent)* }
+        tests! { seeded_host $($always)* $($independent)* }
+        tests! { host_with_shared_queues $($always)* }
+        tests! { cuda_on_the_stand_in $($always)* $($independent)* }
+    };
+}
+
+with_cases!(suites);
