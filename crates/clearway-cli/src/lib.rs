@@ -1,1 +1,47 @@
-//! The clearway command.
+//! The `clearway` command, as a library that both the executable and the Python package call.
+//!
+//! Each subcommand is a module with its `Args` and a `run` that returns an exit status.
+
+mod output;
+mod replay;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+const EXIT_FINE: u8 = 0;
+const EXIT_BAD_INPUT: u8 = 2;
+
+/// The runtime under a GPU framework: memory, streams and their diagnosis.
+#[derive(Parser)]
+#[command(name = "clearway", bin_name = "clearway", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a PyTorch memory snapshot through Clearway's allocator, and compare the memory reserved
+    Replay(replay::Args),
+}
+
+/// Why a subcommand could not do its job: a message with the cause and a next step.
+struct Failure(String);
+
+/// Runs the command line `args`, whose first item is the program's name, and returns the exit
+/// status: 0 if all is fine, 1 if problems were found, 2 for bad usage or input.
+///
+/// It returns rather than exits, and flushes what it has written.
+pub fn main(args: Vec<OsString>) -> u8 {
+    let outcome = match Cli::try_parse_from(args) {
+        Ok(Cli { command: Command::Replay(args) }) => replay::run(&args),
+        // Help and the version come this way too.
+        Err(usage) => output::finish(usage.print())
+            .map(|()| if usage.use_stderr() { EXIT_BAD_INPUT } else { EXIT_FINE }),
+    };
+    outcome.unwrap_or_else(|Failure(message)| {
+        output::error(&message);
+        EXIT_BAD_INPUT
+    })
+}

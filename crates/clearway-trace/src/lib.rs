@@ -1,12 +1,26 @@
 //! Reads and replays PyTorch memory snapshots.
 //!
+//! ```no_run
+//! use clearway_trace::{Snapshot, replay};
+//!
+//! let snapshot = Snapshot::open("snapshot.pickle")?;
+//! for timeline in snapshot.devices() {
+//!     let pytorch = timeline.recorded_peak_reserved_bytes();
+//!     let clearway = replay(timeline, clearway::Runtime::builder())?.peak_reserved_bytes;
+//!     println!("device {}: PyTorch {pytorch}, Clearway {clearway}", timeline.device());
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
 //! Files are untrusted. Reading one runs no code from it, never panics, and takes time and memory
 //! in proportion to its size.
 
 mod error;
 mod input;
 mod pickle;
+mod replay;
 mod snapshot;
 
 pub use error::ReadError;
+pub use replay::{Replay, ReplayError, replay};
 pub use snapshot::{Action, Allocation, Event, History, Segment, Snapshot, Timeline};

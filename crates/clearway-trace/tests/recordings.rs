@@ -1,4 +1,5 @@
-//! Real snapshots give the peaks that were computed for them independently.
+//! Real snapshots give the peaks that were computed for them independently, and the allocator
+//! counts the same peak requested when it replays them.
 //!
 //! All but the sample lie outside the repository, in `../shared`, since they are large or belong to
 //! other people. Without that folder their tests say that they were skipped.
@@ -7,8 +8,9 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use clearway::Runtime;
 use clearway_trace::History::{self, Complete, Partial};
-use clearway_trace::{ReadError, Snapshot};
+use clearway_trace::{ReadError, Snapshot, replay};
 
 /// File, device, history, peak requested and recorded peak reserved.
 type Row = (&'static str, usize, History, u64, u64);
@@ -63,6 +65,9 @@ fn assert_peaks(folder: &Path, rows: &[Row]) {
         for timeline in snapshot.devices() {
             let requested_bytes = timeline.peak_requested_bytes();
             let reserved_bytes = timeline.recorded_peak_reserved_bytes();
+            let replay = replay(timeline, Runtime::builder()).expect(name);
+            assert_eq!(replay.peak_requested_bytes, requested_bytes, "{name}");
+            assert!(replay.peak_reserved_bytes >= requested_bytes, "{name}: {replay:?}");
             found.push((name, timeline.device(), timeline.history(), requested_bytes, reserved_bytes));
         }
     }

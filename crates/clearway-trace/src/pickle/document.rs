@@ -184,7 +184,7 @@ impl Document {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn value(&self, handle: Handle) -> Value<'_> {
         let payload = handle.payload();
         match handle.kind() {
@@ -292,17 +292,20 @@ impl<'a> Dict<'a> {
     }
 
     /// The values of several text keys, found in one pass. The last one set wins, as in Python.
-    #[inline]
+    // Inlined, the keys are constants, and comparing one is a few instructions.
+    #[inline(always)]
     pub(crate) fn get<const N: usize>(self, keys: [&str; N]) -> [Option<Value<'a>>; N] {
         let Sequence { document, items } = self.0;
         let mut found = [None; N];
         for &[key, value] in items.as_chunks().0 {
-            if let Value::Text(key) = document.value(key)
-                && let Some(index) = keys.iter().position(|&wanted| wanted == key)
-            {
-                found[index] = Some(value);
+            if key.kind() != Kind::Text {
+                continue;
+            }
+            let key = &document.text.as_bytes()[document.spans[key.payload()].range()];
+            if let Some(index) = keys.iter().position(|wanted| wanted.as_bytes() == key) {
+                found[index] = Some(document.value(value));
             }
         }
-        found.map(|value| value.map(|value| document.value(value)))
+        found
     }
 }

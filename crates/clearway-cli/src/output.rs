@@ -1,0 +1,43 @@
+//! Writing to the standard streams, which `println!` does with a panic if one is closed.
+
+use std::io::{self, ErrorKind, Write};
+
+use crate::Failure;
+
+/// Writes a result and a newline to standard output.
+pub(crate) fn print(text: &str) -> Result<(), Failure> {
+    finish(writeln!(io::stdout(), "{text}"))
+}
+
+/// Flushes standard output after a write. A reader that has left, as `head` does, is no failure.
+pub(crate) fn finish(written: io::Result<()>) -> Result<(), Failure> {
+    match written.and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure(format!("cannot write the output: {error}. Send it somewhere else.")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn error(message: &str) {
+    // If standard error fails, the exit status is all that is left to report with.
+    let _ = writeln!(io::stderr(), "error: {message}");
+}
+
+/// A size in the largest binary unit that leaves a whole part, such as `38.54 GiB`.
+pub(crate) fn size(bytes: u64) -> String {
+    let units = [("TiB", 1_u64 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+    match units.into_iter().find(|&(_, unit_bytes)| bytes >= unit_bytes) {
+        Some((unit, unit_bytes)) => format!("{:.2} {unit}", bytes as f64 / unit_bytes as f64),
+        None => format!("{bytes} B"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn size_uses_the_largest_unit_that_leaves_a_whole_part() {
+        let sizes = [0, 1023, 1024, 3 << 19, 41_387_112_584, 1 << 40].map(super::size);
+        assert_eq!(sizes, ["0 B", "1023 B", "1.00 KiB", "1.50 MiB", "38.54 GiB", "1.00 TiB"]);
+    }
+}
