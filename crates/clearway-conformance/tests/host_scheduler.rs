@@ -267,6 +267,22 @@ fn a_device_that_waited_for_failed_work_fails_too() {
 }
 
 #[test]
+fn waiting_for_a_device_that_has_already_failed_is_refused_and_harmless() {
+    let host = host(None, None);
+    let (failed, waiting) = (Rig::open(&host, 0), Rig::open(&host, 1));
+    let blocked = failed.stream();
+    let gate = blocked.gate();
+    gate.wait_until_entered();
+    let event = blocked.record();
+    failed.stream().run(fail);
+    eventually("the device fails", || failed.device.fault().is_some());
+    // SAFETY: the default stream is always live, and the event is a rig's.
+    let refusal = unsafe { waiting.device.stream_wait_event(RawStream::DEFAULT, event.raw()) }.unwrap_err();
+    gate.open();
+    assert_eq!((refusal.kind, waiting.device.synchronize()), (ErrorKind::Other, Ok(())));
+}
+
+#[test]
 fn closures_are_dropped_outside_the_backends_locks() {
     /// Needs another thread to get through the scheduler, the handles, the memory and the counters.
     struct Capture(Host, mpsc::Sender<bool>);

@@ -187,10 +187,11 @@ impl Device for HostDevice {
         let wait = |call| {
             let stream = self.stream(call, stream)?;
             let event = self.machine.handles.event_of_any_device(call, event)?;
+            self.check_sound(call, event.device)?;
             if let Some(marker) = event.marker {
                 self.machine.scheduler.enqueue_wait(&stream, marker);
             }
-            // Checked last: a marker that was gone by now may have ended through a failure.
+            // Checked again, since the marker may have just ended through a failure.
             self.check_sound(call, event.device)
         };
         self.call("stream_wait_event", |n| n.stream_waits += 1, wait)
