@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clearway::Builder;
-use clearway_trace::{History, Snapshot};
+use clearway_trace::{Action, History, Snapshot, Timeline};
 use comfy_table::{CellAlignment, Table, presets};
 use serde::{Serialize, Serializer};
 
@@ -72,12 +72,12 @@ pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
     let text = if args.json {
         serde_json::to_string_pretty(&report).expect("a report has no maps, and no field that can fail")
     } else {
-        table_and_notes(&report.devices)
+        [table(&report.devices)].into_iter().chain(notes(snapshot.devices())).collect::<Vec<_>>().join("\n")
     };
     output::print(&text).map(|()| EXIT_FINE)
 }
 
-fn table_and_notes(devices: &[DeviceReport]) -> String {
+fn table(devices: &[DeviceReport]) -> String {
     if devices.is_empty() {
         return "The snapshot has no segments and no events: the process had not used a GPU's memory.".into();
     }
@@ -101,22 +101,33 @@ fn table_and_notes(devices: &[DeviceReport]) -> String {
         ]);
     }
     table.column_iter_mut().skip(2).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-
-    let notes = NOTES.iter().filter(|(history, _)| devices.iter().any(|device| device.history == *history));
-    notes.fold(table.to_string(), |text, (_, note)| text + "\n" + note)
+    table.to_string()
 }
 
-/// Without a complete history the comparison favours Clearway, and the reader must know.
-const NOTES: [(History, &str); 2] = [
-    (
-        History::Partial,
-        "partial: the events begin mid-run. PyTorch's figure includes what it had cached by then, while\n\
-         Clearway starts from the live blocks alone. For a fair comparison, call\n\
-         torch.cuda.memory._record_memory_history() before the first allocation.",
-    ),
-    (
-        History::None,
-        "none: the file has no events, so these are the figures of its final state, and the run's peak\n\
-         is unknown. Call torch.cuda.memory._record_memory_history() before the first allocation.",
-    ),
-];
+/// Where the comparison favours one side, the reader must know.
+fn notes(devices: &[Timeline]) -> impl Iterator<Item = String> {
+    let any_history = |history| devices.iter().any(|device| device.history() == history);
+    let any_release = devices
+        .iter()
+        .flat_map(Timeline::events)
+        .any(|event| matches!(event.action, Action::SegmentFree | Action::SegmentUnmap));
+    let notes = [
+        (
+            any_history(History::Partial),
+            "partial: the events begin mid-run. PyTorch's figure includes what it had cached by then, while\n\
+             Clearway starts from the live blocks alone. For a fair comparison, call\n\
+             torch.cuda.memory._record_memory_history() before the first allocation.",
+        ),
+        (
+            any_history(History::None),
+            "none: the file has no events, so these are the figures of its final state, and the run's peak\n\
+             is unknown. Call torch.cuda.memory._record_memory_history() before the first allocation.",
+        ),
+        (
+            any_release,
+            "PyTorch gave memory back during this run, on empty_cache() or a full device, which can lower\n\
+             its peak. The replay never empties Clearway's cache.",
+        ),
+    ];
+    notes.into_iter().filter(|&(applies, _)| applies).map(|(_, note)| note.into())
+}

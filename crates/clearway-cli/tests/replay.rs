@@ -80,7 +80,7 @@ fn table_of_the_sample_shows_the_three_figures_and_no_caveat() {
         row.contains(&format!("0 complete 38.54 GiB 74.97 GiB (1.95x) {reserved_gib:.2} GiB (")),
         "{row}"
     );
-    assert!(!table.contains("_record_memory_history"), "{table}");
+    assert!(table.ends_with("┘\n"), "{table}");
 }
 
 #[test]
@@ -90,6 +90,12 @@ fn table_warns_where_the_history_is_not_complete() {
     let table = stdout_of(&mut replay(&file));
     assert!(table.contains("\npartial: ") && table.contains("\nnone: "), "{table}");
     assert!(!table.contains("inf") && !table.contains("NaN"), "{table}");
+}
+
+#[test]
+fn table_warns_where_pytorch_gave_memory_back() {
+    let table = stdout_of(&mut replay(file_with(&pickle(&two_devices())).path()));
+    assert!(table.contains("PyTorch gave memory back"), "{table}");
 }
 
 #[test]
