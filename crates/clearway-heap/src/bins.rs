@@ -19,10 +19,11 @@ pub(crate) struct Bins {
     heads: Box<[NodeId; OCTAVES * CLASSES]>,
 }
 
-/// The class of a size. A larger size never has a lower class.
+/// The class of a size. A larger size never has a lower class. A round size is the top of its class, so
+/// that a whole page stays in its class when a little is cut from it.
 #[inline(always)]
 pub(crate) fn bin_of(bytes: u64) -> usize {
-    let grains = bytes / GRAIN;
+    let grains = bytes.saturating_sub(1) / GRAIN;
     let shift = (grains | CLASSES as u64).ilog2() - CLASS_BITS;
     ((shift as usize) * CLASSES + (grains >> shift) as usize) % (OCTAVES * CLASSES)
 }

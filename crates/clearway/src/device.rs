@@ -13,7 +13,7 @@ use crate::order::{Driver, Lane, Owner, Timeline};
 use crate::settings::Settings;
 use crate::stream::StreamState;
 use crate::sync::{Mutex, Rank};
-use crate::{Error, MemoryMode, Result, Runtime, Stats, Stream, StreamOptions, Trimmed};
+use crate::{Budget, Error, MemoryMode, Result, Runtime, Stats, Stream, StreamOptions, Trimmed};
 
 /// One GPU, or one host device. Clones share it, and any thread may use it.
 #[derive(Clone)]
@@ -249,6 +249,14 @@ impl Device {
     pub fn memory_info(&self) -> Result<MemoryInfo> {
         let info = self.driver().call(|device| device.memory_info())?;
         Ok(MemoryInfo { free_bytes: info.free_bytes, total_bytes: info.total_bytes })
+    }
+
+    /// What could be allocated, released and waited for now. It waits for no queued work.
+    ///
+    /// While the device is busy, a stream can use only its own cache and what has left other streams
+    /// already. This gives the figures for the stream that is best off, and [`Stream::budget`] for any.
+    pub fn budget(&self) -> Result<Budget> {
+        self.memory().budget(None)
     }
 
     /// The most that Clearway may reserve here.

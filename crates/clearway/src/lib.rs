@@ -22,6 +22,8 @@
 //! [`Builder`] lists the settings. Frameworks that track their own memory use [`Stream::alloc_raw`].
 
 mod buffer;
+#[cfg(doctest)]
+mod cannot_race;
 mod device;
 mod error;
 mod event;
@@ -38,7 +40,7 @@ pub use bytemuck::Pod;
 pub use device::{Device, MemoryInfo};
 pub use error::{DriverError, Error, OutOfMemory, Result};
 pub use event::Event;
-pub use memory::{BySize, Stat, Stats, Trimmed};
+pub use memory::{Budget, BySize, Stat, Stats, Trimmed};
 pub use runtime::Runtime;
-pub use settings::{Backend, Builder, MemoryMode};
+pub use settings::{Backend, Builder, MemoryMode, Setting, SettingSource};
 pub use stream::{Operands, Pointers, Slices, Stream, StreamOptions};

@@ -62,6 +62,11 @@ impl Runtime {
         Ok(Self(Arc::new(Shared { backend, settings, directory: Arc::new(Directory::new()), devices })))
     }
 
+    /// The prefix of its devices' names, such as `cuda`.
+    pub fn backend_name(&self) -> &'static str {
+        self.0.backend.name()
+    }
+
     /// How many devices the backend has.
     pub fn device_count(&self) -> usize {
         self.0.devices.len()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clearway_driver::host::HostConfig;
 
-use crate::units::{parse_bytes, parse_duration};
+use crate::units::{Bytes, parse_bytes, parse_duration};
 use crate::{Error, Result, Runtime};
 
 /// A family of devices.
@@ -28,6 +28,30 @@ pub enum MemoryMode {
     Segment,
 }
 
+/// One setting, for showing to people.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Setting {
+    /// Its variable.
+    pub name: &'static str,
+    /// Its value.
+    pub value: String,
+    /// Where that came from.
+    pub source: SettingSource,
+}
+
+/// Where a setting's value came from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SettingSource {
+    /// Nobody changed it.
+    Default,
+    /// Its `CLEARWAY_*` variable.
+    Variable,
+    /// A method of the [`Builder`].
+    Builder,
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Settings {
     pub backend: Option<Backend>,
@@ -38,6 +62,8 @@ pub(crate) struct Settings {
     pub empty_cache_wait: Duration,
     pub context_events: bool,
     pub host: HostConfig,
+    /// The variables that were set, with the values that they gave.
+    from_variables: Vec<(&'static str, String)>,
 }
 
 /// Sets up a [`Runtime`]. Each method names the variable that [`Builder::from_env`] reads for it.
@@ -56,6 +82,7 @@ impl Default for Builder {
             empty_cache_wait: Duration::from_secs(1),
             context_events: true,
             host: HostConfig::default(),
+            from_variables: Vec::new(),
         })
     }
 }
@@ -63,6 +90,7 @@ impl Default for Builder {
 struct Variable {
     name: &'static str,
     expected: &'static str,
+    show: fn(&Settings) -> String,
     apply: fn(Builder, &str) -> Option<Builder>,
 }
 
@@ -74,6 +102,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "CLEARWAY_BACKEND",
         expected: "auto, host or cuda",
+        show: |settings| named(settings.backend),
         apply: |builder, text| match text {
             "auto" => Some(builder),
             "host" => Some(builder.backend(Backend::Host)),
@@ -84,6 +113,7 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "CLEARWAY_MEMORY_MODE",
         expected: "auto, mapped or segment",
+        show: |settings| named(settings.memory_mode),
         apply: |builder, text| match text {
             "auto" => Some(builder),
             "mapped" => Some(builder.memory_mode(MemoryMode::Mapped)),
@@ -94,44 +124,60 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "CLEARWAY_MEMORY_LIMIT",
         expected: SIZE,
+        show: |settings| or(settings.memory_limit.map(Bytes), "none"),
         apply: |builder, text| Some(builder.memory_limit(parse_bytes(text)?)),
     },
     Variable {
         name: "CLEARWAY_OOM_WAIT",
         expected: TIME,
+        show: |settings| format!("{:?}", settings.oom_wait),
         apply: |builder, text| Some(builder.oom_wait(parse_duration(text)?)),
     },
     Variable {
         name: "CLEARWAY_EMPTY_CACHE_WAIT",
         expected: TIME,
+        show: |settings| format!("{:?}", settings.empty_cache_wait),
         apply: |builder, text| Some(builder.empty_cache_wait(parse_duration(text)?)),
     },
     Variable {
         name: "CLEARWAY_CONTEXT_EVENTS",
         expected: "1 or 0",
+        show: |settings| u8::from(settings.context_events).to_string(),
         apply: |builder, text| Some(builder.context_events(parse_switch(text)?)),
     },
     Variable {
         name: "CLEARWAY_HOST_DEVICES",
         expected: COUNT,
+        show: |settings| settings.host.devices.to_string(),
         apply: |builder, text| Some(builder.host_devices(parse_count(text)?)),
     },
     Variable {
         name: "CLEARWAY_HOST_CAPACITY",
         expected: SIZE,
+        show: |settings| or(settings.host.capacity_bytes.map(Bytes), "the machine's memory"),
         apply: |builder, text| Some(builder.host_capacity(parse_bytes(text)?)),
     },
     Variable {
         name: "CLEARWAY_HOST_SEED",
         expected: "a whole number",
+        show: |settings| or(settings.host.seed, "none"),
         apply: |builder, text| Some(builder.host_seed(text.parse().ok()?)),
     },
     Variable {
         name: "CLEARWAY_HOST_QUEUES",
         expected: COUNT,
+        show: |settings| or(settings.host.queues, "one per stream"),
         apply: |builder, text| Some(builder.host_queues(parse_count(text)?)),
     },
 ];
+
+fn or(value: Option<impl ToString>, absent: &str) -> String {
+    value.map_or_else(|| absent.to_owned(), |value| value.to_string())
+}
+
+fn named(choice: Option<impl std::fmt::Debug>) -> String {
+    or(choice.map(|choice| format!("{choice:?}").to_lowercase()), "auto")
+}
 
 fn parse_switch(text: &str) -> Option<bool> {
     match text {
@@ -152,12 +198,32 @@ impl Builder {
     }
 
     fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        VARIABLES.iter().try_fold(Self::default(), |builder, &Variable { name, expected, apply }| {
+        VARIABLES.iter().try_fold(Self::default(), |builder, &Variable { name, expected, show, apply }| {
             let Some(value) = lookup(name).filter(|value| !value.trim().is_empty()) else {
                 return Ok(builder);
             };
-            apply(builder, &value.trim().to_ascii_lowercase()).ok_or(Error::Setting { name, value, expected })
+            let applied = apply(builder, &value.trim().to_ascii_lowercase());
+            let mut builder = applied.ok_or(Error::Setting { name, value, expected })?;
+            builder.0.from_variables.push((name, show(&builder.0)));
+            Ok(builder)
         })
+    }
+
+    /// Each setting as it stands, and where it came from.
+    pub fn settings(&self) -> Vec<Setting> {
+        let defaults = Self::default();
+        let describe = |&Variable { name, show, .. }| {
+            let value = show(&self.0);
+            let source = if self.0.from_variables.contains(&(name, value.clone())) {
+                SettingSource::Variable
+            } else if value == show(&defaults.0) {
+                SettingSource::Default
+            } else {
+                SettingSource::Builder
+            };
+            Setting { name, value, source }
+        };
+        VARIABLES.iter().map(describe).collect()
     }
 
     /// The backend (`CLEARWAY_BACKEND`). By default it is CUDA where that has a device, else the host.
@@ -251,6 +317,15 @@ mod tests {
             let message = with(variable.name, "-3 bananas").unwrap_err().to_string();
             assert!(message.contains(variable.name) && message.contains("-3 bananas"), "{message}");
         }
+    }
+
+    #[test]
+    fn each_setting_says_where_it_came_from() {
+        let settings = with("CLEARWAY_MEMORY_LIMIT", "2GiB").unwrap().host_seed(7).settings();
+        let find = |name| settings.iter().find(|s| s.name == name).map(|s| (s.value.as_str(), s.source));
+        assert_eq!(find("CLEARWAY_MEMORY_LIMIT"), Some(("2 GiB", SettingSource::Variable)));
+        assert_eq!(find("CLEARWAY_HOST_SEED"), Some(("7", SettingSource::Builder)));
+        assert_eq!(find("CLEARWAY_BACKEND"), Some(("auto", SettingSource::Default)));
     }
 
     #[test]

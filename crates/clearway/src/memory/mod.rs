@@ -13,6 +13,7 @@
 //!    came from may take it back at any time. Any other stream, and the reaper, must see the fence pass.
 //! 3. **Claimed** by one thread, which is mapping or releasing it.
 
+mod budget;
 mod deferred;
 mod directory;
 mod gauges;
@@ -31,6 +32,7 @@ use std::time::Duration;
 
 use clearway_heap::{Address, GRAIN};
 
+pub use budget::Budget;
 pub(crate) use deferred::unknown_address;
 pub(crate) use directory::Directory;
 pub(crate) use shard::Shard;

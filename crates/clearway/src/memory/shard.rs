@@ -6,6 +6,7 @@ use std::sync::Arc;
 use clearway_heap::{Address, GRAIN, Heap};
 
 use super::gauges::{self, Gauges};
+use super::policy::SMALL_BYTES;
 use super::{Class, Kind, Request};
 use crate::order::{Fence, Lane, LaneId};
 use crate::sync::{Guard, Mutex, Rank};
@@ -82,11 +83,25 @@ impl Local {
     #[inline(always)]
     pub(super) fn place(&mut self, request: Request) -> Option<Placed> {
         const { assert!(GRAIN <= u16::MAX as u64) };
-        let tag = Tag { padding: (request.bytes - request.requested) as u16, kind: request.kind };
+        let tag = Tag { padding: request.bytes.wrapping_sub(request.requested) as u16, kind: request.kind };
         let address = self.heaps[request.class as usize].allocate(request.bytes, tag)?;
         self.has_raw_users |= request.kind == Kind::Raw;
         let overdrawn = self.gauges.add(request.class, gauges::row(request.bytes, request.requested));
         Some(Placed { address, overdrawn })
+    }
+
+    /// The largest request of a class that its heap could serve from a hole.
+    pub(super) fn largest_request(&self, class: Class) -> u64 {
+        match (class, self.heaps[class as usize].largest_hole()) {
+            (Class::Small, hole) => hole.min(SMALL_BYTES),
+            (Class::Large, hole) => {
+                if hole > SMALL_BYTES {
+                    hole
+                } else {
+                    0
+                }
+            }
+        }
     }
 
     pub(super) fn lane_id(&self) -> LaneId {

@@ -232,11 +232,10 @@ impl Memory {
                 _ => None,
             };
             if let Some(&page) = page {
+                let driver = &self.timeline.driver;
                 // SAFETY: the claim keeps the page alive and the range ours, and the plan found no
                 // mapping in that part of our reservation.
-                self.timeline
-                    .driver
-                    .try_call(|device| unsafe { device.map(part.address, part.bytes, page) })?;
+                driver.try_call(|device| unsafe { device.map(part.address, part.bytes, page) })?;
                 progress.mapped_until = part.range().end;
             }
         }
@@ -247,10 +246,9 @@ impl Memory {
     fn grant(&self, order: &Order, chosen: impl Fn(&Part) -> bool) -> clearway_driver::Result<()> {
         for run in order.claim.parts.split(|part| !chosen(part)).filter(|run| !run.is_empty()) {
             let (address, bytes) = (run[0].address, run.iter().map(|part| part.bytes).sum());
+            let driver = &self.timeline.driver;
             // SAFETY: these are whole mappings of the claim, which the reaper leaves alone.
-            self.timeline
-                .driver
-                .try_call(|device| unsafe { device.set_access(address, bytes, &order.peers) })?;
+            driver.try_call(|device| unsafe { device.set_access(address, bytes, &order.peers) })?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use clearway_driver::{Device, DeviceInfo, RawEvent};
+use clearway_driver::{Device, DeviceInfo, ErrorKind, RawEvent};
 
 use crate::sync::{Mutex, Rank, assert_no_lock_held};
 use crate::{Error, Result};
@@ -35,8 +35,15 @@ impl Driver {
     }
 
     /// Calls the driver, and leaves its error as it is.
-    pub(crate) fn try_call<T>(&self, call: impl FnOnce(&dyn Device) -> T) -> T {
+    pub(crate) fn try_call<T>(
+        &self,
+        call: impl FnOnce(&dyn Device) -> clearway_driver::Result<T>,
+    ) -> clearway_driver::Result<T> {
         assert_no_lock_held();
+        if clearway_driver::in_host_function() {
+            let message = "a closure that runs on a stream cannot reach the driver: use a thread of your own";
+            return Err(clearway_driver::Error::new(ErrorKind::NotPermitted, "a call", message));
+        }
         call(&*self.device)
     }
 

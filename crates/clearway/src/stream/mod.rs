@@ -16,7 +16,7 @@ pub(crate) use submit::refused_in_host_function;
 
 use crate::memory::{Kind, Memory, Shard};
 use crate::order::{Lane, Mark};
-use crate::{Buffer, Device, Event, Result};
+use crate::{Budget, Buffer, Device, Event, Result};
 
 /// An ordered queue of work on one device. Clones share it, and any thread may use it.
 ///
@@ -140,6 +140,11 @@ impl Stream {
     #[inline]
     pub fn alloc_raw(&self, bytes: u64) -> Result<u64> {
         self.allocate(bytes, Kind::Raw)
+    }
+
+    /// The [device's budget](Device::budget) for allocations on this stream.
+    pub fn budget(&self) -> Result<Budget> {
+        self.0.memory.budget(Some(self.shard()))
     }
 
     /// An event after the work queued so far.

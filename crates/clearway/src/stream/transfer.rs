@@ -40,12 +40,11 @@ impl Stream {
         let access = Access::write(buffer);
         self.check_local(&access)?;
         let (address, bytes) = (access.block.address, access.block.bytes);
+        let driver = self.device().driver();
         let fill = |handle| match bytes {
             0 => Ok(()),
             // SAFETY: `self` holds the stream open, and `submit` gives the fill the buffer to itself.
-            _ => {
-                self.device().driver().call(|device| unsafe { device.memset(handle, address, value, bytes) })
-            }
+            _ => driver.call(|device| unsafe { device.memset(handle, address, value, bytes) }),
         };
         self.submit(&[access], &mut [], fill).map(drop)
     }

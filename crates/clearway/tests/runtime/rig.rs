@@ -1,0 +1,193 @@
+//! A runtime together with the driver's own view of it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use clearway::{Builder, Device, Error, MemoryMode, OutOfMemory, Runtime, Stream};
+use clearway_driver::host::{Host, HostConfig};
+use clearway_driver::{Backend, RawStream, StreamOrdering};
+use clearway_testkit::{Gate, PATIENCE, StandIn, Switches};
+
+pub(crate) const MIB: u64 = 1 << 20;
+pub(crate) const GIB: u64 = 1 << 30;
+pub(crate) const MODES: [MemoryMode; 2] = [MemoryMode::Mapped, MemoryMode::Segment];
+
+pub(crate) enum Driver {
+    Host(Host),
+    Cuda(StandIn),
+}
+
+pub(crate) struct Rig {
+    pub runtime: Runtime,
+    pub driver: Driver,
+    pub mode: MemoryMode,
+}
+
+/// What the driver has seen on one device.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Seen {
+    /// Pages and plain allocations made.
+    pub made: u64,
+    pub maps: u64,
+    /// Frees and unmaps.
+    pub returned: u64,
+    pub events: u64,
+    pub device_syncs: u64,
+    pub misuses: u64,
+    pub bytes: u64,
+}
+
+impl Driver {
+    pub(crate) fn host(capacity: u64, seed: Option<u64>) -> Self {
+        let config = HostConfig { devices: 2, capacity_bytes: Some(capacity), seed, queues: None };
+        Self::Host(Host::new(config).unwrap())
+    }
+
+    pub(crate) fn cuda(capacity: u64) -> Self {
+        Self::Cuda(StandIn::with(Switches { memory_mib: capacity / MIB, ..Switches::default() }))
+    }
+
+    pub(crate) fn backend(&self) -> Arc<dyn Backend> {
+        match self {
+            Self::Host(host) => Arc::new(host.clone()),
+            Self::Cuda(stand_in) => Arc::new(stand_in.cuda()),
+        }
+    }
+
+    pub(crate) fn seen(&self, device: usize) -> Seen {
+        match self {
+            Self::Host(host) => {
+                let c = host.counters(device);
+                Seen {
+                    made: c.page_creates + c.allocations,
+                    maps: c.maps,
+                    returned: c.frees + c.unmaps,
+                    events: c.event_records + c.device_event_records + c.event_queries,
+                    device_syncs: c.device_syncs,
+                    misuses: c.misuses,
+                    bytes: c.bytes_in_use,
+                }
+            }
+            Self::Cuda(stand_in) => {
+                let sum = |names: &[&str]| names.iter().map(|name| stand_in.counter(device, name)).sum();
+                Seen {
+                    made: sum(&["creates", "allocs"]),
+                    maps: sum(&["maps"]),
+                    returned: sum(&["frees", "unmaps"]),
+                    events: sum(&["event_records", "event_queries"]),
+                    device_syncs: sum(&["device_syncs"]),
+                    misuses: sum(&["misuses"]),
+                    bytes: sum(&["bytes_in_use"]),
+                }
+            }
+        }
+    }
+}
+
+/// Runs a test on both backends in both memory modes, with two devices of `capacity` each.
+pub(crate) fn everywhere_with(capacity: u64, set_up: impl Fn(Builder) -> Builder, test: impl Fn(&Rig)) {
+    for mode in MODES {
+        for driver in [Driver::host(capacity, None), Driver::cuda(capacity)] {
+            Rig::new(driver, mode, &set_up).run(&test);
+        }
+    }
+}
+
+pub(crate) fn everywhere(test: impl Fn(&Rig)) {
+    everywhere_with(8 * GIB, |builder| builder, test);
+}
+
+/// Runs a test on both backends in mapped mode.
+pub(crate) fn mapped(capacity: u64, test: impl Fn(&Rig)) {
+    for driver in [Driver::host(capacity, None), Driver::cuda(capacity)] {
+        Rig::new(driver, MemoryMode::Mapped, |builder| builder).run(&test);
+    }
+}
+
+impl Rig {
+    pub(crate) fn new(driver: Driver, mode: MemoryMode, set_up: impl Fn(Builder) -> Builder) -> Self {
+        let builder = Runtime::builder().driver(driver.backend()).memory_mode(mode).oom_wait(PATIENCE);
+        Self { runtime: set_up(builder).build().unwrap(), driver, mode }
+    }
+
+    /// Runs a test, and then checks what must hold after any.
+    pub(crate) fn run(&self, test: impl FnOnce(&Self)) {
+        println!("on {} in {:?} mode", self.runtime.backend_name(), self.mode);
+        test(self);
+        for device in self.runtime.devices_in_use() {
+            assert_eq!(device.check_invariants(), Ok(()));
+            let seen = self.seen(device.ordinal());
+            assert_eq!((seen.misuses, seen.device_syncs), (0, 0), "misuses and device syncs");
+        }
+    }
+
+    pub(crate) fn device(&self, ordinal: usize) -> Device {
+        self.runtime.device(ordinal).unwrap()
+    }
+
+    /// New streams on device 0.
+    pub(crate) fn streams<const N: usize>(&self) -> [Stream; N] {
+        std::array::from_fn(|_| self.device(0).new_stream().unwrap())
+    }
+
+    pub(crate) fn seen(&self, device: usize) -> Seen {
+        self.driver.seen(device)
+    }
+
+    pub(crate) fn reserved(&self, device: usize) -> u64 {
+        self.device(device).stats().reserved_bytes.all.current
+    }
+
+    pub(crate) fn raw(&self, device: usize) -> Arc<dyn clearway_driver::Device> {
+        self.driver.backend().open(device).unwrap()
+    }
+
+    pub(crate) fn free(&self, address: u64) {
+        // SAFETY: no test queues work on a block after it has freed it.
+        unsafe { self.runtime.free_raw(address) }.unwrap();
+    }
+
+    /// Leaves a free block of this size in the stream's heap, and returns its address.
+    pub(crate) fn cache(&self, stream: &Stream, bytes: u64) -> u64 {
+        let address = stream.alloc_raw(bytes).unwrap();
+        self.free(address);
+        address
+    }
+
+    /// Keeps a stream busy behind Clearway's back, as a framework's kernel does.
+    pub(crate) fn hold(&self, stream: &Stream) -> Gate {
+        // SAFETY: the stream is live.
+        unsafe { Gate::hold(&*self.raw(stream.device().ordinal()), RawStream(stream.handle().addr())) }
+    }
+
+    /// Keeps a device busy on a non-blocking stream that Clearway has never seen.
+    pub(crate) fn hold_unseen(&self, device: usize) -> Gate {
+        let raw = self.raw(device);
+        // SAFETY: the stream has just been made.
+        unsafe { Gate::hold(&*raw, raw.create_stream(StreamOrdering::NonBlocking, 0).unwrap()) }
+    }
+
+    /// Opens a gate, and waits until device 0 is idle.
+    pub(crate) fn drain(&self, gate: Gate) {
+        drop(gate);
+        self.device(0).synchronize_timeout(PATIENCE).unwrap();
+    }
+}
+
+/// Keeps a stream busy with work of the safe API.
+pub(crate) fn hold(stream: &Stream) -> Gate {
+    let gate = Gate::new();
+    let wait = gate.host_function();
+    stream.run((), |()| wait()).unwrap();
+    gate
+}
+
+pub(crate) fn out_of_memory<T: std::fmt::Debug>(result: clearway::Result<T>) -> OutOfMemory {
+    match result {
+        Err(Error::OutOfMemory(error)) => *error,
+        other => panic!("expected to be out of memory, but got {other:?}"),
+    }
+}
+
+/// Long enough for a thread that should not act to have shown that it does.
+pub(crate) const A_WHILE: Duration = Duration::from_millis(30);
