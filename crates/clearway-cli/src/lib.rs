@@ -4,6 +4,7 @@
 
 mod output;
 mod replay;
+mod run;
 
 use std::ffi::OsString;
 
@@ -22,6 +23,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a PyTorch program with Clearway as its GPU allocator
+    Run(run::Args),
     /// Run a PyTorch memory snapshot through Clearway's allocator, and compare the memory reserved
     Replay(replay::Args),
 }
@@ -32,9 +35,10 @@ struct Failure(String);
 /// Runs the command line `args`, whose first item is the program's name, and returns the exit
 /// status: 0 if all is fine, 1 if problems were found, 2 for bad usage or input.
 ///
-/// It returns rather than exits, and flushes what it has written.
+/// It returns rather than exits, and flushes what it has written. Only `run` replaces the process.
 pub fn main(args: Vec<OsString>) -> u8 {
-    let outcome = match Cli::try_parse_from(args) {
+    let outcome = match Cli::try_parse_from(run::keep_separator(args)) {
+        Ok(Cli { command: Command::Run(args) }) => run::run(args),
         Ok(Cli { command: Command::Replay(args) }) => replay::run(&args),
         // Help and the version come this way too.
         Err(usage) => output::finish(usage.print())

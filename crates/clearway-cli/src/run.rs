@@ -1,0 +1,76 @@
+//! `clearway run`: becomes a Python program, or any command, with Clearway set to install itself.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Command;
+
+use crate::Failure;
+
+/// Python code that hands over to the package, or says that it is not installed.
+const LAUNCH: &str = "\
+import importlib.util, sys
+sys.path = [entry for entry in sys.path if entry]
+if importlib.util.find_spec('clearway') is None:
+    print(f'error: {sys.executable} has no clearway package. Install it, or set CLEARWAY_PYTHON.', file=sys.stderr)
+    sys.exit(2)
+from clearway._launch import main
+main()";
+
+#[derive(clap::Args)]
+#[command(override_usage = "clearway run SCRIPT [ARG]...\n       \
+                            clearway run -m MODULE [ARG]...\n       \
+                            clearway run -- COMMAND [ARG]...")]
+pub(crate) struct Args {
+    /// Keep PyTorch's allocator, and only remove its known waits (not available yet)
+    #[arg(long)]
+    fixes_only: bool,
+
+    /// A script, `-m MODULE` or `-- COMMAND`, and its arguments
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "PROGRAM")]
+    program: Vec<OsString>,
+}
+
+/// Doubles the `--` that starts a command, since the parser swallows one.
+pub(crate) fn keep_separator(mut args: Vec<OsString>) -> Vec<OsString> {
+    if args.get(1).is_some_and(|subcommand| subcommand == "run")
+        && let Some(first) = args.iter().skip(2).position(|arg| arg != "--fixes-only")
+        && args[first + 2] == "--"
+    {
+        args.insert(first + 2, "--".into());
+    }
+    args
+}
+
+pub(crate) fn run(Args { fixes_only, mut program }: Args) -> Result<u8, Failure> {
+    if fixes_only {
+        return Err(Failure("--fixes-only is not available yet. Leave it out to run on Clearway.".into()));
+    }
+    clearway::Builder::from_env().map(drop).map_err(|error| Failure(error.to_string()))?;
+    let python =
+        std::env::var_os("CLEARWAY_PYTHON").filter(|name| !name.is_empty()).unwrap_or("python3".into());
+    match program[0].to_str() {
+        Some(flag @ ("--" | "-m")) if program.len() == 1 => {
+            return Err(Failure(format!("{flag} needs a name after it. See clearway run --help.")));
+        }
+        Some("--") => drop(program.remove(0)),
+        Some("-m") => program.insert(0, python.clone()),
+        _ if Path::new(&program[0]).exists() => program.insert(0, python.clone()),
+        _ => {
+            let name = program[0].display();
+            return Err(Failure(format!("there is no script {name}. To run a command, put -- before it.")));
+        }
+    }
+    let error = replace_process(Command::new(&python).args(["-c", LAUNCH]).args(program));
+    Err(Failure(format!("cannot start {}: {error}. Set CLEARWAY_PYTHON to a Python.", python.display())))
+}
+
+/// With no process in between, signals and the exit status need no passing on.
+#[cfg(unix)]
+fn replace_process(command: &mut Command) -> std::io::Error {
+    std::os::unix::process::CommandExt::exec(command)
+}
+
+#[cfg(not(unix))]
+fn replace_process(_: &mut Command) -> std::io::Error {
+    std::io::Error::other("clearway run needs Linux")
+}

@@ -1,0 +1,110 @@
+//! Streams, allocating and freeing.
+
+use std::ffi::c_void;
+
+use clearway::{Result, Stream};
+
+use crate::status::{guard, null};
+use crate::{ClearwayStatus, runtime};
+
+/// A stream that Clearway allocates for.
+#[derive(Debug)]
+pub struct ClearwayStream(pub(crate) Stream);
+
+/// # Safety
+/// `stream` is null or live.
+#[inline(always)]
+pub(crate) unsafe fn live<'a>(stream: *const ClearwayStream) -> Result<&'a Stream> {
+    // SAFETY: as the caller says.
+    unsafe { stream.as_ref() }.map(|stream| &stream.0).ok_or_else(|| null("stream"))
+}
+
+/// Starts allocating for a vendor's stream, such as a `CUstream`, and opens its device.
+///
+/// A null handle is the default stream. Adopting a handle twice gives two references to one stream.
+///
+/// # Safety
+/// The handle is a stream of that device, and is not destroyed before `clearway_stream_release`.
+/// `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_stream_adopt(
+    device: u32,
+    handle: *mut c_void,
+    out: *mut *mut ClearwayStream,
+) -> ClearwayStatus {
+    guard(|| {
+        // SAFETY: the caller says that it is writable.
+        let out = unsafe { out.as_mut() }.ok_or_else(|| null("out"))?;
+        // SAFETY: the caller keeps the handle alive until this reference is released.
+        let stream = unsafe { runtime()?.device(device as usize)?.adopt_stream(handle) }?;
+        *out = Box::into_raw(Box::new(ClearwayStream(stream)));
+        Ok(())
+    })
+}
+
+/// Drops a reference to a stream. Its blocks stay valid. Null is ignored.
+///
+/// # Safety
+/// `stream` is null, or came from `clearway_stream_adopt` and is not used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_stream_release(stream: *mut ClearwayStream) -> ClearwayStatus {
+    guard(|| {
+        if !stream.is_null() {
+            // SAFETY: it came from `Box::into_raw`, and the caller gives it up.
+            drop(unsafe { Box::from_raw(stream) });
+        }
+        Ok(())
+    })
+}
+
+/// Allocates memory for work on a stream. Zero bytes give null.
+///
+/// On a full device it polls for pending memory, for at most `CLEARWAY_OOM_WAIT`.
+///
+/// # Safety
+/// `stream` is live, and `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_alloc(
+    stream: *const ClearwayStream,
+    bytes: u64,
+    out: *mut *mut c_void,
+) -> ClearwayStatus {
+    guard(|| {
+        // SAFETY: the caller vouches for both.
+        let (stream, out) = unsafe { (live(stream)?, out.as_mut().ok_or_else(|| null("out"))?) };
+        *out = std::ptr::with_exposed_provenance_mut(stream.alloc_raw(bytes)? as usize);
+        Ok(())
+    })
+}
+
+/// Frees memory from `clearway_alloc`. It never blocks, and null is ignored.
+///
+/// # Safety
+/// No work that is queued from now on uses the memory. Work that is queued already either is on a
+/// recorded stream, or is ordered before later work on the stream that allocated it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_free(address: *mut c_void) -> ClearwayStatus {
+    // SAFETY: the caller makes the same promise.
+    guard(|| unsafe { runtime()?.free_raw(address.addr() as u64) })
+}
+
+/// Notes that work on `stream` uses a block. Once freed, the block is not reused until the work that
+/// `stream` had queued at the free has ended.
+///
+/// # Safety
+/// `stream` is live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_record_stream(
+    address: *mut c_void,
+    stream: *const ClearwayStream,
+) -> ClearwayStatus {
+    // SAFETY: the caller says that the stream is live.
+    guard(|| runtime()?.record_stream(address.addr() as u64, unsafe { live(stream) }?))
+}
+
+/// Has the cache of every device in use released. It gives `own_device` (negative for none) up to
+/// `CLEARWAY_EMPTY_CACHE_WAIT` to become idle, and never waits for another busy device.
+#[unsafe(no_mangle)]
+pub extern "C" fn clearway_empty_cache(own_device: i32) -> ClearwayStatus {
+    guard(|| runtime()?.empty_cache(own_device.try_into().ok()).map(drop))
+}

@@ -1,0 +1,80 @@
+//! Errors and panics as statuses.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use clearway::{Error, Result};
+
+/// How a call ended. Later versions may add values, so treat any other than `OK` as a failure.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ClearwayStatus {
+    /// It succeeded.
+    Ok = 0,
+    /// A request did not fit. The allocator stays usable.
+    OutOfMemory = 1,
+    /// An argument or a setting is wrong, and the call did nothing.
+    InvalidArgument = 2,
+    /// The backend or the device lacks something that the call needs.
+    Unsupported = 3,
+    /// The device has failed for good.
+    DeviceFailed = 4,
+    /// Any other failure.
+    Failed = 5,
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// The message of this thread's latest failure. It is valid until the thread's next one, and never null.
+#[unsafe(no_mangle)]
+pub extern "C" fn clearway_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"the thread is ending".as_ptr())
+}
+
+#[inline(always)]
+pub(crate) fn guard(call: impl FnOnce() -> Result<()>) -> ClearwayStatus {
+    let reported = || call().map_or_else(report, |()| ClearwayStatus::Ok);
+    catch_unwind(AssertUnwindSafe(reported)).unwrap_or_else(|panic| {
+        let cause =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        report(Error::System(format!("Clearway has a bug, please report it: {}", cause.unwrap_or("a panic"))))
+    })
+}
+
+#[cold]
+fn report(error: Error) -> ClearwayStatus {
+    let message = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
+    let _ = LAST_ERROR.try_with(|last| last.replace(message));
+    match error {
+        Error::OutOfMemory(_) => ClearwayStatus::OutOfMemory,
+        Error::InvalidArgument(_) | Error::Setting { .. } => ClearwayStatus::InvalidArgument,
+        Error::Unsupported(_) => ClearwayStatus::Unsupported,
+        Error::DeviceFailed(_) => ClearwayStatus::DeviceFailed,
+        _ => ClearwayStatus::Failed,
+    }
+}
+
+/// The error for a pointer argument that is null.
+#[cold]
+pub(crate) fn null(argument: &str) -> Error {
+    Error::InvalidArgument(format!("`{argument}` is null"))
+}
+
+/// Writes as much of `value` as the caller's version of the struct holds, and zeros in any rest.
+///
+/// # Safety
+/// `out` is null, or `size` bytes at it are writable. `T` has no padding.
+pub(crate) unsafe fn write_sized<T>(value: T, out: *mut T, size: usize) -> Result<()> {
+    if out.is_null() {
+        return Err(null("out"));
+    }
+    // SAFETY: both stay within the `size` bytes that the caller vouches for, and within `value`.
+    unsafe {
+        out.cast::<u8>().write_bytes(0, size);
+        out.cast::<u8>().copy_from_nonoverlapping((&raw const value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
+}

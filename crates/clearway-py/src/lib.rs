@@ -1,0 +1,33 @@
+//! `clearway._native`: the C ABI and the command line in one library.
+//!
+//! It is the package's only library, since a second would hold a second allocator.
+
+// Nothing here calls the C ABI. Naming the crate links it, which exports its functions.
+use clearway_ffi as _;
+
+#[cfg(feature = "python")]
+#[pyo3::pymodule]
+mod _native {
+    use std::collections::HashMap;
+    use std::ffi::OsString;
+
+    use pyo3::exceptions::PyValueError;
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the command line, and returns its exit status.
+    #[pyfunction]
+    fn main(python: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        python.detach(|| clearway_cli::main(arguments))
+    }
+
+    /// Each setting's value, by variable. It loads no driver.
+    #[pyfunction]
+    fn settings() -> PyResult<HashMap<&'static str, String>> {
+        let builder =
+            clearway::Builder::from_env().map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(builder.settings().into_iter().map(|setting| (setting.name, setting.value)).collect())
+    }
+}

@@ -1,0 +1,32 @@
+# Sourced by the other scripts. Installs what they need, and enters the Python environment.
+# That is kept outside the checkout, in $CLEARWAY_VENV, and is shared by all checkouts.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+export CLEARWAY_VENV=${CLEARWAY_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/clearway/venv}
+export PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+
+if ! command -v cargo >/dev/null; then
+    echo "Rust 1.95 or later is needed: install it with rustup" >&2
+    exit 2
+fi
+
+if ! command -v g++ >/dev/null || ! python3 -c 'import ensurepip, venv' 2>/dev/null; then
+    if ! command -v apt-get >/dev/null; then
+        echo "g++ and Python 3 with its venv module are needed: install them" >&2
+        exit 2
+    fi
+    as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+    $as_root apt-get update -q
+    $as_root apt-get install -qy g++ python3 python3-venv
+fi
+
+if ! cmp -s tests/python/requirements.txt "$CLEARWAY_VENV/requirements.txt"; then
+    python3 -m venv "$CLEARWAY_VENV"
+    "$CLEARWAY_VENV/bin/pip" install --quiet --no-compile --requirement tests/python/requirements.txt
+    cp tests/python/requirements.txt "$CLEARWAY_VENV/requirements.txt"
+fi
+source "$CLEARWAY_VENV/bin/activate"
+
+install_package() {
+    pip install --quiet --no-build-isolation --no-deps --force-reinstall .
+}

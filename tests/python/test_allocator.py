@@ -1,0 +1,145 @@
+"""PyTorch's memory calls, answered by Clearway."""
+
+import pytest
+
+
+@pytest.mark.parametrize("mode", ["mapped", "segment"])
+def test_statistics_follow_tensors_and_agree_with_the_driver(run, mode):
+    run(
+        """
+        assert torch.cuda.get_allocator_backend() == "clearway"
+        small, large = block(1000), block(30 * MIB)
+        del large
+        stats = torch.cuda.memory_stats()
+        assert stats["allocated_bytes.all.current"] == torch.accelerator.memory_allocated() == 1024
+        assert stats["requested_bytes.small_pool.current"] == 1000
+        assert stats["allocated_bytes.large_pool.peak"] == stats["allocated_bytes.large_pool.freed"] == 30 * MIB
+        assert torch.cuda.memory_reserved() == nullgpu.counters(0)["bytes_in_use"] == 32 * MIB
+        assert "Allocated memory" in torch.cuda.memory_summary()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() == nullgpu.counters(0)["bytes_in_use"] == 2 * MIB
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_accumulated_memory_stats()
+        assert torch.cuda.max_memory_allocated() == 1024 and torch.cuda.memory_stats()["allocation.all.freed"] == 0
+        assert torch.cuda.memory_allocated(1) == 0 and nullgpu.counters(1)["context_retains"] == 0
+        """,
+        CLEARWAY_MEMORY_MODE=mode,
+    )
+
+
+def test_running_out_raises_pytorchs_own_error_and_a_smaller_request_then_works(run):
+    run(
+        """
+        kept, seen = block(600 * MIB), []
+        torch._C._cuda_attach_out_of_memory_observer(lambda *figures: seen.append(figures))
+        with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory.*500 MiB requested, 424 MiB"):
+            block(500 * MIB)
+        assert seen == [(0, 500 * MIB, GIB, 424 * MIB)] and torch.cuda.memory_stats()["num_ooms"] == 1
+        block(400 * MIB)
+
+        torch.cuda.set_per_process_memory_fraction(0.25, 1)
+        assert torch.cuda.get_per_process_memory_fraction(1) == 0.25
+        with pytest.raises(torch.OutOfMemoryError, match="limit is 256 MiB"):
+            block(300 * MIB, device=1)
+        """,
+        NULLGPU_MEMORY_MIB="1024",
+    )
+
+
+def test_a_recorded_stream_keeps_a_block_from_reuse_and_a_busy_device_keeps_it_on_its_stream(run):
+    run("""
+        side, recorded, plain = torch.cuda.Stream(), block(32 * MIB), block(32 * MIB)
+        addresses = recorded.data_ptr(), plain.data_ptr()
+        recorded.record_stream(side)
+        nullgpu.busy(0, side.cuda_stream, FOR_EVER)
+        del recorded, plain
+        with torch.cuda.stream(side):
+            other = block(32 * MIB)
+        assert torch.cuda.memory_reserved() == 96 * MIB
+        again = [block(32 * MIB), block(32 * MIB)]
+        assert again[0].data_ptr() == addresses[1] and again[1].data_ptr() not in addresses
+    """)
+
+
+def test_emptying_the_cache_waits_for_no_other_device_and_holds_up_no_thread(run):
+    run("""
+        anchor, _ = block(4096, 1), (block(64 * MIB, 0), block(64 * MIB, 1))
+        del _
+        never_allocated = torch.cuda.Stream(1)
+        nullgpu.busy(1, never_allocated.cuda_stream, FOR_EVER)
+        torch.cuda.empty_cache()
+        block(4096, 1)
+        assert [torch.cuda.memory_reserved(device) for device in (0, 1)] == [0, 66 * MIB]
+        assert nullgpu.counters(1)["implicit_syncs"] == nullgpu.counters()["device_syncs"] == 0
+    """)
+
+
+def test_a_busy_devices_memory_is_released_after_it_drains_with_no_second_request(run):
+    run("""
+        block(64 * MIB, 1)
+        stream = torch.cuda.Stream(1)
+        nullgpu.busy(1, stream.cuda_stream, 1000)
+        torch.cuda.empty_cache()
+        deadline = time.monotonic() + 60
+        while nullgpu.counters(1)["bytes_in_use"]:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        assert stream.query()
+    """)
+
+
+def test_tensors_keep_their_values_between_devices_and_streams(run):
+    run(
+        """
+        values = torch.arange(3_000_000)
+        there = values.to("cuda:0").to("cuda:1")
+        with torch.cuda.stream(torch.cuda.Stream(0)):
+            back = there.to("cuda:0")
+            assert torch.equal(back.cpu(), values) and torch.equal(there.cpu(), values)
+        address = torch.cuda.caching_allocator_alloc(5 * MIB, 1, torch.cuda.Stream(1))
+        assert torch.cuda.memory_stats(1)["allocation.all.current"] == 2
+        torch.cuda.caching_allocator_delete(address)
+        with pytest.raises(RuntimeError, match="freed already"):
+            torch.cuda.caching_allocator_delete(address)
+        """,
+        NULLGPU_REAL_MEMORY="1",
+    )
+
+
+def test_the_per_thread_stream_of_one_thread_gets_no_busy_block_of_another(run):
+    run(
+        """
+        def use(kept):
+            with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+                kept.append(block(16 * MIB).data_ptr())
+                nullgpu.busy(0, 2, FOR_EVER)
+
+        addresses = []
+        use(addresses)
+        thread = threading.Thread(target=use, args=[addresses])
+        thread.start()
+        thread.join()
+        assert len(set(addresses)) == 2 and torch.cuda.memory_reserved() == 32 * MIB
+        """,
+        NULLGPU_PER_THREAD_STREAMS="1",
+    )
+
+
+def test_what_is_missing_raises_an_error_that_says_so(run):
+    run("""
+        def capture():
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                pass
+
+        tensor, stream = block(4096), torch.cuda.current_stream()
+        for call in (
+            torch.cuda.memory_snapshot,
+            torch.cuda.memory._record_memory_history,
+            tensor.untyped_storage()._share_cuda_,
+            torch.cuda.MemPool,
+            capture,
+        ):
+            with pytest.raises(NotImplementedError, match="Clearway does not support"):
+                call()
+        block(4096)
+    """)
