@@ -5,14 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Address, DeviceInfo, Error, HostFunction, MemoryInfo, RawEvent, RawPage, RawStream, Result,
-    StreamOrdering, Transfer,
+    Address, DeviceInfo, Error, HostFunction, IpcHandle, Library, MemoryInfo, RawEvent, RawGraph, RawPage,
+    RawStream, RepeatingHostFunction, Result, StreamOrdering, Transfer,
 };
 
 /// A family of devices behind one vendor library.
 pub trait Backend: Debug + Send + Sync {
-    /// The prefix of its devices' names: `cuda` or `host`.
+    /// The prefix of its devices' names: `cuda`, `hip` or `host`.
     fn name(&self) -> &'static str;
+
+    /// The vendor library that it loaded. The host has none.
+    fn library(&self) -> Option<Library>;
 
     /// How many devices there are. Counting touches none of them.
     fn device_count(&self) -> usize;
@@ -27,9 +30,23 @@ pub trait Backend: Debug + Send + Sync {
 /// error, every method that can fail returns that error. Inside a host function, every method that
 /// can fail returns [`NotPermitted`](crate::ErrorKind::NotPermitted).
 ///
+/// # During a capture
+///
+/// These fail with [`NotPermitted`](crate::ErrorKind::NotPermitted) and invalidate the capture:
+///
+/// - [`Self::synchronize`] and [`Self::record_device_event`], from any thread. So may [`Self::free`],
+///   [`Self::free_pinned`], [`Self::unmap`] and [`Self::close_import`], and on the host they do;
+/// - querying a capturing stream, or launching a graph on it;
+/// - querying, timing or blocking on an event that was last recorded in the capture;
+/// - making a capturing stream wait for an event that was recorded outside its capture;
+/// - using the default stream while a blocking stream captures, or on HIP while any stream does.
+///
+/// Taking memory stays legal, even if there is none left, and so does using other streams and events.
+/// An event recorded in a capture means nothing after it, and must be recorded again before its next use.
+///
 /// # Safety of handles
 ///
-/// Every `unsafe` method needs its stream, event and page handles to be live: made by this device
+/// Every `unsafe` method needs its stream, event, graph and page handles to be live: made by this device
 /// (or adopted from its context) and not destroyed before the call returns. Each lists what else it
 /// needs.
 pub trait Device: Debug + Send + Sync {
@@ -45,7 +62,8 @@ pub trait Device: Debug + Send + Sync {
     /// Creates a stream. A priority outside [`DeviceInfo::priorities`] is clamped.
     fn create_stream(&self, ordering: StreamOrdering, priority: i32) -> Result<RawStream>;
 
-    /// Destroys a stream. Its queued work still runs.
+    /// Destroys a stream. Its queued work still runs. **On HIP it blocks until that work has ended.**
+    /// A stream on which an open capture began is refused.
     ///
     /// # Safety
     /// The handle is live, and is never used again.
@@ -70,11 +88,61 @@ pub trait Device: Debug + Send + Sync {
     unsafe fn stream_wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
 
     /// Queues a host function. If it panics, the device fails with a sticky error. Once the device
-    /// has failed, queued functions never run.
+    /// has failed, queued functions never run. On a capturing stream it is an error, which leaves the
+    /// capture valid.
+    ///
+    /// # Safety
+    /// The handle is live, and the stream does not enter a capture during the call.
+    unsafe fn launch_host_function(&self, stream: RawStream, function: HostFunction) -> Result<()>;
+
+    /// Like [`Self::launch_host_function`], but it may be captured. The graph then keeps the function
+    /// until [`Self::destroy_graph`], and a failed [`Self::end_capture`] drops it, each on its caller's
+    /// thread. A capture that another user of the vendor's library began keeps it for good.
+    ///
+    /// # Safety
+    /// The handle is live, and the stream neither enters nor leaves a capture during the call.
+    unsafe fn launch_repeating_host_function(
+        &self,
+        stream: RawStream,
+        function: RepeatingHostFunction,
+    ) -> Result<()>;
+
+    /// Makes a created stream record its copies, fills and host functions in place of running them.
+    /// Another stream joins the capture by waiting for an event recorded in it. The capture is in
+    /// relaxed mode, so any thread may end it.
+    ///
+    /// # Safety
+    /// The handle is live, and nothing but [`Self::end_capture`] ends the capture.
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()>;
+
+    /// Ends the capture that began on this stream, and gives its graph. It is an error if the capture
+    /// was invalidated, or if this stream does not wait for all that the others captured. Either way,
+    /// all of its streams run work again.
     ///
     /// # Safety
     /// The handle is live.
-    unsafe fn launch_host_function(&self, stream: RawStream, function: HostFunction) -> Result<()>;
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph>;
+
+    /// The capture that the stream takes part in, whoever began it. An id is never reused. If that
+    /// capture was invalidated, the error is [`NotPermitted`](crate::ErrorKind::NotPermitted). Asking
+    /// invalidates nothing.
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>>;
+
+    /// Queues one run of a graph, which also follows its earlier launches on any stream.
+    ///
+    /// # Safety
+    /// Both handles are live. Until the launch ends, each captured copy and fill has what
+    /// [`Self::copy`] and [`Self::memset`] need.
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
+
+    /// Destroys a graph and drops its host functions. It waits for nothing.
+    ///
+    /// # Safety
+    /// The handle is live and is never used again, and every launch of it has ended.
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()>;
 
     /// Creates an event, which counts as ended until it is recorded.
     fn create_event(&self, timing: bool) -> Result<RawEvent>;
@@ -147,6 +215,23 @@ pub trait Device: Debug + Send + Sync {
     /// The address came from [`Self::allocate`], and nothing uses the memory afterwards.
     unsafe fn free(&self, address: Address) -> Result<()>;
 
+    /// Names a plain allocation so that other processes can import it. A mapped range is refused.
+    ///
+    /// # Safety
+    /// If the address is in a plain allocation, it is its start, and that is not freed before every
+    /// import of it is closed.
+    unsafe fn export_memory(&self, address: Address) -> Result<IpcHandle>;
+
+    /// Gives this device an address for what another process exported. It takes none of the device's
+    /// memory. Only the host can also import what its own process exported.
+    fn import_memory(&self, handle: &IpcHandle) -> Result<Address>;
+
+    /// Gives up an import. **May block until the device is idle.**
+    ///
+    /// # Safety
+    /// The address came from [`Self::import_memory`], and no queued or later work uses it.
+    unsafe fn close_import(&self, address: Address) -> Result<()>;
+
     /// Allocates page-aligned host memory that every device can copy to and from without blocking.
     fn allocate_pinned(&self, bytes: u64) -> Result<Address>;
 
@@ -176,7 +261,7 @@ pub trait Device: Debug + Send + Sync {
     unsafe fn release_page(&self, page: RawPage) -> Result<()>;
 
     /// Maps a whole page, which may be mapped elsewhere too. Nothing can use the range until
-    /// [`Self::set_access`].
+    /// [`Self::set_access`]. **Before ROCm 7.14 it blocks on the default and blocking streams.**
     ///
     /// # Safety
     /// The handle is live, and the range is an unmapped part of one of the caller's reservations.

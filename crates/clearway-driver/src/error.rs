@@ -13,7 +13,7 @@ pub enum ErrorKind {
     Invalid,
     /// The library, a symbol or a device feature is missing.
     Unsupported,
-    /// The call is not allowed here, as inside a host function. The device stays usable.
+    /// The call is not allowed here, as inside a host function or a capture. The device stays usable.
     NotPermitted,
     /// The device has failed for good, and every later call on it returns this error.
     Sticky,

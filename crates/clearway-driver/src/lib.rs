@@ -1,12 +1,15 @@
-//! Clearway's backend traits, with the CUDA and host backends.
+//! Clearway's backend traits, with the CUDA, HIP and host backends.
 //!
 //! A backend translates one call into one vendor operation. It caches nothing, orders nothing and
 //! holds no policy: all of that is written once, in the `clearway` crate. This crate is an
 //! implementation detail of that one, and makes no promise of stability.
 
 mod api;
+mod capture;
 pub mod cuda;
 mod error;
+mod gpu;
+pub mod hip;
 pub mod host;
 mod host_function;
 mod types;
@@ -15,5 +18,6 @@ pub use api::{Backend, Device};
 pub use error::{Error, ErrorKind, Result};
 pub use host_function::in_host_function;
 pub use types::{
-    Address, DeviceInfo, HostFunction, MemoryInfo, RawEvent, RawPage, RawStream, StreamOrdering, Transfer,
+    Address, DeviceInfo, HostFunction, IpcHandle, Library, MemoryInfo, RawEvent, RawGraph, RawPage,
+    RawStream, RepeatingHostFunction, StreamOrdering, Transfer,
 };

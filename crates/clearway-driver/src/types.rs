@@ -1,12 +1,16 @@
 //! The handles and plain values that cross the backend traits.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 /// An address in the one address space that the host and all devices share.
 pub type Address = u64;
 
 /// Work that a stream runs on the host. It must make no backend call.
 pub type HostFunction = Box<dyn FnOnce() + Send>;
+
+/// A host function that a graph can run on each launch. It must make no backend call.
+pub type RepeatingHostFunction = Arc<dyn Fn() + Send + Sync>;
 
 /// A vendor's stream handle. Vendors reuse the value of a destroyed stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -28,6 +32,24 @@ pub struct RawEvent(pub usize);
 /// A vendor's handle to physical memory, which has no address until it is mapped.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RawPage(pub u64);
+
+/// A backend's handle to an executable graph. It is not the vendor's own, and its value is reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct RawGraph(pub usize);
+
+/// Names a plain allocation to another process. Its bytes can be sent by any means.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
+/// The vendor library behind a backend.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Library {
+    /// The file that the loader chose.
+    pub path: String,
+    /// The version of the API that it reports, such as `13.2`.
+    pub version: String,
+}
 
 /// How a stream relates to the device's default stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,6 +89,8 @@ pub struct DeviceInfo {
     pub total_bytes: u64,
     /// The unit of pages and mappings, or `None` where memory cannot be mapped.
     pub page_granularity: Option<u64>,
+    /// Whether the vendor's mapping calls exist and are mature enough to use without being asked to.
+    pub maps_by_default: bool,
     /// Whether [`Device::record_device_event`](crate::Device::record_device_event) exists.
     pub has_device_events: bool,
     /// Whether a host function may read and write device memory in place.

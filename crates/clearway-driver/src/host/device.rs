@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, ptr};
 
+use super::capture::Work;
 use super::graph::{Stamp, Stream};
 use super::handles::Event;
 use super::memory::{GRANULE, Place, Purpose};
 use super::status::{Counters, Status};
 use super::{Machine, invalid, no_such_device};
 use crate::{
-    Address, Device, DeviceInfo, Error, ErrorKind, HostFunction, MemoryInfo, RawEvent, RawPage, RawStream,
-    Result, StreamOrdering, Transfer, host_function,
+    Address, Device, DeviceInfo, Error, ErrorKind, HostFunction, IpcHandle, MemoryInfo, RawEvent, RawGraph,
+    RawPage, RawStream, RepeatingHostFunction, Result, StreamOrdering, Transfer, capture, host_function,
 };
 
 /// An H100's range. Priorities are hints, which the host records and does not act on.
@@ -33,6 +34,7 @@ impl HostDevice {
             model: "Host CPU".into(),
             total_bytes: status.capacity,
             page_granularity: Some(GRANULE),
+            maps_by_default: true,
             has_device_events: true,
             host_accessible: true,
             priorities: PRIORITIES,
@@ -70,9 +72,37 @@ impl HostDevice {
 
     fn record(&self, call: &'static str, handle: RawEvent, stream: Option<&Stream>) -> Result<()> {
         let event = self.event(call, handle)?;
-        let stamp = event.timing.then(Stamp::default);
-        let marker = self.machine.scheduler.record(self.info.ordinal, stream, stamp.clone());
-        self.machine.handles.replace_event(call, handle, Event { marker, stamp, ..event })
+        let captured = match stream {
+            Some(stream) => self.machine.captures.point(call, stream)?,
+            None => self.machine.captures.refuse_on_device(call, self.info.ordinal).map(|()| None)?,
+        };
+        let (mut marker, mut stamp) = (None, None);
+        if captured.is_none() {
+            stamp = event.timing.then(Stamp::default);
+            marker = self.machine.scheduler.record(self.info.ordinal, stream, stamp.clone());
+        }
+        self.machine.handles.replace_event(
+            call,
+            handle,
+            Event { marker, stamp, captured, recorded: true, ..event },
+        )
+    }
+
+    /// An event that the host may ask after, which one recorded in a capture is not.
+    fn observable_event(&self, call: &'static str, handle: RawEvent) -> Result<Event> {
+        let event = self.event(call, handle)?;
+        match &event.captured {
+            Some(point) => Err(self.machine.captures.refuse_event(call, point)),
+            None => Ok(event),
+        }
+    }
+
+    /// Adds work to the stream's capture, or else queues it.
+    fn submit(&self, call: &'static str, stream: &Stream, work: Work) -> Result<()> {
+        if !self.machine.captures.add(call, stream, &work)? {
+            self.machine.scheduler.enqueue(stream, Box::new(move || work()));
+        }
+        Ok(())
     }
 
     fn peer(&self, call: &'static str, ordinal: usize) -> Result<&Status> {
@@ -101,6 +131,7 @@ impl HostDevice {
 
     /// The wait that hides in a vendor's free or unmap, for the device that owns the memory.
     fn implicit_sync(&self, call: &'static str, owner: usize) -> Result<()> {
+        self.machine.captures.refuse_on_device(call, owner)?;
         self.peer(call, owner)?.counters().implicit_syncs += 1;
         self.machine.scheduler.wait_for_device(owner).or_else(|_| self.check_sound(call, owner))
     }
@@ -118,7 +149,7 @@ impl HostDevice {
         stream: &Stream,
         ranges: [(Address, Place); N],
         bytes: u64,
-        access: impl FnOnce() + Send + 'static,
+        access: impl Fn() + Send + Sync + 'static,
     ) -> Result<()> {
         if bytes == 0 {
             return Ok(());
@@ -132,8 +163,7 @@ impl HostDevice {
             access();
             Ok(())
         };
-        self.machine.scheduler.enqueue(stream, Box::new(job));
-        Ok(())
+        self.submit(call, stream, Arc::new(job))
     }
 }
 
@@ -153,7 +183,8 @@ impl Device for HostDevice {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.call("synchronize", uncounted, |_| {
+        self.call("synchronize", uncounted, |call| {
+            self.machine.captures.refuse_on_device(call, self.info.ordinal)?;
             self.status.counters().device_syncs += 1;
             self.machine.scheduler.wait_for_device(self.info.ordinal)
         })
@@ -166,7 +197,12 @@ impl Device for HostDevice {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
-        let destroy = |call| self.machine.handles.destroy_stream(call, self.info.ordinal, stream);
+        let destroy = |call| {
+            if self.machine.captures.began_on(&self.stream(call, stream)?) {
+                return Err(capture::origin_destroyed(call, stream));
+            }
+            self.machine.handles.destroy_stream(call, self.info.ordinal, stream)
+        };
         self.call("destroy_stream", |n| n.live_streams -= 1, destroy)
     }
 
@@ -177,7 +213,9 @@ impl Device for HostDevice {
 
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
         let query = |call| {
-            let goal = self.machine.scheduler.stream_frontier(&self.stream(call, stream)?);
+            let stream = self.stream(call, stream)?;
+            self.machine.captures.refuse_on_stream(call, &stream, "asked after a capturing stream")?;
+            let goal = self.machine.scheduler.stream_frontier(&stream);
             self.machine.scheduler.poll(self.info.ordinal, &goal)
         };
         self.call("query_stream", |n| n.stream_queries += 1, query)
@@ -188,6 +226,13 @@ impl Device for HostDevice {
             let stream = self.stream(call, stream)?;
             let event = self.machine.handles.event_of_any_device(call, event)?;
             self.check_sound(call, event.device)?;
+            if let Some(point) = &event.captured {
+                return self.machine.captures.follow(call, &stream, point);
+            }
+            if event.recorded {
+                let breach = "made captured work wait for an event from outside the capture";
+                self.machine.captures.refuse_on_stream(call, &stream, breach)?;
+            }
             if let Some(marker) = event.marker {
                 self.machine.scheduler.enqueue_wait(&stream, marker);
             }
@@ -200,6 +245,9 @@ impl Device for HostDevice {
     unsafe fn launch_host_function(&self, stream: RawStream, function: HostFunction) -> Result<()> {
         let launch = |call| {
             let stream = self.stream(call, stream)?;
+            if self.machine.captures.point(call, &stream)?.is_some() {
+                return Err(capture::one_shot_function(call));
+            }
             // The function may use device memory in place, even after the backend is dropped.
             let memory = self.machine.memory.clone();
             let job = move || {
@@ -211,6 +259,55 @@ impl Device for HostDevice {
             Ok(())
         };
         self.call("launch_host_function", |n| n.host_functions += 1, launch)
+    }
+
+    unsafe fn launch_repeating_host_function(
+        &self,
+        stream: RawStream,
+        function: RepeatingHostFunction,
+    ) -> Result<()> {
+        let memory = self.machine.memory.clone();
+        let work = move || {
+            // Kept for the same reason as in `launch_host_function`.
+            let _ = &memory;
+            function();
+            Ok(())
+        };
+        let launch = |call| self.submit(call, &self.stream(call, stream)?, Arc::new(work));
+        self.call("launch_repeating_host_function", |n| n.host_functions += 1, launch)
+    }
+
+    unsafe fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        let begin = |call| {
+            capture::check_capturable(call, stream)?;
+            self.machine.captures.begin(call, &self.stream(call, stream)?)
+        };
+        self.call("begin_capture", |n| n.captures += 1, begin)
+    }
+
+    unsafe fn end_capture(&self, stream: RawStream) -> Result<RawGraph> {
+        let end = |call| self.machine.captures.end(call, &self.stream(call, stream)?);
+        self.call("end_capture", |n| n.live_graphs += 1, end)
+    }
+
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        self.call("capture_id", uncounted, |call| self.machine.captures.id(call, &self.stream(call, stream)?))
+    }
+
+    unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
+        let launch = |call| {
+            let (captures, stream) = (&self.machine.captures, self.stream(call, stream)?);
+            let graph = captures.graph(call, self.info.ordinal, graph)?;
+            captures.refuse_on_stream(call, &stream, "launched a graph on a capturing stream")?;
+            self.machine.scheduler.launch(&stream, &graph);
+            Ok(())
+        };
+        self.call("launch_graph", |n| n.graph_launches += 1, launch)
+    }
+
+    unsafe fn destroy_graph(&self, graph: RawGraph) -> Result<()> {
+        let destroy = |call| self.machine.captures.remove(call, self.info.ordinal, graph);
+        self.call("destroy_graph", |n| n.live_graphs -= 1, destroy).map(drop)
     }
 
     fn create_event(&self, timing: bool) -> Result<RawEvent> {
@@ -237,8 +334,11 @@ impl Device for HostDevice {
     }
 
     unsafe fn query_event(&self, event: RawEvent) -> Result<bool> {
-        let query =
-            |call| self.machine.scheduler.poll(self.info.ordinal, self.event(call, event)?.marker.as_slice());
+        let query = |call| {
+            self.machine
+                .scheduler
+                .poll(self.info.ordinal, self.observable_event(call, event)?.marker.as_slice())
+        };
         self.call("query_event", |n| n.event_queries += 1, query)
     }
 
@@ -247,7 +347,7 @@ impl Device for HostDevice {
         let wait = |call| {
             self.machine.scheduler.wait(
                 self.info.ordinal,
-                self.event(call, event)?.marker.as_slice(),
+                self.observable_event(call, event)?.marker.as_slice(),
                 deadline,
             )
         };
@@ -256,7 +356,7 @@ impl Device for HostDevice {
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Option<Duration>> {
         self.call("elapsed", uncounted, |call| {
-            let (start, end) = (self.event(call, start)?, self.event(call, end)?);
+            let (start, end) = (self.observable_event(call, start)?, self.observable_event(call, end)?);
             let (Some(from), Some(to)) = (start.stamp, end.stamp) else {
                 return Err(invalid(call, "an event has no time. Create both with timing, and record both"));
             };
@@ -326,6 +426,23 @@ impl Device for HostDevice {
 
     unsafe fn free(&self, address: Address) -> Result<()> {
         self.call("free", |n| n.frees += 1, |call| self.free_after_wait(call, address, Purpose::Plain))
+    }
+
+    unsafe fn export_memory(&self, address: Address) -> Result<IpcHandle> {
+        self.call("export_memory", uncounted, |call| self.machine.memory.export(call, address))
+    }
+
+    fn import_memory(&self, handle: &IpcHandle) -> Result<Address> {
+        let import = |call| self.machine.memory.import(call, self.info.ordinal, handle);
+        self.call("import_memory", |n| n.live_imports += 1, import)
+    }
+
+    unsafe fn close_import(&self, address: Address) -> Result<()> {
+        self.call("close_import", uncounted, |call| {
+            let owner = self.machine.memory.owner(call, address, Purpose::Import)?;
+            self.free_after_wait(call, address, Purpose::Import)?;
+            self.peer(call, owner).map(|owner| owner.counters().live_imports -= 1)
+        })
     }
 
     fn allocate_pinned(&self, bytes: u64) -> Result<Address> {

@@ -107,13 +107,13 @@ impl Graph {
     }
 
     pub(super) fn add_work(&mut self, stream: &Stream, job: Job) -> OpId {
-        self.add_through_queue(stream, None, Body::Work(Some(job)))
+        self.add_through_queue(stream, &[], Body::Work(Some(job)))
     }
 
     /// Holds back the stream, and whatever enters its queue later, until `awaited` has ended.
     pub(super) fn add_wait(&mut self, stream: &Stream, awaited: OpId) {
         if self.ops.contains_key(&awaited) {
-            self.add_through_queue(stream, Some(awaited), Body::Marker(None));
+            self.add_through_queue(stream, &[awaited], Body::Marker(None));
         }
     }
 
@@ -133,7 +133,32 @@ impl Graph {
         Some(self.add(device, stream, frontier, Body::Marker(stamp)))
     }
 
-    fn add_through_queue(&mut self, stream: &Stream, awaited: Option<OpId>, body: Body) -> OpId {
+    /// Adds one launch of a captured graph, behind `previous` too. Each job comes with the earlier ones
+    /// that it follows, by index. Gives their ids, and last the id of the launch's end.
+    pub(super) fn add_launch(
+        &mut self,
+        stream: &Stream,
+        previous: OpId,
+        jobs: Vec<(&[usize], Job)>,
+    ) -> Vec<OpId> {
+        if jobs.is_empty() {
+            return Vec::new();
+        }
+        let mut entry = self.stream_frontier(stream);
+        let ahead = stream.queue.and_then(|queue| self.tails[stream.device].queues.get(&queue).copied());
+        entry.extend(ahead.into_iter().chain([previous]).filter(|id| self.ops.contains_key(id)));
+        let mut ids = Vec::with_capacity(jobs.len() + 1);
+        for (after, job) in jobs {
+            let waits_for =
+                if after.is_empty() { entry.clone() } else { after.iter().map(|&i| ids[i]).collect() };
+            ids.push(self.add(stream.device, None, waits_for, Body::Work(Some(job))));
+        }
+        let end = self.add_through_queue(stream, &ids, Body::Marker(None));
+        ids.push(end);
+        ids
+    }
+
+    fn add_through_queue(&mut self, stream: &Stream, awaited: &[OpId], body: Body) -> OpId {
         let mut waits_for = self.stream_frontier(stream);
         waits_for.extend(awaited);
         if let Some(queue) = stream.queue {

@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use slab::Slab;
 
+use super::capture::Point;
 use super::graph::{Lane, OpId, Stamp, Stream};
 use super::{invalid, lock};
 use crate::{Error, RawEvent, RawStream, Result, StreamOrdering};
@@ -19,6 +20,9 @@ pub(super) struct Event {
     pub(super) marker: Option<OpId>,
     /// Present once a timing event has been recorded.
     pub(super) stamp: Option<Stamp>,
+    pub(super) recorded: bool,
+    /// Present if it was last recorded in a capture.
+    pub(super) captured: Option<Point>,
 }
 
 pub(super) struct Handles {
@@ -78,7 +82,7 @@ impl Handles {
     }
 
     pub(super) fn create_event(&self, device: usize, timing: bool) -> RawEvent {
-        let event = Event { device, timing, marker: None, stamp: None };
+        let event = Event { device, timing, marker: None, stamp: None, recorded: false, captured: None };
         RawEvent(FIRST_HANDLE + lock(&self.tables).events.insert(event))
     }
 

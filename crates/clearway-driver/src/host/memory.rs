@@ -10,10 +10,11 @@ use std::sync::{Arc, Mutex};
 
 use slab::Slab;
 
+use super::ipc::{self, Export};
 use super::os::{self, Region, SparseFile};
 use super::status::Status;
 use super::{invalid, lock};
-use crate::{Address, Error, ErrorKind, RawPage, Result};
+use crate::{Address, Error, ErrorKind, IpcHandle, RawPage, Result};
 
 /// The unit of pages and mappings, as on NVIDIA's devices.
 pub(super) const GRANULE: u64 = 2 << 20;
@@ -42,6 +43,7 @@ pub(super) enum Purpose {
     Plain,
     Pinned,
     Reservation,
+    Import,
 }
 
 struct Space {
@@ -49,8 +51,16 @@ struct Space {
     bytes: u64,
     purpose: Purpose,
     owner: usize,
+    /// Declared before the page, so that the handle is void before the memory goes.
+    export: Option<Export>,
     /// The memory of a plain allocation.
-    _page: Option<Page>,
+    page: Option<Page>,
+}
+
+impl Space {
+    fn new(region: Region, bytes: u64, purpose: Purpose, owner: usize) -> Self {
+        Self { region, bytes, purpose, owner, export: None, page: None }
+    }
 }
 
 struct Mapping {
@@ -113,12 +123,42 @@ impl Memory {
         check_not_empty(call, bytes)?;
         let unit = if bytes > GRANULE / 2 { GRANULE } else { 512 };
         let page = self.new_page(call, owner, bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX))?;
-        let region = Region::reserve(page.bytes, unit.max(os::page_bytes())).and_then(|region| {
-            region.map(region.start(), page.bytes, &page.file, page.offset)?;
-            region.allow_access(region.start(), page.bytes).map(|()| region)
-        });
+        let region = Region::over(&page.file, page.offset, page.bytes, unit.max(os::page_bytes()));
         let region = region.map_err(|error| refused(call, bytes, &error))?;
-        Ok(self.insert(Space { region, bytes, purpose: Purpose::Plain, owner, _page: Some(page) }))
+        Ok(self.insert(Space { page: Some(page), ..Space::new(region, bytes, Purpose::Plain, owner) }))
+    }
+
+    pub(super) fn export(&self, call: &'static str, address: Address) -> Result<IpcHandle> {
+        let mut tables = lock(&self.tables);
+        let Some(Space { page: Some(page), export, bytes, .. }) = tables.spaces.get_mut(&address) else {
+            let what = match tables.space_at(address) {
+                Some((_, space)) if space.purpose == Purpose::Reservation => "is in a mapped range",
+                _ => "is not the start of a device allocation",
+            };
+            return Err(invalid(call, format!("{address:#x} {what}. Export a whole plain allocation")));
+        };
+        if let Some(export) = export {
+            return Ok(export.handle);
+        }
+        let made = ipc::export(&page.file, page.offset, *bytes).map_err(|error| {
+            let message =
+                format!("{address:#x} could get no file: {error}. Export fewer, or raise `ulimit -n`");
+            Error::new(ErrorKind::Other, call, message)
+        })?;
+        Ok(export.insert(made).handle)
+    }
+
+    pub(super) fn import(&self, call: &'static str, owner: usize, handle: &IpcHandle) -> Result<Address> {
+        let ipc::Import { file, offset, bytes } = ipc::import(handle).map_err(|error| {
+            let message = format!(
+                "the handle names no memory that can be opened: {error}. Check that it is intact, and that \
+                 its exporter runs as this user on this machine and has not freed the memory"
+            );
+            invalid(call, message)
+        })?;
+        let region = Region::over(&file, offset, bytes, os::page_bytes());
+        let region = region.map_err(|error| refused(call, bytes, &error))?;
+        Ok(self.insert(Space::new(region, bytes, Purpose::Import, owner)))
     }
 
     pub(super) fn allocate_pinned(&self, call: &'static str, owner: usize, bytes: u64) -> Result<Address> {
@@ -126,13 +166,13 @@ impl Memory {
         let region =
             Region::reserve(bytes, os::page_bytes()).and_then(|region| region.commit().map(|()| region));
         let region = region.map_err(|error| refused(call, bytes, &error))?;
-        Ok(self.insert(Space { region, bytes, purpose: Purpose::Pinned, owner, _page: None }))
+        Ok(self.insert(Space::new(region, bytes, Purpose::Pinned, owner)))
     }
 
     pub(super) fn reserve(&self, call: &'static str, owner: usize, bytes: u64) -> Result<Address> {
         check_granules(call, bytes)?;
         let region = Region::reserve(bytes, GRANULE).map_err(|error| refused(call, bytes, &error))?;
-        Ok(self.insert(Space { region, bytes, purpose: Purpose::Reservation, owner, _page: None }))
+        Ok(self.insert(Space::new(region, bytes, Purpose::Reservation, owner)))
     }
 
     /// The device that made the allocation which starts at `address`.
@@ -291,6 +331,7 @@ impl Tables {
                 Purpose::Plain => "device allocation",
                 Purpose::Pinned => "pinned allocation",
                 Purpose::Reservation => "reservation",
+                Purpose::Import => "import",
             };
             invalid(
                 call,
@@ -366,7 +407,7 @@ impl Tables {
             }
             _ => None,
         };
-        if space.purpose == Purpose::Plain {
+        if space.purpose != Purpose::Reservation {
             return check_owner(
                 space.owner,
                 space.owner == device || self.peers.contains(&(device, space.owner)),

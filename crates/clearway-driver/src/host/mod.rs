@@ -1,17 +1,19 @@
 //! The host backend: devices made of threads and shared pages, which keep the vendors' rules.
 //!
 //! Queued work forms one dependency graph (`graph`), which threads run (`scheduler`), with a seed in
-//! an order chosen to expose missing waits (`hostile`). `memory` owns the address space, and `os` is
-//! the only module that is specific to Linux.
+//! an order chosen to expose missing waits (`hostile`). Captured work is kept aside (`capture`).
+//! `memory` owns the address space, and `os` is the only module that is specific to Linux.
 //!
-//! There are four kinds of lock: the handle tables, the scheduler, the address space, and each
-//! device's counters. Only the counters are ever taken while another is held, and no closure is run
-//! or dropped under any of them.
+//! There are five kinds of lock: the handle tables, the captures, the scheduler, the address space, and
+//! each device's counters. Only the counters are ever taken while another is held, and no closure is
+//! run or dropped under any of them.
 
+mod capture;
 mod device;
 mod graph;
 mod handles;
 mod hostile;
+mod ipc;
 mod memory;
 mod os;
 mod scheduler;
@@ -20,13 +22,14 @@ mod status;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use self::capture::Captures;
 use self::device::HostDevice;
 use self::handles::Handles;
 use self::memory::Memory;
 use self::scheduler::Scheduler;
 pub use self::status::Counters;
 use self::status::Status;
-use crate::{Backend, Device, Error, ErrorKind, Result, host_function};
+use crate::{Backend, Device, Error, ErrorKind, Library, Result, host_function};
 
 /// Far more than any machine has, yet few enough that a mistyped count cannot exhaust memory.
 const MAX_DEVICES: usize = 4096;
@@ -66,6 +69,7 @@ pub struct Host {
 struct Machine {
     statuses: Arc<[Arc<Status>]>,
     handles: Handles,
+    captures: Captures,
     scheduler: Arc<Scheduler>,
     memory: Arc<Memory>,
 }
@@ -88,6 +92,7 @@ impl Host {
             (0..config.devices).map(|ordinal| Arc::new(Status::new(ordinal, capacity))).collect();
         let machine = Machine {
             handles: Handles::new(config.devices, config.queues),
+            captures: Captures::default(),
             scheduler: Arc::new(Scheduler::new(statuses.clone(), config.seed)),
             memory: Arc::new(Memory::new(statuses.clone())),
             statuses,
@@ -107,6 +112,10 @@ impl Host {
 impl Backend for Host {
     fn name(&self) -> &'static str {
         "host"
+    }
+
+    fn library(&self) -> Option<Library> {
+        None
     }
 
     fn device_count(&self) -> usize {

@@ -1,8 +1,9 @@
 //! All that the host backend needs from Linux: sparse files, address ranges and a thread's state.
 
 use std::ffi::c_void;
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
@@ -37,6 +38,15 @@ impl SparseFile {
         Ok(Self(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?))
     }
 
+    /// Opens the file that a process of this user has under a descriptor.
+    pub(super) fn of_process(process: u64, descriptor: u64) -> io::Result<Self> {
+        Ok(Self(File::options().read(true).write(true).open(descriptor_path(process, descriptor))?.into()))
+    }
+
+    pub(super) fn descriptor(&self) -> u64 {
+        self.0.as_raw_fd() as u64
+    }
+
     pub(super) fn grow_to(&self, bytes: u64) -> io::Result<()> {
         Ok(rustix::fs::ftruncate(&self.0, bytes)?)
     }
@@ -46,6 +56,16 @@ impl SparseFile {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         Ok(rustix::fs::fallocate(&self.0, flags, offset, bytes)?)
     }
+}
+
+fn descriptor_path(process: u64, descriptor: u64) -> String {
+    format!("/proc/{process}/fd/{descriptor}")
+}
+
+/// Whether a process has a [`SparseFile`] of this name under a descriptor.
+pub(super) fn has_sparse_file(process: u64, descriptor: u64, name: &str) -> io::Result<bool> {
+    Ok(fs::read_link(descriptor_path(process, descriptor))?.as_os_str()
+        == &*format!("/memfd:{name} (deleted)"))
 }
 
 /// A range of addresses that this process owns until the value is dropped.
@@ -71,6 +91,13 @@ impl Region {
         };
         let base = base.expose_provenance() as Address;
         Ok(Self { outer: (base, outer_bytes), start: base.next_multiple_of(alignment), bytes })
+    }
+
+    /// Takes addresses that show a part of a file, ready for use.
+    pub(super) fn over(file: &SparseFile, offset: u64, bytes: u64, alignment: u64) -> io::Result<Self> {
+        let region = Self::reserve(bytes, alignment)?;
+        region.map(region.start, region.bytes, file, offset)?;
+        region.allow_access(region.start, region.bytes).map(|()| region)
     }
 
     pub(super) fn start(&self) -> Address {
@@ -136,7 +163,7 @@ impl Thread {
     /// Whether it sleeps, as on a lock or a channel, rather than computes or queues for a core.
     /// Where that cannot be read, it counts as awake.
     pub(super) fn is_asleep(self) -> bool {
-        let stat = std::fs::read_to_string(format!("/proc/self/task/{}/stat", self.0)).unwrap_or_default();
+        let stat = fs::read_to_string(format!("/proc/self/task/{}/stat", self.0)).unwrap_or_default();
         stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('S'))
     }
 }

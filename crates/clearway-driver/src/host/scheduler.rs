@@ -7,10 +7,12 @@
 //! turn, and work that nobody asks about runs after a pause.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::capture::{Executable, Node};
 use super::graph::{Graph, Job, OpId, Stamp, Stream};
 use super::hostile::HostileOrder;
 use super::status::Status;
@@ -84,15 +86,34 @@ impl Scheduler {
     pub(super) fn enqueue(self: &Arc<Self>, stream: &Stream, job: Job) {
         let mut state = lock(&self.state);
         let id = state.graph.add_work(stream, job);
+        self.admit(&mut state, stream.device, &[id]);
+    }
+
+    pub(super) fn launch(self: &Arc<Self>, stream: &Stream, graph: &Executable) {
+        let job = |node: &Node| -> Job {
+            let work = node.work.clone();
+            Box::new(move || work())
+        };
+        let jobs = graph.nodes.iter().map(|node| (&node.after[..], job(node))).collect();
+        let mut state = lock(&self.state);
+        let ids = state.graph.add_launch(stream, graph.last_launch.load(Ordering::Relaxed), jobs);
+        if let Some((&end, work)) = ids.split_last() {
+            graph.last_launch.store(end, Ordering::Relaxed);
+            self.admit(&mut state, stream.device, work);
+        }
+    }
+
+    /// Sees to it that work which was just added will run.
+    fn admit(self: &Arc<Self>, state: &mut State, device: usize, work: &[OpId]) {
         if let Some(seeded) = &mut state.seeded {
             seeded.order.note_new_work();
             seeded.last_call = Instant::now();
             if !seeded.has_caretaker {
                 seeded.has_caretaker = true;
-                self.spawn(&mut state, stream.device, Self::run_neglected_work);
+                self.spawn(state, device, Self::run_neglected_work);
             }
         }
-        self.offer(&mut state, id);
+        work.iter().for_each(|&id| self.offer(state, id));
     }
 
     pub(super) fn enqueue_wait(&self, stream: &Stream, awaited: OpId) {

@@ -13,13 +13,13 @@ use crate::{Error, ErrorKind, Result, host_function};
 pub struct Counters {
     /// Every call that can fail, whether or not it did.
     pub calls: u64,
-    /// Calls refused for a bad argument or handle, or for coming from a host function.
+    /// Calls refused for a bad argument or handle, or for coming from a host function or during a capture.
     pub misuses: u64,
     /// Calls refused for lack of memory.
     pub out_of_memory: u64,
     /// Calls of `synchronize`.
     pub device_syncs: u64,
-    /// Waits for the device inside `free`, `free_pinned` and `unmap`, even if it was idle.
+    /// Waits for the device inside `free`, `free_pinned`, `unmap` and `close_import`, even if it was idle.
     pub implicit_syncs: u64,
     /// Calls of `allocate`.
     pub allocations: u64,
@@ -55,7 +55,7 @@ pub struct Counters {
     pub stream_queries: u64,
     /// Calls of `stream_wait_event`.
     pub stream_waits: u64,
-    /// Calls of `launch_host_function`.
+    /// Calls of `launch_host_function` and `launch_repeating_host_function`.
     pub host_functions: u64,
     /// Calls of `copy`.
     pub copies: u64,
@@ -63,6 +63,10 @@ pub struct Counters {
     pub pageable_copies: u64,
     /// Calls of `memset`.
     pub memsets: u64,
+    /// Calls of `begin_capture`.
+    pub captures: u64,
+    /// Calls of `launch_graph`.
+    pub graph_launches: u64,
     /// What plain allocations and pages take from the capacity.
     pub bytes_in_use: u64,
     /// The most that `bytes_in_use` has been.
@@ -71,6 +75,10 @@ pub struct Counters {
     pub live_streams: u64,
     /// Events created and not destroyed.
     pub live_events: u64,
+    /// Graphs captured and not destroyed.
+    pub live_graphs: u64,
+    /// Imports opened and not closed.
+    pub live_imports: u64,
     /// Mappings of this device's pages.
     pub live_mappings: u64,
 }

@@ -1,0 +1,192 @@
+//! The CUDA backend: NVIDIA's driver API, loaded at run time.
+//!
+//! It works in each device's primary context, so its streams and memory are those of the runtime API
+//! and of PyTorch. Only what differs from HIP is here.
+
+use std::ffi::{c_char, c_int, c_uint};
+use std::path::Path;
+use std::ptr;
+
+use crate::gpu::symbols::*;
+use crate::gpu::{
+    Context, Driver, Gpus, PageFeatures, PeerAddress, Profile, Vendor, impl_backend, text, unsupported,
+};
+use crate::{ErrorKind, Result};
+
+/// The backend named `cuda`. Its clones share the same devices.
+#[derive(Debug, Clone)]
+pub struct Cuda(Gpus);
+
+impl Cuda {
+    /// Loads and initializes `libcuda.so.1`, which creates no context.
+    ///
+    /// With no driver or no device, the error is [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn load() -> Result<Self> {
+        Self::load_from("libcuda.so.1")
+    }
+
+    /// Like [`Self::load`], from a given file. The file's code is run, and trusted to be a CUDA driver.
+    pub fn load_from(path: impl AsRef<Path>) -> Result<Self> {
+        Gpus::load(&PROFILE, &[path.as_ref()]).map(Self)
+    }
+}
+
+impl_backend!(Cuda);
+
+static PROFILE: Profile = Profile {
+    name: "cuda",
+    names: Names::Cuda,
+    find,
+    maps_by_default: true,
+    event_waits_block_queries: false,
+    classify,
+    format_version: |version| format!("{}.{}", version / 1000, version % 1000 / 10),
+    product: "NVIDIA's driver for CUDA 12 or later",
+    inspector: "nvidia-smi",
+    visibility_variable: "CUDA_VISIBLE_DEVICES",
+    blocking_variable: "CUDA_LAUNCH_BLOCKING",
+};
+
+constants! {
+    STUB_LIBRARY: Status = 34, CUDA_ERROR_STUB_LIBRARY;
+    NEEDS_NEWER_DRIVER: Status = 36, CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER;
+    CONTAINED: Status = 226, CUDA_ERROR_CONTAINED;
+    HARDWARE_STACK_ERROR: Status = 714, CUDA_ERROR_HARDWARE_STACK_ERROR;
+    TENSOR_MEMORY_LEAK: Status = 721, CUDA_ERROR_TENSOR_MEMORY_LEAK;
+    NOT_PERMITTED: Status = 800, CUDA_ERROR_NOT_PERMITTED;
+    DRIVER_MISMATCH: Status = 803, CUDA_ERROR_SYSTEM_DRIVER_MISMATCH;
+    COMPAT_UNSUPPORTED: Status = 804, CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE;
+    MPS_CLIENT_TERMINATED: Status = 810, CUDA_ERROR_MPS_CLIENT_TERMINATED;
+    EXTERNAL_DEVICE: Status = 911, CUDA_ERROR_EXTERNAL_DEVICE;
+
+    CAN_MAP: Attribute = 102, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
+    CAN_EXPORT: Attribute = 103, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+    CAN_RDMA: Attribute = 110, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+}
+
+table! {
+    /// What every driver since CUDA 11 has.
+    Contexts {
+        fn error_name(Status, *mut *const c_char) -> Status = cuGetErrorName;
+        fn error_text(Status, *mut *const c_char) -> Status = cuGetErrorString;
+        fn retain(*mut ContextHandle, DeviceHandle) -> Status = cuDevicePrimaryCtxRetain;
+        fn current(*mut ContextHandle) -> Status = cuCtxGetCurrent;
+        fn set_current(ContextHandle) -> Status = cuCtxSetCurrent;
+        fn enable_peer(ContextHandle, c_uint) -> Status = cuCtxEnablePeerAccess;
+        fn stream_owner(Stream, *mut ContextHandle) -> Status = cuStreamGetCtx;
+        fn copy_peer(DevicePtr, ContextHandle, DevicePtr, ContextHandle, usize, Stream) -> Status = cuMemcpyPeerAsync;
+    }
+}
+
+table! {
+    /// Events over a whole context, from CUDA 12.5.
+    ContextEvents {
+        fn record(ContextHandle, Event) -> Status = cuCtxRecordEvent;
+    }
+}
+
+fn classify(status: Status) -> ErrorKind {
+    match status {
+        STUB_LIBRARY | NEEDS_NEWER_DRIVER | DRIVER_MISMATCH | COMPAT_UNSUPPORTED => ErrorKind::Unsupported,
+        NOT_PERMITTED => ErrorKind::NotPermitted,
+        CONTAINED
+        | HARDWARE_STACK_ERROR..LAUNCH_FAILED
+        | TENSOR_MEMORY_LEAK
+        | MPS_CLIENT_TERMINATED
+        | EXTERNAL_DEVICE => ErrorKind::Sticky,
+        _ => ErrorKind::Other,
+    }
+}
+
+struct Nvidia {
+    contexts: Contexts,
+    events: Result<ContextEvents, &'static str>,
+}
+
+/// # Safety
+/// The library is a CUDA driver, and is never unloaded.
+unsafe fn find(library: &libloading::Library) -> Result<Box<dyn Vendor>, &'static str> {
+    // SAFETY: the caller vouches for the library.
+    let (contexts, events) =
+        unsafe { (Contexts::find(library, Names::Cuda)?, ContextEvents::find(library, Names::Cuda)) };
+    Ok(Box::new(Nvidia { contexts, events }))
+}
+
+impl Vendor for Nvidia {
+    fn describe(&self, status: Status) -> [Option<String>; 2] {
+        [self.contexts.error_name, self.contexts.error_text].map(|lookup| {
+            let mut found = ptr::null();
+            // SAFETY: the pointer is to a live local, which the driver sets to null or to a static C string.
+            unsafe { if (lookup.pointer)(status, &mut found) == SUCCESS { text(found) } else { None } }
+        })
+    }
+
+    fn retain(&self, driver: &Driver, ordinal: usize) -> Result<ContextHandle> {
+        let (retain, mut context) = (self.contexts.retain, 0);
+        let device = driver.device(retain.name, ordinal)?;
+        // SAFETY: the pointer is to a live local.
+        driver.call(retain, format_args!("opening cuda:{ordinal}"), |retain| unsafe {
+            retain(&mut context, device)
+        })?;
+        Ok(context)
+    }
+
+    fn current(&self, context: &mut ContextHandle) -> Status {
+        // SAFETY: it writes through a live reference.
+        unsafe { (self.contexts.current.pointer)(context) }
+    }
+
+    unsafe fn set_current(&self, context: ContextHandle) -> Status {
+        // SAFETY: the caller vouches for the context.
+        unsafe { (self.contexts.set_current.pointer)(context) }
+    }
+
+    fn page_features(&self, has: &dyn Fn(c_int) -> bool) -> Option<PageFeatures> {
+        has(CAN_MAP).then(|| PageFeatures { exportable: has(CAN_EXPORT), rdma_capable: has(CAN_RDMA) })
+    }
+
+    fn has_device_events(&self) -> bool {
+        self.events.is_ok()
+    }
+
+    unsafe fn record_device_event(&self, context: &Context, event: Event) -> Result<()> {
+        let events = self.events.as_ref().map_err(|symbol| {
+            let advice = "Record an event on each stream, or update to CUDA 12.5";
+            unsupported(symbol, format!("the driver has no {symbol}. {advice}"))
+        })?;
+        let what = format_args!("recording event {event:#x} over all streams");
+        // SAFETY: the caller's handle is live, and the context is retained for good.
+        context.call(events.record, what, |record| unsafe { record(context.raw, event) })
+    }
+
+    unsafe fn stream_owner(&self, context: &Context, stream: Stream) -> Result<ContextHandle> {
+        let (what, mut owner) = (format_args!("examining stream {stream:#x}"), 0);
+        // SAFETY: the caller's handle is live, and the pointer is to a live local.
+        context
+            .call(self.contexts.stream_owner, what, |read| unsafe { read(stream, &mut owner) })
+            .map(|()| owner)
+    }
+
+    unsafe fn copy_peer(
+        &self,
+        context: &Context,
+        stream: Stream,
+        to: PeerAddress,
+        from: PeerAddress,
+        bytes: usize,
+    ) -> Result<()> {
+        let what = format_args!("copying {bytes} bytes from {:#x} to {:#x}", from.0, to.0);
+        // SAFETY: the caller vouches for the stream, the contexts and the ranges.
+        context.call(self.contexts.copy_peer, what, |copy| unsafe {
+            copy(to.0, to.1, from.0, from.1, bytes, stream)
+        })
+    }
+
+    unsafe fn enable_peer_access(&self, context: &Context, owner: usize, peer: ContextHandle) -> Result<()> {
+        let (enable, what) = (self.contexts.enable_peer, format_args!("enabling access to cuda:{owner}"));
+        // SAFETY: the caller vouches for the peer's context.
+        context
+            .call_allowing(PEER_ALREADY_ENABLED, enable, what, |enable| unsafe { enable(peer, 0) })
+            .map(drop)
+    }
+}

@@ -1,0 +1,176 @@
+//! A device's context: how a call enters and leaves it, and how its failure is remembered.
+
+use std::ffi::c_void;
+use std::fmt::{self, Arguments};
+use std::sync::{Arc, OnceLock};
+
+use super::driver::{Driver, Optional};
+use super::symbols::*;
+use super::unsupported;
+use crate::{Error, ErrorKind, HostFunction, Result, host_function};
+
+/// It prints as its device's name.
+pub(crate) struct Context {
+    pub(super) driver: Arc<Driver>,
+    pub(crate) raw: ContextHandle,
+    pub(super) health: Arc<Health>,
+}
+
+/// What a queued host function needs of its device.
+pub(super) struct Health {
+    name: String,
+    fault: OnceLock<Error>,
+}
+
+impl Health {
+    /// Runs a host function, or only drops it if the device has failed. A panic fails the device.
+    pub(super) fn run(&self, function: impl FnOnce()) {
+        let sound = self.fault.get().is_none();
+        if let Err(cause) = host_function::run(move || if sound { function() } else { drop(function) }) {
+            self.fault.get_or_init(|| host_function::sticky("queued work", &self.name, &cause));
+        }
+    }
+}
+
+impl Context {
+    pub(super) fn retain(driver: Arc<Driver>, ordinal: usize) -> Result<Self> {
+        let health = Health { name: format!("{}:{ordinal}", driver.profile.name), fault: OnceLock::new() };
+        Ok(Self { raw: driver.retain_context(ordinal)?, driver, health: Arc::new(health) })
+    }
+
+    pub(super) fn fault(&self) -> Option<Error> {
+        self.health.fault.get().cloned()
+    }
+
+    /// Fails inside a host function, or once the device has failed.
+    pub(super) fn admit(&self, call: &'static str) -> Result<()> {
+        host_function::refuse_inside(call)?;
+        self.fault().map_or(Ok(()), Err)
+    }
+
+    /// Admits a call that needs an optional table. `feature` is what the table is for.
+    pub(super) fn table<'t, T>(
+        &self,
+        call: &'static str,
+        table: &'t Optional<T>,
+        feature: &str,
+    ) -> Result<&'t T> {
+        self.admit(call)?;
+        table.as_ref().map_err(|symbol| {
+            unsupported(
+                call,
+                format!("{self} cannot {feature}: the driver has no {symbol}. Update the driver"),
+            )
+        })
+    }
+
+    /// Makes one driver call in this context. `what` is the attempt, with its numbers.
+    pub(crate) fn call<F>(
+        &self,
+        function: Function<F>,
+        what: Arguments<'_>,
+        body: impl FnOnce(F) -> Status,
+    ) -> Result<()> {
+        self.call_allowing(SUCCESS, function, what, body).map(drop)
+    }
+
+    /// Like [`Self::call`], where the status `allowed` is no error. It tells whether the call succeeded.
+    pub(crate) fn call_allowing<F>(
+        &self,
+        allowed: Status,
+        function: Function<F>,
+        what: Arguments<'_>,
+        body: impl FnOnce(F) -> Status,
+    ) -> Result<bool> {
+        self.admit(function.name)?;
+        let status = self.bound(|| body(function.pointer));
+        if status != allowed {
+            self.driver.check(function.name, format_args!("{what} on {self}"), status).map_err(|error| {
+                if error.kind == ErrorKind::Sticky {
+                    self.health.fault.get_or_init(|| error).clone()
+                } else {
+                    error
+                }
+            })?;
+        }
+        Ok(status == SUCCESS)
+    }
+
+    /// Makes a call that asks after work or waits for it, and tells whether that work has ended.
+    pub(super) fn ask<F>(
+        &self,
+        function: Function<F>,
+        what: Arguments<'_>,
+        body: impl FnOnce(F) -> Status,
+    ) -> Result<bool> {
+        let ended = self.call_allowing(NOT_READY, function, what, body)?;
+        // The driver cannot know that a host function panicked, and reports such work as done.
+        self.fault().map_or(Ok(ended), Err)
+    }
+
+    /// Runs `body` with this context current, then restores the thread's own.
+    ///
+    /// It also relaxes the thread's capture mode. Otherwise an allocation or a query here would
+    /// invalidate an unrelated capture, even one that another thread began.
+    fn bound(&self, body: impl FnOnce() -> Status) -> Status {
+        let (driver, exchange_mode) = (&self.driver, self.driver.core.exchange_capture_mode.pointer);
+        let (mut previous, mut mode) = (0, CAPTURE_RELAXED);
+        let entered = match driver.vendor.current(&mut previous) {
+            // SAFETY: our context is retained for good.
+            SUCCESS if previous != self.raw => unsafe { driver.vendor.set_current(self.raw) },
+            status => status,
+        };
+        if entered != SUCCESS {
+            return driver.noted(entered);
+        }
+        // SAFETY: the pointer is to a live local.
+        let relaxed = unsafe { exchange_mode(&mut mode) } == SUCCESS;
+        let status = driver.noted(body());
+        // SAFETY: both values are what the driver gave this thread above. Their statuses are dropped,
+        // since they can only repeat a failure that the next call reports, and `body` has had its effect.
+        unsafe {
+            if relaxed {
+                exchange_mode(&mut mode);
+            }
+            if previous != self.raw {
+                driver.vendor.set_current(previous);
+            }
+        }
+        status
+    }
+
+    /// Queues a host function. If the context fails before it runs, the driver never calls it and
+    /// what it captured is leaked.
+    ///
+    /// # Safety
+    /// The stream is live, and is not capturing.
+    pub(super) unsafe fn launch(&self, stream: Stream, function: HostFunction) -> Result<()> {
+        let launch: *mut Launch = Box::into_raw(Box::new((function, self.health.clone())));
+        let what = format_args!("queueing a host function");
+        // SAFETY: the caller vouches for the stream, and `run_launch` gets the box that it expects.
+        let queued = self.call(self.driver.core.launch_host_function, what, |queue| unsafe {
+            queue(stream, run_launch, launch.cast())
+        });
+        if queued.is_err() {
+            // SAFETY: the driver queued nothing, so the box is still ours alone.
+            drop(unsafe { Box::from_raw(launch) });
+        }
+        queued
+    }
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.health.name)
+    }
+}
+
+type Launch = (HostFunction, Arc<Health>);
+
+/// # Safety
+/// `launch` is a leaked `Box<Launch>`, which this call takes back.
+unsafe extern "C" fn run_launch(launch: *mut c_void) {
+    // SAFETY: outside a capture the driver calls once for each launch, with the pointer that it was given.
+    let (function, health) = *unsafe { Box::from_raw(launch.cast::<Launch>()) };
+    health.run(function);
+}

@@ -1,0 +1,205 @@
+//! A loaded library: its symbol tables, the contexts in use, and its status codes as errors.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fmt::Arguments;
+use std::mem::ManuallyDrop;
+use std::path::Path;
+use std::ptr;
+use std::sync::OnceLock;
+
+use super::graphs::Registry;
+use super::symbols::*;
+use super::{Profile, Vendor, unsupported};
+use crate::{Error, ErrorKind, Library, Result};
+
+/// A table that a library may do without, or the symbol that it lacks.
+pub(super) type Optional<T> = Result<T, &'static str>;
+
+pub(crate) struct Driver {
+    pub(crate) profile: &'static Profile,
+    pub(crate) library: Library,
+    pub(super) vendor: Box<dyn Vendor>,
+    pub(super) core: Core,
+    pub(super) mapping: Optional<Mapping>,
+    pub(super) graphs: Optional<Graphs>,
+    pub(super) ipc: Optional<Ipc>,
+    /// One for all devices, since a capture can spread from one to another.
+    pub(super) registry: Registry,
+    /// The context of each device that has been opened.
+    contexts: Vec<OnceLock<ContextHandle>>,
+}
+
+impl Driver {
+    pub(super) fn load(profile: &'static Profile, paths: &[&Path]) -> Result<Self> {
+        let (path, library) = open_first(profile, paths)?;
+        let lacking = |symbol| {
+            unsupported("dlsym", format!("{} has no {symbol}. Install {}", path.display(), profile.product))
+        };
+        // SAFETY: the file is trusted to be this vendor's library, and is never unloaded.
+        let mut driver = unsafe {
+            let core = Core::find(&library, profile.names).map_err(lacking)?;
+            let path = file_holding(core.init.pointer as *const c_void).unwrap_or(path.display().to_string());
+            Self {
+                profile,
+                library: Library { path, version: String::new() },
+                vendor: (profile.find)(&library).map_err(lacking)?,
+                core,
+                mapping: Mapping::find(&library, profile.names),
+                graphs: Graphs::find(&library, profile.names),
+                ipc: Ipc::find(&library, profile.names),
+                registry: Registry::default(),
+                contexts: Vec::new(),
+            }
+        };
+
+        let (what, mut count, mut version) = (format_args!("starting the driver"), 0, 0);
+        // SAFETY: it takes no pointer.
+        driver.call(driver.core.init, what, |init| unsafe { init(0) })?;
+        // SAFETY: the pointer is to a live local.
+        driver.call(driver.core.device_count, what, |read| unsafe { read(&mut count) })?;
+        // SAFETY: as above.
+        driver.call(driver.core.version, what, |read| unsafe { read(&mut version) })?;
+        driver.contexts = (0..count).map(|_| OnceLock::new()).collect();
+        driver.library.version = (profile.format_version)(version);
+        Ok(driver)
+    }
+
+    pub(crate) fn device_count(&self) -> usize {
+        self.contexts.len()
+    }
+
+    pub(super) fn check_ordinal(&self, call: &'static str, ordinal: usize) -> Result<()> {
+        let (count, Profile { name, visibility_variable, .. }) = (self.device_count(), self.profile);
+        if ordinal >= count {
+            let message = format!(
+                "there is no {name}:{ordinal}. Choose an ordinal below {count}, or check {visibility_variable}"
+            );
+            return Err(Error::new(ErrorKind::Invalid, call, message));
+        }
+        Ok(())
+    }
+
+    /// The driver's handle for a device. Asking does not start using it.
+    pub(crate) fn device(&self, call: &'static str, ordinal: usize) -> Result<DeviceHandle> {
+        self.check_ordinal(call, ordinal)?;
+        let (what, mut device) = (format_args!("finding {}:{ordinal}", self.profile.name), 0);
+        // SAFETY: the pointer is to a live local.
+        self.call(self.core.device, what, |find| unsafe { find(&mut device, ordinal as c_int) })?;
+        Ok(device)
+    }
+
+    /// Starts using a device that exists.
+    pub(super) fn retain_context(&self, ordinal: usize) -> Result<ContextHandle> {
+        let context = self.vendor.retain(self, ordinal)?;
+        Ok(*self.contexts[ordinal].get_or_init(|| context))
+    }
+
+    /// The context of a device that is already open.
+    pub(super) fn open_context(&self, call: &'static str, ordinal: usize) -> Result<ContextHandle> {
+        self.check_ordinal(call, ordinal)?;
+        self.contexts[ordinal].get().copied().ok_or_else(|| {
+            let message = format!("{}:{ordinal} is not open. Open it first", self.profile.name);
+            Error::new(ErrorKind::Invalid, call, message)
+        })
+    }
+
+    /// Makes a call that needs no context. `what` is the attempt, with its numbers.
+    pub(crate) fn call<F>(
+        &self,
+        function: Function<F>,
+        what: Arguments<'_>,
+        body: impl FnOnce(F) -> Status,
+    ) -> Result<()> {
+        self.check(function.name, what, self.noted(body(function.pointer)))
+    }
+
+    /// Passes on a status that we will deal with ourselves.
+    pub(super) fn noted(&self, status: Status) -> Status {
+        if status != SUCCESS {
+            self.vendor.forget(status);
+        }
+        status
+    }
+
+    /// Turns a status into a result.
+    pub(super) fn check(&self, call: &'static str, what: Arguments<'_>, status: Status) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        let (kind, advice) = classify(self.profile, status);
+        let [name, text] = self.vendor.describe(status);
+        let name = name.unwrap_or_else(|| "an unknown error".into());
+        let text = text.map_or(String::new(), |text| format!(", {text}"));
+        let message = format!("{what} gave {name} ({status}{text}). {advice}");
+        Err(Error { kind, call, code: Some(status), message })
+    }
+}
+
+fn open_first<'p>(
+    profile: &Profile,
+    paths: &[&'p Path],
+) -> Result<(&'p Path, ManuallyDrop<libloading::Library>)> {
+    let mut causes = Vec::new();
+    for path in paths {
+        // SAFETY: a vendor library's initializers are sound, and its destructors run only at exit.
+        match unsafe { libloading::Library::new(path.as_os_str()) } {
+            Ok(library) => return Ok((path, ManuallyDrop::new(library))),
+            Err(error) => causes.push(std::error::Error::source(&error).unwrap_or(&error).to_string()),
+        }
+    }
+    let message = format!("{}. Install {}, or use the host backend", causes.join("; "), profile.product);
+    Err(unsupported("dlopen", message))
+}
+
+/// The loaded file in which an address lies. A bare name says nothing of where the loader found it.
+fn file_holding(address: *const c_void) -> Option<String> {
+    unsafe extern "C" {
+        /// `Dl_info` is four pointers, of which the first is to the file's name.
+        fn dladdr(address: *const c_void, info: *mut [*const c_char; 4]) -> c_int;
+    }
+    let mut info = [ptr::null(); 4];
+    // SAFETY: it only compares the address, and fills a live local with null or the loader's own strings.
+    unsafe { if dladdr(address, &mut info) == 0 { None } else { text(info[0]) } }
+}
+
+/// # Safety
+/// The pointer is null, or to a C string.
+pub(crate) unsafe fn text(pointer: *const c_char) -> Option<String> {
+    // SAFETY: the caller vouches for what is not null.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned())
+}
+
+/// What a status means for the device, and what to try next.
+fn classify(profile: &Profile, status: Status) -> (ErrorKind, String) {
+    let shared = match status {
+        ECC_UNCORRECTABLE | ILLEGAL_ADDRESS | LAUNCH_TIMEOUT | ASSERT | LAUNCH_FAILED => {
+            Some(ErrorKind::Sticky)
+        }
+        NO_DEVICE | PEER_ACCESS_UNSUPPORTED | NOT_SUPPORTED => Some(ErrorKind::Unsupported),
+        OUT_OF_MEMORY => Some(ErrorKind::OutOfMemory),
+        INVALID_VALUE | INVALID_DEVICE | INVALID_CONTEXT | INVALID_HANDLE | ILLEGAL_STATE
+        | ALREADY_MAPPED | NOT_MAPPED => Some(ErrorKind::Invalid),
+        CAPTURE_UNSUPPORTED..=CAPTURE_WRONG_THREAD => Some(ErrorKind::NotPermitted),
+        _ => None,
+    };
+    let kind = shared.unwrap_or_else(|| (profile.classify)(status));
+    let advice = match (kind, status) {
+        (_, ILLEGAL_STATE) => "Check that each capture is begun once and ended once".into(),
+        (_, CAPTURE_INVALIDATED) => {
+            "An earlier call was not allowed in the capture. Capture again without it".into()
+        }
+        (_, CAPTURE_UNJOINED) => "Make the first stream wait for each of the others before the end".into(),
+        (ErrorKind::OutOfMemory, _) => "Free some memory, or ask for less".into(),
+        (ErrorKind::Invalid, _) => {
+            "Check the sizes and addresses, and that each handle is live and of this device".into()
+        }
+        (ErrorKind::Unsupported, _) => format!("Check the driver and the devices with {}", profile.inspector),
+        (ErrorKind::NotPermitted, _) => "Make the call outside any stream capture or host function".into(),
+        (ErrorKind::Sticky, _) => format!(
+            "Earlier work failed and the device is lost. Restart the process, with {}=1 to find that work",
+            profile.blocking_variable
+        ),
+        (ErrorKind::Other, _) => "The kernel log (dmesg) may say more".into(),
+    };
+    (kind, advice)
+}
