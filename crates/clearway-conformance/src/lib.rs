@@ -9,7 +9,7 @@ pub mod cases;
 mod rig;
 
 use clearway_driver::Backend;
-pub use rig::{Event, Rig, Span, Stream};
+pub use rig::{Event, Graph, Rig, Span, Stream};
 
 /// What a case needs beyond one device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -98,6 +98,29 @@ macro_rules! with_cases {
                 memory::a_page_keeps_its_bytes_when_it_moves [Mapping];
                 memory::a_released_page_lives_until_it_is_unmapped [Mapping];
                 memory::a_peer_can_use_a_mapping_it_was_granted [Mapping PeerAccess];
+                graphs::captured_work_runs_in_order_on_each_launch_and_not_before [];
+                graphs::a_capture_has_an_id_of_its_own_until_it_ends [];
+                graphs::another_thread_may_end_a_capture [];
+                graphs::a_launch_follows_earlier_work_without_blocking [];
+                graphs::launches_of_one_graph_follow_each_other_across_streams [];
+                graphs::waiting_for_a_captured_event_pulls_a_stream_into_the_capture [];
+                graphs::a_fork_that_is_never_joined_fails_the_capture_and_drops_its_functions [];
+                graphs::a_graph_keeps_its_host_functions_until_it_is_destroyed [];
+                graphs::a_repeating_function_outside_a_capture_runs_once [];
+                graphs::a_one_shot_function_is_refused_and_leaves_the_capture_valid [];
+                graphs::a_panic_in_a_graph_fails_the_device [];
+                capture_rules::built_in_streams_cannot_be_captured [];
+                capture_rules::a_capture_begins_once_and_ends_once_before_its_stream_goes [];
+                capture_rules::taking_memory_or_running_out_of_it_leaves_a_capture_valid [Mapping];
+                capture_rules::other_streams_and_their_events_work_during_a_capture [];
+                capture_rules::synchronizing_from_any_thread_invalidates_a_capture [];
+                capture_rules::a_device_event_invalidates_a_capture [DeviceEvents];
+                capture_rules::asking_after_captured_work_invalidates_its_capture [];
+                capture_rules::waiting_for_work_outside_a_capture_invalidates_it [];
+                capture_rules::the_default_stream_invalidates_the_capture_of_a_blocking_stream [];
+                ipc::each_plain_allocation_exports_a_handle_of_its_own [];
+                ipc::a_mapped_range_cannot_be_exported [Mapping];
+                ipc::a_handle_that_nobody_exported_is_an_error [];
                 errors::running_out_of_memory_leaves_the_device_usable [];
                 errors::an_empty_allocation_is_an_error [];
                 errors::a_bad_mapping_call_leaves_the_device_usable [Mapping];

@@ -8,7 +8,9 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use clearway_driver::{Address, Backend, Device, RawEvent, RawStream, StreamOrdering, Transfer};
+use clearway_driver::{
+    Address, Backend, Device, RawEvent, RawGraph, RawPage, RawStream, Result, StreamOrdering, Transfer,
+};
 use clearway_testkit::{Gate, PATIENCE};
 
 const STAGING_BYTES: u64 = 64 << 10;
@@ -20,8 +22,12 @@ const CHANCE: Duration = Duration::from_millis(30);
 enum Owned {
     Stream(RawStream),
     Event(RawEvent),
+    Graph(RawGraph),
     Memory(Address),
     Pinned(Address),
+    Page(RawPage),
+    /// A reservation that is mapped from end to end.
+    Mapped(Address, u64),
 }
 
 /// One open device. Its methods, and those of what it makes, panic if the backend fails.
@@ -96,6 +102,31 @@ impl Rig {
         span
     }
 
+    /// A new page of the smallest size.
+    pub fn page(&self) -> RawPage {
+        self.own(self.device.create_page(self.granule()).unwrap(), Owned::Page)
+    }
+
+    /// The unit of pages and mappings.
+    pub fn granule(&self) -> u64 {
+        self.device.info().page_granularity.unwrap()
+    }
+
+    /// New addresses with pages from [`Self::page`] side by side, for this device and `peers`.
+    pub fn mapped(&self, pages: &[RawPage], peers: &[usize]) -> Span<'_> {
+        let (unit, bytes) = (self.granule(), self.granule() * pages.len() as u64);
+        let address = self.device.reserve_addresses(bytes).unwrap();
+        // SAFETY: the reservation is new and each part is mapped once. Backends check the pages.
+        unsafe {
+            (0..)
+                .zip(pages)
+                .for_each(|(at, &page)| self.device.map(address + at * unit, unit, page).unwrap());
+            self.device.set_access(address, bytes, peers).unwrap();
+        }
+        self.owned.lock().unwrap().push(Owned::Mapped(address, bytes));
+        Span { rig: self, address, bytes }
+    }
+
     /// New pinned host memory with the given content.
     pub fn pinned(&self, content: &[u8]) -> Span<'_> {
         let bytes = content.len() as u64;
@@ -126,8 +157,13 @@ impl Drop for Rig {
                 match owned {
                     Owned::Stream(stream) => self.device.destroy_stream(stream),
                     Owned::Event(event) => self.device.destroy_event(event),
+                    Owned::Graph(graph) => self.device.destroy_graph(graph),
                     Owned::Memory(address) => self.device.free(address),
                     Owned::Pinned(address) => self.device.free_pinned(address),
+                    Owned::Page(page) => self.device.release_page(page),
+                    Owned::Mapped(base, bytes) => {
+                        self.device.unmap(base, bytes).and_then(|()| self.device.free_addresses(base, bytes))
+                    }
                 }
             };
             result.unwrap();
@@ -201,6 +237,40 @@ impl<'r> Stream<'r> {
         self
     }
 
+    /// Queues or captures a host function that can run many times.
+    pub fn repeat(self, function: impl Fn() + Send + Sync + 'static) -> Self {
+        // SAFETY: liveness.
+        unsafe { self.rig.device.launch_repeating_host_function(self.raw, Arc::new(function)) }.unwrap();
+        self
+    }
+
+    /// Begins a capture.
+    pub fn capture(self) -> Self {
+        // SAFETY: liveness.
+        unsafe { self.rig.device.begin_capture(self.raw) }.unwrap();
+        self
+    }
+
+    /// The capture that it takes part in.
+    pub fn capture_id(self) -> Result<Option<u64>> {
+        // SAFETY: liveness.
+        unsafe { self.rig.device.capture_id(self.raw) }
+    }
+
+    /// Ends its capture.
+    pub fn end_capture(self) -> Result<Graph<'r>> {
+        // SAFETY: liveness.
+        let raw = unsafe { self.rig.device.end_capture(self.raw) }?;
+        Ok(Graph { rig: self.rig, raw: self.rig.own(raw, Owned::Graph) })
+    }
+
+    /// Queues one run of a graph.
+    pub fn launch(self, graph: Graph<'_>) -> Self {
+        // SAFETY: liveness and order.
+        unsafe { graph.rig.device.launch_graph(graph.raw, self.raw) }.unwrap();
+        self
+    }
+
     /// Holds later work until the gate opens.
     pub fn gate(self) -> Gate {
         // SAFETY: liveness.
@@ -247,6 +317,20 @@ impl<'r> Stream<'r> {
     }
 }
 
+/// An executable graph.
+#[derive(Debug, Clone, Copy)]
+pub struct Graph<'r> {
+    rig: &'r Rig,
+    raw: RawGraph,
+}
+
+impl Graph<'_> {
+    /// Its handle.
+    pub fn raw(self) -> RawGraph {
+        self.raw
+    }
+}
+
 /// An event.
 #[derive(Debug, Clone, Copy)]
 pub struct Event<'r> {
@@ -281,7 +365,7 @@ impl Event<'_> {
     }
 
     /// Waits for it, and tells whether it ended in time.
-    pub fn wait(self, timeout: Option<Duration>) -> clearway_driver::Result<bool> {
+    pub fn wait(self, timeout: Option<Duration>) -> Result<bool> {
         // SAFETY: liveness.
         unsafe { self.rig.device.wait_event(self.raw, timeout) }
     }
@@ -302,7 +386,7 @@ impl Event<'_> {
     }
 
     /// The time from `start` to this event.
-    pub fn since(self, start: Event<'_>) -> clearway_driver::Result<Option<Duration>> {
+    pub fn since(self, start: Event<'_>) -> Result<Option<Duration>> {
         // SAFETY: liveness.
         unsafe { self.rig.device.elapsed(start.raw, self.raw) }
     }

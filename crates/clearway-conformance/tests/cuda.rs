@@ -99,10 +99,37 @@ fn a_driver_without_context_events_lacks_only_those() {
 fn a_driver_without_one_mapping_call_lacks_only_mapping() {
     let stand_in = without(&["cuMemSetAccess"]);
     let rig = Rig::open(&stand_in.cuda(), 0);
-    assert_eq!(rig.device.info().page_granularity, None);
+    assert_eq!((rig.device.info().page_granularity, rig.device.info().maps_by_default), (None, false));
     let error = rig.device.create_page(2 << 20).unwrap_err();
     assert!(error.kind == ErrorKind::Unsupported && error.message.contains("cuMemSetAccess"), "{error}");
     exercise(&rig);
+}
+
+#[test]
+fn a_driver_without_graphs_or_ipc_lacks_only_those() {
+    let stand_in = without(&["cuGraphLaunch", "cuIpcCloseMemHandle"]);
+    let rig = Rig::open(&stand_in.cuda(), 0);
+    // SAFETY: the stream and the memory are the rig's.
+    let results = unsafe {
+        [
+            rig.device.begin_capture(rig.stream().raw()),
+            rig.device.export_memory(rig.memory(4).address()).map(drop),
+        ]
+    };
+    for (error, symbol) in
+        results.map(Result::unwrap_err).iter().zip(["cuGraphLaunch", "cuIpcCloseMemHandle"])
+    {
+        assert!(error.kind == ErrorKind::Unsupported && error.message.contains(symbol), "{error}");
+    }
+    exercise(&rig);
+}
+
+#[test]
+fn the_backend_names_its_library_and_maps_by_default() {
+    let stand_in = StandIn::new();
+    let library = stand_in.cuda().library().unwrap();
+    assert_eq!((library.path.as_ref(), &*library.version), (stand_in.path(), "13.2"));
+    assert!(stand_in.cuda().open(0).unwrap().info().maps_by_default);
 }
 
 #[test]
@@ -146,6 +173,8 @@ fn the_backend_runs_with_every_switch_off() {
     exercise(&rig);
     let cell = rig.memory(4);
     assert_eq!(rig.stream().fill(cell, 1).read(cell), [0; 4]);
+    let stream = rig.stream().capture().repeat(|| unreachable!("these graphs replay nothing"));
+    stream.launch(stream.end_capture().unwrap()).finish();
     let _gate = rig.per_thread_stream().gate();
     assert!(!thread::scope(|scope| scope.spawn(|| rig.per_thread_stream().is_idle()).join().unwrap()));
     assert_eq!(stand_in.counter(0, "misuses"), 0);

@@ -5,13 +5,27 @@ use std::process::Command;
 use clearway_conformance::CASES;
 use clearway_testkit::StandIn;
 
-const FAITHFUL: [(&str, &str); 3] =
-    [("NULLGPU_REAL_MEMORY", "1"), ("NULLGPU_ORDERED_WORK", "1"), ("NULLGPU_PER_THREAD_STREAMS", "1")];
+const FAITHFUL: [(&str, &str); 7] = [
+    ("NULLGPU_REAL_MEMORY", "1"),
+    ("NULLGPU_ORDERED_WORK", "1"),
+    ("NULLGPU_PER_THREAD_STREAMS", "1"),
+    ("NULLGPU_CHECKED_ACCESS", "1"),
+    ("NULLGPU_REAL_GRAPHS", "1"),
+    ("NULLGPU_SHARING", "1"),
+    ("NULLGPU_SHARED_QUEUES", "1"),
+];
 
-/// The exit status, and all that it printed.
 fn gpu_check(settings: &[(&str, &str)], arguments: &[&str]) -> (i32, String) {
-    let (stand_in, folder) = (StandIn::new(), tempfile::tempdir().unwrap());
-    std::os::unix::fs::symlink(stand_in.path(), folder.path().join("libcuda.so.1")).unwrap();
+    gpu_check_with(&["libcuda.so.1"], settings, arguments)
+}
+
+/// The exit status, and all that it printed, on a machine that has these libraries.
+fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&str]) -> (i32, String) {
+    let (cuda, hip, folder) = (StandIn::new(), StandIn::hip(), tempfile::tempdir().unwrap());
+    for name in libraries {
+        let stand_in = if name.contains("hip") { &hip } else { &cuda };
+        std::fs::copy(stand_in.path(), folder.path().join(name)).unwrap();
+    }
     let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-check"));
     command.env_clear().env("LD_LIBRARY_PATH", folder.path()).envs(settings.iter().copied());
     let output = command.args(arguments).output().unwrap();
@@ -19,14 +33,29 @@ fn gpu_check(settings: &[(&str, &str)], arguments: &[&str]) -> (i32, String) {
 }
 
 #[test]
-fn a_conforming_driver_passes_and_its_waits_are_reported() {
-    let (status, report) = gpu_check(&FAITHFUL, &[]);
-    assert_eq!(status, 0, "{report}");
-    assert!(report.contains(&format!("{} passed, 0 failed, 0 skipped", CASES.len() + 3)), "{report}");
-    let waits: Vec<bool> =
-        report.lines().filter(|line| line.contains("the call")).map(|line| line.contains("waits")).collect();
-    assert_eq!(waits, [false, true, true], "{report}");
-    assert_eq!(report.matches("is not blocked").count(), 12, "{report}");
+fn a_conforming_library_passes_and_its_waits_are_reported() {
+    for (vendor, library, skipped) in [("--cuda", "libcuda.so.1", 0), ("--hip", "libamdhip64.so.7", 2)] {
+        let (status, report) = gpu_check_with(&[library], &FAITHFUL, &[vendor]);
+        assert_eq!(status, 0, "{report}");
+        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 3 - skipped);
+        assert!(report.contains(&summary), "{report}");
+        let probes = report.lines().filter(|line| line.contains("the call"));
+        assert_eq!(
+            Vec::from_iter(probes.map(|line| line.contains("waits"))),
+            [false, true, true],
+            "{report}"
+        );
+        assert_eq!(report.matches("is not blocked").count(), 12, "{report}");
+    }
+}
+
+#[test]
+fn the_newest_hip_library_is_chosen_and_named() {
+    let all = ["libcuda.so.1", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
+    for (installed, chosen) in [(&all[..], all[1]), (&all[2..], all[2])] {
+        let (status, report) = gpu_check_with(installed, &[], &["--hip", "opening_twice"]);
+        assert!(status == 0 && report.contains(&format!("/{chosen}, version 7.1.25424\nhip:0")), "{report}");
+    }
 }
 
 #[test]
@@ -53,8 +82,10 @@ fn bad_usage_or_no_device_gives_status_2() {
         ("2", "--fast", "no option --fast"),
         ("2", "nonsense", "no case or probe"),
         ("0", "probe", "NO_DEVICE"),
+        ("0", "probe", "hipErrorNoDevice"),
     ] {
-        let (status, report) = gpu_check(&[("NULLGPU_DEVICES", devices)], &[argument]);
+        let libraries = ["libcuda.so.1", "libamdhip64.so.7"];
+        let (status, report) = gpu_check_with(&libraries, &[("NULLGPU_DEVICES", devices)], &[argument]);
         assert!(status == 2 && report.contains(cause), "{status}: {report}");
     }
 }

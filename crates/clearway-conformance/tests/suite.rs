@@ -17,7 +17,8 @@ fn on_host(seed: Option<u64>, queues: Option<usize>, needs: &[Need], case: Run) 
     run(&host, needs, case);
     for ordinal in (0..2).filter(|&ordinal| host.open(ordinal).unwrap().fault().is_none()) {
         let n = host.counters(ordinal);
-        assert_eq!([n.bytes_in_use, n.live_streams, n.live_events, n.live_mappings], [0; 4], "a leak");
+        let live = [n.bytes_in_use, n.live_streams, n.live_events, n.live_mappings, n.live_graphs];
+        assert_eq!(live, [0; 5], "a leak");
     }
 }
 
@@ -36,7 +37,24 @@ fn host_with_shared_queues(needs: &[Need], case: Run) {
 }
 
 fn cuda_on_the_stand_in(needs: &[Need], case: Run) {
-    run(&StandIn::new().cuda(), needs, case);
+    on_stand_in(&StandIn::new(), needs, case);
+}
+
+fn hip_on_the_stand_in(needs: &[Need], case: Run) {
+    let stand_in = StandIn::hip();
+    if needs.contains(&Need::DeviceEvents) {
+        return assert!(!Need::DeviceEvents.is_met_by(&*stand_in.backend()), "HIP has no device events");
+    }
+    on_stand_in(&stand_in, needs, case);
+}
+
+fn on_stand_in(stand_in: &StandIn, needs: &[Need], case: Run) {
+    let backend = stand_in.backend();
+    run(&*backend, needs, case);
+    for ordinal in (0..2).filter(|&ordinal| backend.open(ordinal).unwrap().fault().is_none()) {
+        let live = ["bytes_in_use", "live_graphs"].map(|name| stand_in.counter(ordinal, name));
+        assert_eq!(live, [0; 2], "a leak");
+    }
 }
 
 macro_rules! tests {
@@ -56,6 +74,7 @@ macro_rules! suites {
         tests! { seeded_host $($always)* $($independent)* }
         tests! { host_with_shared_queues $($always)* }
         tests! { cuda_on_the_stand_in $($always)* $($independent)* }
+        tests! { hip_on_the_stand_in $($always)* $($independent)* }
     };
 }
 

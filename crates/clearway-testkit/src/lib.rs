@@ -1,5 +1,5 @@
-//! Tools for Clearway's own tests: a private CUDA driver with no GPU behind it, and a gate that keeps
-//! a stream busy for exactly as long as a test wants.
+//! Tools for Clearway's own tests: a private CUDA or HIP library with no GPU behind it, and a gate
+//! that keeps a stream busy for exactly as long as a test wants.
 //!
 //! Being for tests, they panic when they cannot do their job.
 

@@ -6,7 +6,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/nullgpu/src");
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/nullgpu");
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Vendor {
+    Cuda,
+    Hip,
+}
 
 /// Unlike the preloaded build, this one has no soname and no static thread-local storage, so that a
 /// process can load any number of copies. `-Bsymbolic` keeps each copy's calls within itself.
@@ -23,12 +29,14 @@ const FLAGS: &[&str] = &[
 ];
 
 /// The library without the `hidden` symbols. It is kept beside the test executable.
-pub(crate) fn build(hidden: &[&str]) -> io::Result<PathBuf> {
+pub(crate) fn build(vendor: Vendor, hidden: &[&str]) -> io::Result<PathBuf> {
+    let root = Path::new(ROOT);
     let mut sources =
-        fs::read_dir(SOURCES)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+        fs::read_dir(root.join("src"))?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    sources.extend((vendor == Vendor::Hip).then(|| root.join("hip/hip.c")));
     sources.sort();
     let mut digest = DefaultHasher::new();
-    (FLAGS, hidden).hash(&mut digest);
+    (FLAGS, vendor, hidden).hash(&mut digest);
     for source in &sources {
         fs::read(source)?.hash(&mut digest);
     }
@@ -39,17 +47,22 @@ pub(crate) fn build(hidden: &[&str]) -> io::Result<PathBuf> {
     // Tests in other threads and processes wait here for the first to finish compiling.
     let lock = File::create(library.with_extension("lock"))?;
     lock.lock()?;
-    let built = if library.exists() { Ok(()) } else { compile(&sources, hidden, &library) };
+    let built = if library.exists() { Ok(()) } else { compile(vendor, &sources, hidden, &library) };
     // Closing would not unlock while a child that another thread is starting shares the descriptor.
     lock.unlock()?;
     built.map(|()| library)
 }
 
-fn compile(sources: &[PathBuf], hidden: &[&str], library: &Path) -> io::Result<()> {
+fn compile(vendor: Vendor, sources: &[PathBuf], hidden: &[&str], library: &Path) -> io::Result<()> {
     let name = std::env::var("CC").unwrap_or_else(|_| "cc".into());
     let staged = library.with_extension("partial");
     let mut compiler = Command::new(&name);
     compiler.args(FLAGS).args(sources.iter().filter(|path| path.extension().is_some_and(|kind| kind == "c")));
+    let mut hidden = hidden.to_vec();
+    if vendor == Vendor::Hip {
+        compiler.arg("-DNULLGPU_HIP");
+        hidden.extend(["cu*", "__cuda*", "nvml*"]);
+    }
     if !hidden.is_empty() {
         let script = library.with_extension("map");
         fs::write(&script, format!("{{ local: {}; }};", hidden.join("; ")))?;

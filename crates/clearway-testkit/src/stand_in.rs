@@ -1,17 +1,22 @@
-//! A private copy of the stand-in CUDA driver, with its counters and controls.
+//! A private copy of the stand-in CUDA driver or HIP runtime, with its counters and controls.
 
 use std::ffi::{CString, c_char, c_int, c_long};
 use std::mem::ManuallyDrop;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use clearway_driver::RawStream;
 use clearway_driver::cuda::Cuda;
+use clearway_driver::hip::Hip;
+use clearway_driver::{Backend, RawPage, RawStream};
 use libloading::Library;
 use tempfile::TempPath;
 
-/// How a [`StandIn`] behaves. The default is the most faithful: two devices, with every switch on.
+use crate::library::Vendor;
+
+/// How a [`StandIn`] behaves. The default is the most faithful: two devices, with every switch on
+/// but the two faults.
 #[derive(Debug, Clone)]
 pub struct Switches {
     /// How many devices there are, up to 16.
@@ -25,6 +30,21 @@ pub struct Switches {
     pub ordered_work: bool,
     /// [`RawStream::PER_THREAD`] is a stream of its own in each thread, and not the default stream.
     pub per_thread_streams: bool,
+    /// A copy or fill may touch only memory that its device owns or was granted, and no range that
+    /// queued work uses may be unmapped.
+    pub checked_access: bool,
+    /// Graphs replay their copies, fills and host functions, and a call that a capture forbids
+    /// invalidates it. Otherwise graphs are empty, and fewer calls fail.
+    pub real_graphs: bool,
+    /// Plain allocations can be exported, and imported by another stand-in. An exported page cannot be
+    /// mapped at a second address. Otherwise exporting is not supported.
+    pub sharing: bool,
+    /// On HIP, a device's streams of one priority share four hardware queues. CUDA ignores it.
+    pub shared_queues: bool,
+    /// A fault: an unmap zeroes the pages that are mapped just before and just after its range.
+    pub damaging_unmap: bool,
+    /// A fault: every mapping of a page after its first reads as zeros, and shares nothing.
+    pub blank_remap: bool,
     /// Symbols that the library lacks, as an older driver does: `cuCtxRecordEvent`, for one.
     pub hidden_symbols: &'static [&'static str],
 }
@@ -32,7 +52,16 @@ pub struct Switches {
 impl Switches {
     /// Every switch off, as under `tests/nullgpu/run`.
     pub fn plain() -> Self {
-        Self { real_memory: false, ordered_work: false, per_thread_streams: false, ..Self::default() }
+        Self {
+            real_memory: false,
+            ordered_work: false,
+            per_thread_streams: false,
+            checked_access: false,
+            real_graphs: false,
+            sharing: false,
+            shared_queues: false,
+            ..Self::default()
+        }
     }
 }
 
@@ -44,29 +73,51 @@ impl Default for Switches {
             real_memory: true,
             ordered_work: true,
             per_thread_streams: true,
+            checked_access: true,
+            real_graphs: true,
+            sharing: true,
+            shared_queues: true,
+            damaging_unmap: false,
+            blank_remap: false,
             hidden_symbols: &[],
         }
     }
 }
 
-/// The CUDA backend on a stand-in driver that shares no state with any other.
+/// The CUDA or HIP backend on a stand-in library that shares no state with any other.
 #[derive(Debug)]
 pub struct StandIn {
     /// Never unloaded, since the driver's threads may outlive the test.
     library: ManuallyDrop<Library>,
     path: TempPath,
+    vendor: Vendor,
     cuda: OnceLock<Cuda>,
+    hip: OnceLock<Hip>,
 }
 
 impl StandIn {
-    /// A stand-in with the default [`Switches`].
+    /// A CUDA stand-in with the default [`Switches`].
     pub fn new() -> Self {
         Self::with(Switches::default())
     }
 
-    /// A stand-in with the given switches, whatever the `NULLGPU_*` variables say.
+    /// A CUDA stand-in with the given switches, whatever the `NULLGPU_*` variables say.
     pub fn with(switches: Switches) -> Self {
-        let built = crate::library::build(switches.hidden_symbols)
+        Self::load(Vendor::Cuda, &switches)
+    }
+
+    /// A HIP stand-in with the default [`Switches`].
+    pub fn hip() -> Self {
+        Self::hip_with(Switches::default())
+    }
+
+    /// A HIP stand-in with the given switches, whatever the `NULLGPU_*` variables say.
+    pub fn hip_with(switches: Switches) -> Self {
+        Self::load(Vendor::Hip, &switches)
+    }
+
+    fn load(vendor: Vendor, switches: &Switches) -> Self {
+        let built = crate::library::build(vendor, switches.hidden_symbols)
             .unwrap_or_else(|error| panic!("tests/nullgpu could not be built: {error}"));
         // The loader gives each distinct file its own globals.
         let folder = built.parent().expect("the library is in a folder");
@@ -75,13 +126,25 @@ impl StandIn {
         std::fs::copy(&built, &path).expect("copying the stand-in driver");
         // SAFETY: it is our own library, whose initializer only reads the environment.
         let library = unsafe { Library::new(path.as_os_str()) }.expect("loading the stand-in driver");
-        let stand_in = Self { library: ManuallyDrop::new(library), path, cuda: OnceLock::new() };
+        let stand_in = Self {
+            library: ManuallyDrop::new(library),
+            path,
+            vendor,
+            cuda: OnceLock::new(),
+            hip: OnceLock::new(),
+        };
         for (name, value) in [
             (c"NULLGPU_DEVICES", switches.devices as c_long),
             (c"NULLGPU_MEMORY_MIB", switches.memory_mib as c_long),
             (c"NULLGPU_REAL_MEMORY", switches.real_memory.into()),
             (c"NULLGPU_ORDERED_WORK", switches.ordered_work.into()),
             (c"NULLGPU_PER_THREAD_STREAMS", switches.per_thread_streams.into()),
+            (c"NULLGPU_CHECKED_ACCESS", switches.checked_access.into()),
+            (c"NULLGPU_REAL_GRAPHS", switches.real_graphs.into()),
+            (c"NULLGPU_SHARING", switches.sharing.into()),
+            (c"NULLGPU_SHARED_QUEUES", switches.shared_queues.into()),
+            (c"NULLGPU_DAMAGING_UNMAP", switches.damaging_unmap.into()),
+            (c"NULLGPU_BLANK_REMAP", switches.blank_remap.into()),
             // The test harness cannot capture what C prints. Misuse is still an error, and counted.
             (c"NULLGPU_QUIET", 1),
         ] {
@@ -93,7 +156,16 @@ impl StandIn {
         stand_in
     }
 
-    /// The backend. Every call gives the same one.
+    /// The backend, of either vendor. Every call gives the same devices.
+    pub fn backend(&self) -> Arc<dyn Backend> {
+        let hip = || Hip::load_from(&self.path).expect("starting the stand-in runtime");
+        match self.vendor {
+            Vendor::Cuda => Arc::new(self.cuda()),
+            Vendor::Hip => Arc::new(self.hip.get_or_init(hip).clone()),
+        }
+    }
+
+    /// The backend of a CUDA stand-in. Every call gives the same one.
     pub fn cuda(&self) -> Cuda {
         self.cuda.get_or_init(|| Cuda::load_from(&self.path).expect("starting the stand-in driver")).clone()
     }
@@ -111,6 +183,26 @@ impl StandIn {
     pub unsafe fn symbol<F: Copy>(&self, name: &str) -> F {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         *unsafe { self.library.get(name) }.expect("a symbol of the stand-in driver")
+    }
+
+    /// Like [`Self::symbol`], for a function that has a name under each vendor.
+    unsafe fn either<F: Copy>(&self, cuda: &str, hip: &str) -> F {
+        // SAFETY: the caller vouches for the type.
+        unsafe { self.symbol(if self.vendor == Vendor::Cuda { cuda } else { hip }) }
+    }
+
+    /// Exports a page as a collective library does, after which it may not move.
+    #[track_caller]
+    pub fn export_page(&self, page: RawPage) {
+        type Export = unsafe extern "C" fn(*mut c_int, u64, c_int, u64) -> c_int;
+        const AS_DESCRIPTOR: c_int = 1;
+        let mut descriptor = -1;
+        // SAFETY: that is its signature. It checks the page, and writes a local with a new descriptor.
+        unsafe {
+            let export: Export = self.either("cuMemExportToShareableHandle", "hipMemExportToShareableHandle");
+            assert_eq!(export(&mut descriptor, page.0, AS_DESCRIPTOR, 0), 0, "{page:?} cannot be exported");
+            drop(OwnedFd::from_raw_fd(descriptor));
+        }
     }
 
     /// One device's counter. `COUNTERS` in `tests/nullgpu/src/nullgpu.h` lists the names.
@@ -149,7 +241,7 @@ impl StandIn {
         self.inject_status(device, 700);
     }
 
-    /// Makes every later call on a device return a CUDA status.
+    /// Makes every later call on a device return a status.
     #[track_caller]
     pub fn inject_status(&self, device: usize, status: i32) {
         type Fail = unsafe extern "C" fn(c_int, c_int) -> c_int;
@@ -158,12 +250,14 @@ impl StandIn {
         assert_eq!(refusal, 0, "device {device} cannot fail with status {status}");
     }
 
-    /// The device whose context is current on this thread, if any.
+    /// The device whose context is current on this thread, if any. On HIP there always is one.
     pub fn current_device(&self) -> Option<usize> {
         let mut ordinal = 0;
         // SAFETY: that is its signature, and it writes a local.
         let status = unsafe {
-            self.symbol::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuCtxGetDevice")(&mut ordinal)
+            self.either::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuCtxGetDevice", "hipGetDevice")(
+                &mut ordinal,
+            )
         };
         (status == 0).then_some(ordinal as usize)
     }
@@ -172,8 +266,11 @@ impl StandIn {
     #[track_caller]
     pub fn set_current_device(&self, device: usize) {
         // SAFETY: that is its signature.
-        let status =
-            unsafe { self.symbol::<unsafe extern "C" fn(c_int) -> c_int>("cudaSetDevice")(device as c_int) };
+        let status = unsafe {
+            self.either::<unsafe extern "C" fn(c_int) -> c_int>("cudaSetDevice", "hipSetDevice")(
+                device as c_int,
+            )
+        };
         assert_eq!(status, 0, "there is no device {device}");
     }
 }

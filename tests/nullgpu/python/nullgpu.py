@@ -1,8 +1,9 @@
 """The null GPU's counters and time model, for programs started by `run`."""
 
 import ctypes
+import os
 
-_lib = ctypes.CDLL("libcuda.so.1")
+_lib = ctypes.CDLL("libamdhip64.so.7" if os.environ.get("NULLGPU_VENDOR") == "hip" else "libcuda.so.1")
 _lib.nullgpu_counter.argtypes = [ctypes.c_int, ctypes.c_char_p]
 _lib.nullgpu_counter.restype = ctypes.c_uint64
 _lib.nullgpu_counter_names.restype = ctypes.c_char_p

@@ -14,15 +14,22 @@ static _Thread_local size_t pushed_count;
 
 /* ---- Settings ---- */
 
-enum { DEVICES, MEMORY_MIB, QUIET, REAL_MEMORY, ORDERED_WORK, PER_THREAD_STREAMS, SETTINGS };
-static const struct { const char *name; long fallback, largest; } settings[SETTINGS] = {
-    [DEVICES] = {"NULLGPU_DEVICES", 2, MAX_DEVICES},
-    [MEMORY_MIB] = {"NULLGPU_MEMORY_MIB", 81920, 1 << 22},
-    [QUIET] = {"NULLGPU_QUIET", 0, 1},
-    [REAL_MEMORY] = {"NULLGPU_REAL_MEMORY", 0, 1},
-    [ORDERED_WORK] = {"NULLGPU_ORDERED_WORK", 0, 1},
-    [PER_THREAD_STREAMS] = {"NULLGPU_PER_THREAD_STREAMS", 0, 1},
+enum { DEVICES, MEMORY_MIB };
+static const struct { const char *name; long fallback, largest; bool *flag; } settings[] = {
+    [DEVICES] = {"NULLGPU_DEVICES", 2, MAX_DEVICES, NULL},
+    [MEMORY_MIB] = {"NULLGPU_MEMORY_MIB", 81920, 1 << 22, NULL},
+    {"NULLGPU_QUIET", 0, 1, &switches.quiet},
+    {"NULLGPU_REAL_MEMORY", 0, 1, &switches.real_memory},
+    {"NULLGPU_ORDERED_WORK", 0, 1, &switches.ordered_work},
+    {"NULLGPU_PER_THREAD_STREAMS", 0, 1, &switches.per_thread_streams},
+    {"NULLGPU_CHECKED_ACCESS", 0, 1, &switches.checked_access},
+    {"NULLGPU_REAL_GRAPHS", 0, 1, &switches.real_graphs},
+    {"NULLGPU_SHARING", 0, 1, &switches.sharing},
+    {"NULLGPU_SHARED_QUEUES", 0, 1, &switches.shared_queues},
+    {"NULLGPU_DAMAGING_UNMAP", 0, 1, &switches.damaging_unmap},
+    {"NULLGPU_BLANK_REMAP", 0, 1, &switches.blank_remap},
 };
+enum { SETTINGS = sizeof settings / sizeof *settings };
 
 /* Overrides the environment variable `name` for this copy of the library, before cuInit. */
 API int nullgpu_set(const char *name, long value) {
@@ -33,10 +40,7 @@ API int nullgpu_set(const char *name, long value) {
     switch (which) {
     case DEVICES: device_count = value; break;
     case MEMORY_MIB: device_capacity = (size_t)value << 20; break;
-    case QUIET: switches.quiet = value; break;
-    case REAL_MEMORY: switches.real_memory = value; break;
-    case ORDERED_WORK: switches.ordered_work = value; break;
-    case PER_THREAD_STREAMS: switches.per_thread_streams = value; break;
+    default: *settings[which].flag = value;
     }
     return OK;
 }
@@ -102,7 +106,7 @@ API const char *nullgpu_counter_names(void) {
 API void nullgpu_reset_counters(void) {
     for (int i = 0; i < device_count; i++) {
         Counters *count = &devices[i].count;
-#define X(field) if (&count->field != &count->bytes_in_use) count->field = 0;
+#define X(field) if (&count->field != &count->bytes_in_use && strncmp(#field, "live_", 5)) count->field = 0;
         COUNTERS(X)
 #undef X
         count->peak_bytes_in_use = count->bytes_in_use;
@@ -138,7 +142,7 @@ API int cuDeviceGet(int *device, int ordinal) {
 
 API int cuDeviceGetName(char *name, int length, int ordinal) {
     TRY(check_device(ordinal));
-    snprintf(name, length, "Null GPU (H100-like)");
+    snprintf(name, length, HIP ? "Null GPU (HIP)" : "Null GPU (H100-like)");
     return OK;
 }
 
@@ -275,8 +279,8 @@ API int cuCtxGetDevice_v2(int *ordinal, Device *context) {
 }
 
 API int cuCtxGetStreamPriorityRange(int *least, int *greatest) {
-    if (least) *least = 0;
-    if (greatest) *greatest = -5;
+    if (least) *least = HIP ? 1 : 0;
+    if (greatest) *greatest = HIP ? -1 : -5;
     return OK;
 }
 
@@ -286,9 +290,9 @@ NO_OP(cuDevicePrimaryCtxSetFlags_v2)
 NO_OP(cuCtxSetFlags)
 NO_OP(cuCtxSetLimit)
 
-/* Peer access is remembered only with real memory, and is never checked on use. */
+/* Peer access is remembered only where a switch gives it a meaning. */
 API int cuCtxEnablePeerAccess(Device *peer) {
-    if (!switches.real_memory) return OK;
+    if (!switches.real_memory && !switches.checked_access) return OK;
     NEED_CONTEXT();
     unsigned bit = 1u << peer->ordinal;
     return atomic_fetch_or(&current->peers, bit) & bit ? PEER_ACCESS_ALREADY_ENABLED : OK;
@@ -319,6 +323,13 @@ static const struct { int status; const char *name, *text; } errors[] = {
     {NOT_REGISTERED, "CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED", "not registered"},
     {NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED", "operation not supported by the null GPU"},
     {CAPTURE_UNSUPPORTED, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "not permitted while capturing"},
+    {CAPTURE_INVALIDATED, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", "an earlier call broke the capture"},
+    {CAPTURE_MERGE, "CUDA_ERROR_STREAM_CAPTURE_MERGE", "two captures cannot be merged"},
+    {CAPTURE_UNMATCHED, "CUDA_ERROR_STREAM_CAPTURE_UNMATCHED", "the capture began on another stream"},
+    {CAPTURE_UNJOINED, "CUDA_ERROR_STREAM_CAPTURE_UNJOINED", "a fork was never joined"},
+    {CAPTURE_ISOLATION, "CUDA_ERROR_STREAM_CAPTURE_ISOLATION", "depends on uncaptured work"},
+    {CAPTURE_IMPLICIT, "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT", "the default stream is out of use"},
+    {CAPTURE_WRONG_THREAD, "CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD", "another thread began the capture"},
     {CAPTURED_EVENT, "CUDA_ERROR_CAPTURED_EVENT", "event was recorded in a capturing stream"},
 };
 

@@ -57,7 +57,7 @@ static Position add(Node node) {
     return count++;
 }
 
-static Position join(Position a, Position b) {
+static Position join_nodes(Position a, Position b) {
     if (a == b || reached(a)) return b;
     if (reached(b) || nodes[a].after[0] == b) return a;
     return nodes[b].after[0] == a ? b : add((Node){.after = {a, b}});
@@ -71,4 +71,4 @@ static Position call(Position after, Device *device, void (*function)(void *), v
     return add((Node){.after = {after}, .device = device, .function = function, .argument = argument});
 }
 
-const Timeline graph_timeline = {join, delay, call, reached, reached_at, wait_for};
+const Timeline graph_timeline = {join_nodes, delay, call, reached, reached_at, wait_for};

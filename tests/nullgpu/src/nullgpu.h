@@ -1,7 +1,8 @@
 /* The null GPU: state and declarations shared by its source files.
  *
  * The few CUDA types and constants needed are declared here with the CUDA 13
- * layout, so the library builds without any CUDA header.
+ * layout, so the library builds without any CUDA header. With NULLGPU_HIP defined
+ * it keeps HIP's rules where they differ, and ../hip/hip.c gives it HIP's names.
  */
 #pragma once
 #define _GNU_SOURCE
@@ -20,6 +21,12 @@
 #define RETURNS(name, status) API int name(void) { return status; }
 #define NO_OP(name) RETURNS(name, OK)
 #define TRY(call) do { int status_ = (call); if (status_) return status_; } while (0)
+
+#ifdef NULLGPU_HIP
+enum { HIP = true };
+#else
+enum { HIP = false };
+#endif
 
 /* Holds the source file's own `lock` to the end of the enclosing block. */
 static inline void unlock(pthread_mutex_t **mutex) { pthread_mutex_unlock(*mutex); }
@@ -44,18 +51,31 @@ enum {
     NOT_REGISTERED = 713,
     NOT_SUPPORTED = 801,
     CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_MERGE = 902,
+    CAPTURE_UNMATCHED = 903,
+    CAPTURE_UNJOINED = 904,
+    CAPTURE_ISOLATION = 905,
+    CAPTURE_IMPLICIT = 906,
     CAPTURED_EVENT = 907,
+    CAPTURE_WRONG_THREAD = 908,
 };
 
 enum { MAX_DEVICES = 16, CUDA_VERSION = 13020 };
 enum { MEMORY_HOST = 1, MEMORY_DEVICE = 2 };
+enum { STREAM_NON_BLOCKING = 1 };
+/* HIP's priorities are -1 to 1, and it has this many hardware queues for each. */
+enum { HIP_PRIORITIES = 3, HIP_QUEUES = 4 };
 #define GRANULE ((size_t)2 << 20)
+/* The unit of physical handles and mappings. */
+#define PAGE (HIP ? (size_t)4096 : GRANULE)
 
 #define COUNTERS(X) \
     X(allocs) X(frees) X(creates) X(releases) X(maps) X(unmaps) X(set_accesses) \
     X(reserves) X(address_frees) X(host_allocs) X(host_frees) X(device_syncs) \
     X(implicit_syncs) X(stream_syncs) X(event_records) X(event_queries) X(event_syncs) \
-    X(context_retains) X(out_of_memory) X(misuses) X(bytes_in_use) X(peak_bytes_in_use)
+    X(context_retains) X(out_of_memory) X(misuses) X(bytes_in_use) X(peak_bytes_in_use) \
+    X(graph_launches) X(live_graphs) X(invalidated_captures) X(capture_allocations) X(live_imports)
 
 typedef struct {
 #define X(name) _Atomic uint64_t name;
@@ -66,7 +86,22 @@ typedef struct {
 typedef struct Device Device;
 typedef struct Stream Stream;
 typedef struct Event Event;
+typedef struct Graph Graph;
 typedef uint64_t DevicePtr;
+typedef struct { uint64_t words[8]; } IpcHandle;
+typedef struct { int type, id; } Location;
+typedef struct { int type, handle_types; Location location; void *win32; uint64_t flags; } AllocationProp;
+typedef struct { Location location; int flags; } AccessDesc;
+
+/* A hardware queue, whose streams' work runs in one order. */
+typedef struct { uint64_t busy_until; int streams; } Queue;
+
+/* A function for a stream to run. */
+typedef struct {
+    void (*function)(void *);
+    void *argument;
+    atomic_int *pending; /* if not NULL, it is raised each time the function is queued */
+} Work;
 
 struct Stream {
     uint32_t magic;
@@ -76,6 +111,8 @@ struct Stream {
     uint64_t id;
     uint64_t busy_until;      /* a position: see timeline.h */
     _Atomic uint64_t capture; /* id of the capture it takes part in, or 0 */
+    size_t capture_node;      /* what its next captured work follows */
+    Queue *queue;             /* NULL unless queues are shared */
     Stream *next;
 };
 
@@ -88,6 +125,7 @@ struct Device {
     atomic_uint peers;        /* a bit for each device whose memory it was allowed to use */
     Stream default_stream;    /* heads the list of the device's streams */
     uint64_t busy_until;      /* the latest of any stream, destroyed ones too */
+    Queue queues[HIP_PRIORITIES][HIP_QUEUES];
     _Alignas(64) Counters count;
 };
 
@@ -97,6 +135,12 @@ typedef struct {
     bool real_memory;        /* device memory holds bytes */
     bool ordered_work;       /* asynchronous copies run in stream order; streams are independent */
     bool per_thread_streams; /* handle 2 is a stream of its own in each thread */
+    bool checked_access;     /* a device uses only the memory that it owns or was granted */
+    bool real_graphs;        /* a broken rule invalidates a capture, and graphs replay their work */
+    bool sharing;            /* allocations and physical handles can be exported */
+    bool shared_queues;      /* HIP only: streams share a few hardware queues */
+    bool damaging_unmap;     /* a fault: an unmap zeroes the mappings on either side */
+    bool blank_remap;        /* a fault: each mapping of a handle after its first reads as zeros */
 } Switches;
 
 /* device.c */
@@ -113,13 +157,22 @@ static inline bool valid_device(int ordinal) { return ordinal >= 0 && ordinal < 
 
 /* stream.c */
 void wait_until_idle(Device *device);
+void wait_for_blocking_streams(Device *device);
+int submit_work(Stream *stream, Work work, const char *call);
+
+/* capture.c */
 int refuse_during_capture(const char *call);
+int refuse_allocation(const char *call);
+int refuse_release(Device *device, const char *call);
+
+/* copy.c */
+bool has_queued_transfer(uintptr_t start, size_t size);
 
 /* memory.c */
 int classify_pointer(uintptr_t address, int *ordinal);
-int check_range(uintptr_t start, size_t size, int *type);
+int check_range(uintptr_t start, size_t size, const Device *user, int *type);
 
-/* The driver entry points on which the runtime API is built. */
+/* The driver entry points on which the runtime API and HIP are built. */
 API int cuInit(unsigned flags);
 API int cuGetErrorName(int status, const char **name);
 API int cuGetErrorString(int status, const char **text);
@@ -129,6 +182,9 @@ API int cuDeviceGetName(char *name, int length, int ordinal);
 API int cuDeviceGetUuid(char uuid[16], int ordinal);
 API int cuDeviceGetPCIBusId(char *id, int length, int ordinal);
 API int cuDeviceCanAccessPeer(int *can, int ordinal, int peer);
+API int cuDeviceGet(int *device, int ordinal);
+API int cuDeviceTotalMem_v2(size_t *bytes, int ordinal);
+API int cuCtxEnablePeerAccess(Device *peer);
 API int cuCtxSynchronize(void);
 API int cuCtxGetStreamPriorityRange(int *least, int *greatest);
 API int cuMemAlloc_v2(DevicePtr *out, size_t size);
@@ -138,6 +194,22 @@ API int cuMemHostAlloc(void **out, size_t size, unsigned flags);
 API int cuMemFreeHost(void *address);
 API int cuMemHostRegister_v2(void *address, size_t size, unsigned flags);
 API int cuMemHostUnregister(void *address);
+API int cuMemAllocAsync(DevicePtr *out, size_t size, Stream *stream);
+API int cuMemGetAllocationGranularity(size_t *granularity, const AllocationProp *prop, int option);
+API int cuMemAddressReserve(DevicePtr *out, size_t size, size_t alignment, DevicePtr hint, uint64_t flags);
+API int cuMemAddressFree(DevicePtr start, size_t size);
+API int cuMemCreate(uint64_t *handle, size_t size, const AllocationProp *prop, uint64_t flags);
+API int cuMemRelease(uint64_t handle);
+API int cuMemMap(DevicePtr start, size_t size, size_t offset, uint64_t handle, uint64_t flags);
+API int cuMemSetAccess(DevicePtr start, size_t size, const AccessDesc *access, size_t count);
+API int cuMemUnmap(DevicePtr start, size_t size);
+API int cuMemExportToShareableHandle(int *descriptor, uint64_t handle, int type, uint64_t flags);
+API int cuIpcGetMemHandle(IpcHandle *handle, DevicePtr address);
+API int cuIpcOpenMemHandle_v2(DevicePtr *out, IpcHandle handle, unsigned flags);
+API int cuIpcCloseMemHandle(DevicePtr address);
+API int cuMemcpyDtoDAsync_v2(DevicePtr to, DevicePtr from, size_t size, Stream *stream);
+API int cuMemcpyPeerAsync(DevicePtr to, Device *to_context, DevicePtr from, Device *from_context, size_t size,
+                          Stream *stream);
 API int cuMemcpy(DevicePtr to, DevicePtr from, size_t size);
 API int cuMemcpyAsync(DevicePtr to, DevicePtr from, size_t size, Stream *stream);
 API int cuMemsetD8Async(DevicePtr to, unsigned char value, size_t size, Stream *stream);
@@ -146,6 +218,8 @@ API int cuStreamCreateWithPriority(Stream **out, unsigned flags, int priority);
 API int cuStreamDestroy_v2(Stream *stream);
 API int cuStreamGetPriority(Stream *stream, int *priority);
 API int cuStreamGetFlags(Stream *stream, unsigned *flags);
+API int cuStreamGetCtx(Stream *stream, Device **out);
+API int cuStreamGetDevice(Stream *stream, int *out);
 API int cuStreamQuery(Stream *stream);
 API int cuStreamSynchronize(Stream *stream);
 API int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags);
@@ -154,6 +228,10 @@ API int cuStreamEndCapture(Stream *stream, void **graph);
 API int cuStreamIsCapturing(Stream *stream, int *status);
 API int cuStreamGetCaptureInfo_v3(Stream *stream, int *status, uint64_t *id, void **graph,
                                   void **dependencies, void **edges, size_t *count);
+API int cuGraphInstantiateWithFlags(Graph **executable, Graph *graph, uint64_t flags);
+API int cuGraphLaunch(Graph *executable, Stream *stream);
+API int cuGraphDestroy(Graph *graph);
+API int cuGraphExecDestroy(Graph *executable);
 API int cuThreadExchangeStreamCaptureMode(int *mode);
 API int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument);
 API int cuEventCreate(Event **out, unsigned flags);

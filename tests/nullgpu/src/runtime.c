@@ -90,6 +90,12 @@ BOUND(cudaStreamGetCaptureInfo,
 BOUND(cudaLaunchHostFunc, (Stream *s, void (*function)(void *), void *argument),
       cuLaunchHostFunc(s, function, argument))
 
+BOUND(cudaGraphInstantiate, (Graph **out, Graph *graph), cuGraphInstantiateWithFlags(out, graph, 0))
+ALIAS(cudaGraphInstantiateWithFlags, cudaGraphInstantiate);
+BOUND(cudaGraphLaunch, (Graph *executable, Stream *s), cuGraphLaunch(executable, s))
+QUERY(cudaGraphDestroy, (Graph *graph), cuGraphDestroy(graph))
+QUERY(cudaGraphExecDestroy, (Graph *executable), cuGraphExecDestroy(executable))
+
 BOUND(cudaEventCreate, (Event **out), cuEventCreate(out, 0))
 BOUND(cudaEventCreateWithFlags, (Event **out, unsigned flags), cuEventCreate(out, flags))
 BOUND(cudaEventRecord, (Event *e, Stream *s), cuEventRecord(e, s))
@@ -128,10 +134,13 @@ API int cudaGetDeviceProperties(char *prop, int ordinal) {
     return OK;
 }
 
-NO_OP(cudaDeviceEnablePeerAccess)
-BOUND(cudaMallocAsync, (void), NOT_SUPPORTED)
+BOUND(cudaDeviceEnablePeerAccess, (int peer),
+      !switches.checked_access ? OK : valid_device(peer) ? cuCtxEnablePeerAccess(&devices[peer]) : INVALID_DEVICE)
+BOUND(cudaIpcGetMemHandle, (IpcHandle *handle, DevicePtr address), cuIpcGetMemHandle(handle, address))
+BOUND(cudaIpcOpenMemHandle, (DevicePtr *out, IpcHandle handle), cuIpcOpenMemHandle_v2(out, handle, 0))
+BOUND(cudaIpcCloseMemHandle, (DevicePtr address), cuIpcCloseMemHandle(address))
+BOUND(cudaMallocAsync, (DevicePtr *out, size_t size, Stream *s), cuMemAllocAsync(out, size, s))
 BOUND(cudaMallocManaged, (void), NOT_SUPPORTED)
 BOUND(cudaDeviceGetDefaultMemPool, (void), NOT_SUPPORTED)
 BOUND(cudaStreamAddCallback, (void), NOT_SUPPORTED)
-BOUND(cudaIpcGetMemHandle, (void), NOT_SUPPORTED)
 BOUND(cudaIpcGetEventHandle, (void), NOT_SUPPORTED)

@@ -1,39 +1,17 @@
-/* Streams, events, host functions and stream capture.
+/* Streams, events and host functions.
  *
  * Streams and events hold positions on a timeline. Kernels take no time; only
  * nullgpu_busy() and host functions keep a stream busy.
  */
-#include "timeline.h"
+#include "stream.h"
 
 enum { STREAM_MAGIC = 0x5354524d, EVENT_MAGIC = 0x45564e54 };
-enum { STREAM_NON_BLOCKING = 1, EVENT_DISABLE_TIMING = 2 };
-enum { CAPTURE_GLOBAL, CAPTURE_THREAD_LOCAL, CAPTURE_RELAXED };
-
-struct Event {
-    uint32_t magic;
-    unsigned flags;
-    Device *device;
-    Position position;  /* complete once this is reached */
-    uint64_t timestamp; /* when it was last recorded, or 0 */
-    uint64_t capture;
-};
-
-typedef struct Capture {
-    uint64_t id;
-    Stream *origin;
-    int mode;
-    pthread_t thread;
-    struct Capture *next;
-} Capture;
+enum { EVENT_DISABLE_TIMING = 2 };
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
-static Capture *captures;
 static uint64_t next_id = MAX_DEVICES + 1;
-static _Thread_local int capture_mode = CAPTURE_GLOBAL;
 
-static const Timeline *timeline(void) { return switches.ordered_work ? &graph_timeline : &clock_timeline; }
-static Position join(Position a, Position b) { return timeline()->join(a, b); }
 static bool reached(Position position) { return timeline()->reached(position); }
 
 /* Waits, and then reports whether the device failed meanwhile. */
@@ -42,8 +20,8 @@ static int wait_for(Position position, Device *device) {
     return device->fault;
 }
 
-/* Where work submitted to the stream now would start. The default stream and
- * the blocking streams wait for each other, as the legacy default stream does. */
+/* The end of the stream's work so far. The default stream and the blocking
+ * streams wait for each other, as the legacy default stream does. */
 static Position tail(const Stream *stream) {
     const Stream *legacy = &stream->device->default_stream;
     Position position = stream->busy_until;
@@ -54,9 +32,29 @@ static Position tail(const Stream *stream) {
     return position;
 }
 
-static void advance(Stream *stream, Position position) {
+/* Where work submitted to the stream now would start. */
+Position next_start(const Stream *stream) {
+    return stream->queue ? join(tail(stream), stream->queue->busy_until) : tail(stream);
+}
+
+Position run_after(Position position, Device *device, Work work) {
+    if (work.pending) ++*work.pending;
+    return timeline()->call(position, device, work.function, work.argument);
+}
+
+void advance(Stream *stream, Position position) {
+    if (stream->queue) stream->queue->busy_until = join(stream->queue->busy_until, position);
     stream->busy_until = join(stream->busy_until, position);
     stream->device->busy_until = join(stream->device->busy_until, position);
+}
+
+/* HIP gives a stream the least used queue of its priority. The default stream has the first. */
+static void assign_queue(Stream *stream) {
+    Queue *queues = stream->device->queues[1 + (stream->priority > 0) - (stream->priority < 0)];
+    stream->queue = queues;
+    for (int i = 1; i < HIP_QUEUES; i++)
+        if (queues[i].streams < stream->queue->streams) stream->queue = &queues[i];
+    stream->queue->streams++;
 }
 
 static int create_stream(Stream **out, Device *device, unsigned flags, int priority) {
@@ -65,12 +63,16 @@ static int create_stream(Stream **out, Device *device, unsigned flags, int prior
     LOCKED;
     *stream = (Stream){.magic = STREAM_MAGIC, .flags = flags, .priority = priority, .device = device,
                        .id = next_id++, .next = device->default_stream.next};
+    if (HIP && switches.shared_queues) {
+        if (!device->default_stream.queue) assign_queue(&device->default_stream);
+        assign_queue(stream);
+    }
     *out = device->default_stream.next = stream;
     return OK;
 }
 
 /* Handles 0 and 1 (legacy) name the default stream. So does 2 (per-thread), unless switched. */
-static int resolve(Stream **stream, Device *device, const char *call) {
+int resolve(Stream **stream, Device *device, const char *call) {
     static _Thread_local Stream *own[MAX_DEVICES];
     if ((uintptr_t)*stream > 2) {
         if ((*stream)->magic != STREAM_MAGIC) return misuse(INVALID_HANDLE, call, "not a live stream");
@@ -84,7 +86,6 @@ static int resolve(Stream **stream, Device *device, const char *call) {
     }
     return (*stream)->device->fault;
 }
-#define RESOLVE(stream) TRY(resolve(&stream, current, __func__))
 #define CHECK_EVENT(event) \
     TRY(event && event->magic == EVENT_MAGIC ? event->device->fault \
                                              : misuse(INVALID_HANDLE, __func__, "not a live event"))
@@ -96,7 +97,7 @@ API int nullgpu_busy(int ordinal, Stream *stream, double milliseconds) {
     if (stream->device->ordinal != ordinal || !(milliseconds >= 0 && milliseconds < 1e12))
         return INVALID_VALUE;
     LOCKED;
-    advance(stream, timeline()->delay(tail(stream), milliseconds * 1e6));
+    advance(stream, timeline()->delay(next_start(stream), milliseconds * 1e6));
     return OK;
 }
 
@@ -106,12 +107,15 @@ void wait_until_idle(Device *device) {
     wait_for(device->busy_until, device);
 }
 
+void wait_for_blocking_streams(Device *device) {
+    LOCKED;
+    wait_for(tail(&device->default_stream), device);
+}
+
 API int cuCtxSynchronize_v2(Device *context) {
     if (!context) { NEED_CONTEXT(); context = current; }
     LOCKED;
-    for (Capture *capture = captures; capture; capture = capture->next)
-        if (capture->origin->device == context)
-            return misuse(CAPTURE_UNSUPPORTED, __func__, "a stream of this device is capturing");
+    TRY(check_device_wait(context, __func__));
     context->count.device_syncs++;
     return wait_for(context->busy_until, context);
 }
@@ -130,6 +134,12 @@ API int cuStreamDestroy_v2(Stream *stream) {
     if ((uintptr_t)stream <= 2) return misuse(INVALID_HANDLE, __func__, "the default stream");
     LOCKED;
     RESOLVE(stream);
+    TRY(check_destroy(stream, __func__));
+    if (HIP) {
+        stream->device->count.implicit_syncs++;
+        TRY(wait_for(stream->busy_until, stream->device));
+    }
+    if (stream->queue) stream->queue->streams--;
     Stream **link = &stream->device->default_stream.next;
     while (*link != stream) link = &(*link)->next;
     *link = stream->next;
@@ -145,23 +155,22 @@ API int cuStreamGetDevice(Stream *stream, int *out) { RESOLVE(stream); *out = st
 
 API int cuStreamQuery(Stream *stream) {
     RESOLVE(stream);
-    if (stream->capture) return misuse(CAPTURE_UNSUPPORTED, __func__, "stream is capturing");
     LOCKED;
+    TRY(check_stream_query(stream, __func__));
     return reached(tail(stream)) ? OK : NOT_READY;
 }
 
 API int cuStreamSynchronize(Stream *stream) {
     RESOLVE(stream);
-    if (stream->capture) return misuse(CAPTURE_UNSUPPORTED, __func__, "stream is capturing");
-    stream->device->count.stream_syncs++;
     LOCKED;
+    TRY(check_stream_query(stream, __func__));
+    stream->device->count.stream_syncs++;
     return wait_for(tail(stream), stream->device);
 }
 
-static Capture *find_capture(uint64_t id) {
-    Capture *capture = captures;
-    while (capture && capture->id != id) capture = capture->next;
-    return capture;
+/* HIP holds an event's lock while a thread blocks on it. */
+static void await_event_lock(const Event *event) {
+    while (HIP && event->waiters) pthread_cond_wait(&changed, &lock);
 }
 
 API int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
@@ -169,8 +178,10 @@ API int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     RESOLVE(stream);
     CHECK_EVENT(event);
     LOCKED;
-    if (find_capture(event->capture)) stream->capture = event->capture; /* joins the capture */
-    else advance(stream, event->position);
+    await_event_lock(event);
+    bool captured;
+    TRY(capture_wait(stream, event, __func__, &captured));
+    if (!captured) advance(stream, event->position);
     return OK;
 }
 
@@ -197,7 +208,9 @@ API int cuEventRecord(Event *event, Stream *stream) {
         return misuse(INVALID_HANDLE, __func__, "event and stream are on different devices");
     event->device->count.event_records++;
     LOCKED;
+    TRY(check_use(stream, __func__));
     event->capture = stream->capture;
+    event->capture_node = stream->capture_node;
     event->position = tail(stream);
     event->timestamp = now();
     return OK;
@@ -210,9 +223,7 @@ API int cuCtxRecordEvent(Device *context, Event *event) {
     CHECK_EVENT(event);
     if (event->device != context) return misuse(INVALID_HANDLE, __func__, "event of another device");
     LOCKED;
-    for (Capture *capture = captures; capture; capture = capture->next)
-        if (capture->origin->device == context)
-            return misuse(CAPTURE_UNSUPPORTED, __func__, "a stream of this device is capturing");
+    TRY(check_device_wait(context, __func__));
     context->count.event_records++;
     event->capture = 0;
     event->position = context->busy_until;
@@ -224,7 +235,8 @@ API int cuEventQuery(Event *event) {
     CHECK_EVENT(event);
     event->device->count.event_queries++;
     LOCKED;
-    if (find_capture(event->capture)) return misuse(CAPTURED_EVENT, __func__, "event is being captured");
+    TRY(check_event_query(event, __func__));
+    await_event_lock(event);
     return reached(event->position) ? OK : NOT_READY;
 }
 
@@ -232,8 +244,13 @@ API int cuEventSynchronize(Event *event) {
     CHECK_EVENT(event);
     event->device->count.event_syncs++;
     LOCKED;
-    if (find_capture(event->capture)) return misuse(CAPTURED_EVENT, __func__, "event is being captured");
-    return wait_for(event->position, event->device);
+    TRY(check_event_query(event, __func__));
+    if (!HIP) return wait_for(event->position, event->device);
+    event->waiters++;
+    int status = wait_for(event->position, event->device);
+    event->waiters--;
+    pthread_cond_broadcast(&changed);
+    return status;
 }
 
 static uint64_t end_time(const Event *event) {
@@ -244,6 +261,8 @@ API int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
     CHECK_EVENT(start);
     CHECK_EVENT(end);
     LOCKED;
+    if (switches.real_graphs && start->capture) return check_event_query(start, __func__);
+    if (switches.real_graphs && end->capture) return check_event_query(end, __func__);
     if (!start->timestamp || !end->timestamp || (start->flags | end->flags) & EVENT_DISABLE_TIMING)
         return INVALID_HANDLE;
     if (!reached(start->position) || !reached(end->position)) return NOT_READY;
@@ -254,85 +273,18 @@ ALIAS(cuEventElapsedTime_v2, cuEventElapsedTime);
 
 /* ---- Host functions ---- */
 
-API int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
-    RESOLVE(stream);
-    if (stream->capture) return OK; /* graphs replay nothing */
+/* Adds work to the stream's capture, or else queues it. */
+int submit_work(Stream *stream, Work work, const char *call) {
+    TRY(resolve(&stream, current, call));
     LOCKED;
-    Position position = timeline()->call(tail(stream), stream->device, function, argument);
+    TRY(check_use(stream, call));
+    if (stream->capture) return capture_work(stream, work), OK;
+    Position position = run_after(next_start(stream), stream->device, work);
     if (!position) return OUT_OF_MEMORY;
     advance(stream, position);
     return OK;
 }
 
-/* ---- Stream capture: the status is tracked, the graph stays empty ---- */
-
-API int cuThreadExchangeStreamCaptureMode(int *mode) {
-    int previous = capture_mode;
-    capture_mode = *mode;
-    *mode = previous;
-    return OK;
-}
-
-/* The rule for "potentially unsafe" calls, such as cuMemAlloc, during a capture. */
-int refuse_during_capture(const char *call) {
-    if (capture_mode == CAPTURE_RELAXED) return OK;
-    LOCKED;
-    for (Capture *capture = captures; capture; capture = capture->next) {
-        bool forbids = pthread_equal(capture->thread, pthread_self())
-                           ? capture->mode != CAPTURE_RELAXED
-                           : capture->mode == CAPTURE_GLOBAL && capture_mode == CAPTURE_GLOBAL;
-        if (forbids) return misuse(CAPTURE_UNSUPPORTED, call, "not allowed during a stream capture");
-    }
-    return OK;
-}
-
-API int cuStreamBeginCapture_v2(Stream *stream, int mode) {
-    if ((uintptr_t)stream <= 2) return misuse(CAPTURE_UNSUPPORTED, __func__, "the default stream");
-    RESOLVE(stream);
-    LOCKED;
-    if (stream->capture) return misuse(ILLEGAL_STATE, __func__, "already capturing");
-    Capture *capture = malloc(sizeof *capture);
-    if (!capture) return OUT_OF_MEMORY;
-    *capture = (Capture){next_id++, stream, mode, pthread_self(), captures};
-    captures = capture;
-    stream->capture = capture->id;
-    return OK;
-}
-
-API int cuStreamEndCapture(Stream *stream, void **graph) {
-    RESOLVE(stream);
-    LOCKED;
-    Capture **link = &captures;
-    while (*link && (*link)->origin != stream) link = &(*link)->next;
-    Capture *capture = *link;
-    if (!capture) return misuse(ILLEGAL_STATE, __func__, "no capture began on this stream");
-    for (int i = 0; i < device_count; i++)
-        for (Stream *member = &devices[i].default_stream; member; member = member->next)
-            if (member->capture == capture->id) member->capture = 0;
-    if (graph) *graph = (void *)capture->id;
-    *link = capture->next;
-    free(capture);
-    return OK;
-}
-
-API int cuStreamGetCaptureInfo_v3(Stream *stream, int *status, uint64_t *id, void **graph,
-                                  void **dependencies, void **edges, size_t *count) {
-    RESOLVE(stream);
-    uint64_t capture = stream->capture;
-    *status = capture != 0;
-    if (id) *id = capture;
-    if (graph) *graph = (void *)capture;
-    if (dependencies) *dependencies = NULL;
-    if (edges) *edges = NULL;
-    if (count) *count = 0;
-    return OK;
-}
-
-API int cuStreamGetCaptureInfo_v2(Stream *stream, int *status, uint64_t *id, void **graph,
-                                  void **dependencies, size_t *count) {
-    return cuStreamGetCaptureInfo_v3(stream, status, id, graph, dependencies, NULL, count);
-}
-
-API int cuStreamIsCapturing(Stream *stream, int *status) {
-    return cuStreamGetCaptureInfo_v3(stream, status, NULL, NULL, NULL, NULL, NULL);
+API int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
+    return submit_work(stream, (Work){function, argument, NULL}, __func__);
 }

@@ -30,6 +30,9 @@ typedef struct {
 
 extern const Timeline clock_timeline, graph_timeline;
 
+static inline const Timeline *timeline(void) { return switches.ordered_work ? &graph_timeline : &clock_timeline; }
+static inline Position join(Position a, Position b) { return timeline()->join(a, b); }
+
 static inline uint64_t later(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
 /* CLOCK_MONOTONIC nanoseconds. */

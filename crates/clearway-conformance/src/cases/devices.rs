@@ -28,6 +28,7 @@ pub fn the_description_agrees_with_the_memory_report(backend: &dyn Backend) {
     assert_eq!((info.ordinal, info.total_bytes), (ordinal, memory.total_bytes));
     assert!((1..=memory.total_bytes).contains(&memory.free_bytes), "{memory:?}");
     assert!(!info.model.is_empty() && info.priorities.contains(&0), "{info:?}");
+    assert!(!info.maps_by_default || info.page_granularity.is_some(), "{info:?}");
     assert!(info.page_granularity.is_none_or(u64::is_power_of_two), "{info:?}");
 }
 

@@ -6,13 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use clearway_driver::{Backend, ErrorKind, RawStream, StreamOrdering};
 use clearway_testkit::eventually;
 
-use super::assert_usable;
+use super::{assert_usable, fail};
 use crate::Rig;
-
-/// Panics without the hook's message, which no test harness captures on a driver's thread.
-fn fail() {
-    std::panic::resume_unwind(Box::new("a planned failure"));
-}
 
 pub fn running_out_of_memory_leaves_the_device_usable(backend: &dyn Backend) {
     let rig = Rig::open(backend, 0);
@@ -91,6 +86,9 @@ pub fn a_panicking_host_function_fails_the_device_for_good(backend: &dyn Backend
             device.query_event(event.raw()).map(drop),
             device.query_stream(RawStream::DEFAULT).map(drop),
             device.record_device_event(event.raw()),
+            device.begin_capture(stream.raw()),
+            device.capture_id(RawStream::DEFAULT).map(drop),
+            device.export_memory(cell.address()).map(drop),
             device.memset(stream.raw(), cell.address(), 0, 4),
             device.launch_host_function(stream.raw(), Box::new(|| ())),
         ]

@@ -12,10 +12,6 @@ fn free_bytes(rig: &Rig) -> u64 {
     rig.device.memory_info().unwrap().free_bytes
 }
 
-fn granule(rig: &Rig) -> u64 {
-    rig.device.info().page_granularity.unwrap()
-}
-
 /// Maps a page for the rig's device and `peers`.
 ///
 /// # Safety
@@ -73,7 +69,7 @@ pub fn pinned_memory_is_page_aligned(backend: &dyn Backend) {
 
 pub fn a_page_mapped_twice_shows_the_same_bytes(backend: &dyn Backend) {
     let rig = Rig::open(backend, 0);
-    let (stream, unit) = (rig.stream(), granule(&rig));
+    let (stream, unit) = (rig.stream(), rig.granule());
     let (base, page) =
         (rig.device.reserve_addresses(2 * unit).unwrap(), rig.device.create_page(unit).unwrap());
     assert_eq!(base % unit, 0);
@@ -89,7 +85,7 @@ pub fn a_page_mapped_twice_shows_the_same_bytes(backend: &dyn Backend) {
 
 pub fn adjacent_mappings_form_one_range(backend: &dyn Backend) {
     let rig = Rig::open(backend, 0);
-    let (stream, unit) = (rig.stream(), granule(&rig));
+    let (stream, unit) = (rig.stream(), rig.granule());
     let base = rig.device.reserve_addresses(3 * unit).unwrap();
     let [large, small] = [2 * unit, unit].map(|bytes| rig.device.create_page(bytes).unwrap());
     // SAFETY: the two pages fill the reservation, which is used only until the last read returns.
@@ -107,7 +103,7 @@ pub fn adjacent_mappings_form_one_range(backend: &dyn Backend) {
 
 pub fn a_page_keeps_its_bytes_when_it_moves(backend: &dyn Backend) {
     let rig = Rig::open(backend, 0);
-    let (stream, unit) = (rig.stream(), granule(&rig));
+    let (stream, unit) = (rig.stream(), rig.granule());
     let base = rig.device.reserve_addresses(2 * unit).unwrap();
     let [moved, other] = [unit; 2].map(|bytes| rig.device.create_page(bytes).unwrap());
     // SAFETY: each range is unmapped when it is mapped, and idle when it is unmapped.
@@ -140,7 +136,7 @@ pub fn a_released_page_lives_until_it_is_unmapped(backend: &dyn Backend) {
 
 pub fn a_peer_can_use_a_mapping_it_was_granted(backend: &dyn Backend) {
     let (peer, owner) = (Rig::open(backend, 0), Rig::open(backend, 1));
-    let (near, unit) = (peer.memory(1000), granule(&owner));
+    let (near, unit) = (peer.memory(1000), owner.granule());
     let (base, page) =
         (owner.device.reserve_addresses(unit).unwrap(), owner.device.create_page(unit).unwrap());
     // SAFETY: the page fills the reservation, which is used only until the read returns.

@@ -1,13 +1,18 @@
 //! The cases, by subject. Each is named for the promise that it checks.
 #![allow(missing_docs)]
 
+pub mod capture_rules;
 pub mod copies;
 pub mod devices;
 pub mod errors;
 pub mod events;
+pub mod graphs;
 pub mod host_functions;
+pub mod ipc;
 pub mod memory;
 pub mod streams;
+
+use clearway_driver::{ErrorKind, Result};
 
 use crate::{Rig, Stream};
 
@@ -36,6 +41,24 @@ fn assert_overtakes(rig: &Rig, blocked: Stream<'_>, free: Stream<'_>) {
     let _gate = blocked.gate();
     assert_eq!(free.fill(cell, 7).read(cell), [7; 4]);
     assert!(!blocked.is_idle());
+}
+
+/// Panics without the hook's message, which no test harness captures on a driver's thread.
+fn fail() {
+    std::panic::resume_unwind(Box::new("a planned failure"));
+}
+
+/// Checks that `breach`, made while `stream` captures, is refused and invalidates the capture.
+#[track_caller]
+pub fn assert_invalidates(rig: &Rig, stream: Stream<'_>, breach: impl FnOnce() -> Result<()>) {
+    let cell = rig.memory(4);
+    stream.capture().fill(cell, 1);
+    // SAFETY: the stream and the memory are the rig's.
+    let fill = || unsafe { rig.device.memset(stream.raw(), cell.address(), 2, 4) };
+    let results = [breach(), stream.capture_id().map(drop), fill(), stream.end_capture().map(drop)];
+    assert_eq!(results.map(|result| result.map_err(|error| error.kind)), [Err(ErrorKind::NotPermitted); 4]);
+    assert_eq!(stream.capture_id(), Ok(None));
+    assert_eq!(stream.fill(cell.part(0, 2), 3).read(cell), [3, 3, 0, 0]);
 }
 
 /// Checks that the device has no fault and still does work.

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use clearway_driver::StreamOrdering::{Blocking, NonBlocking};
 use clearway_driver::{Backend, ErrorKind, RawStream};
@@ -116,14 +117,17 @@ pub fn a_stream_of_another_device_cannot_be_adopted(backend: &dyn Backend) {
 pub fn a_destroyed_stream_still_runs_its_work(backend: &dyn Backend) {
     let rig = Rig::open(backend, 0);
     let (raw, cell) = (rig.device.create_stream(NonBlocking, 0).unwrap(), rig.memory(4));
-    // SAFETY: the stream is used only before it is destroyed, and destroyed once.
-    let gate = unsafe {
-        let gate = rig.adopt(raw).gate();
-        rig.adopt(raw).fill(cell, 6);
-        rig.device.destroy_stream(raw).unwrap();
-        gate
-    };
-    gate.open();
+    // SAFETY: the stream is used only before it is destroyed.
+    let stream = unsafe { rig.adopt(raw) };
+    let gate = stream.gate();
+    stream.fill(cell, 6);
+    thread::scope(|scope| {
+        // SAFETY: it is destroyed once. HIP waits for its work, so another thread does it.
+        scope.spawn(|| unsafe { rig.device.destroy_stream(raw) }.unwrap());
+        // Time for the call to begin. A correct backend passes at any length.
+        thread::sleep(Duration::from_millis(30));
+        gate.open();
+    });
     rig.device.synchronize().unwrap();
     assert_eq!(rig.stream().read(cell), [6; 4]);
 }

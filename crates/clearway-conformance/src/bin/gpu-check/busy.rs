@@ -45,9 +45,9 @@ pub(crate) enum Busy {
 
 impl Busy {
     /// Chooses the kernel if it loads and is seen to take time. The trial also gets its first launch,
-    /// which may load code and wait, out of the way.
-    pub(crate) fn choose(stream: Stream<'_>) -> Self {
-        let Some(kernel) = load_kernel() else { return Self::HostFunction };
+    /// which may load code and wait, out of the way. HIP has no portable form of a kernel to load.
+    pub(crate) fn choose(vendor: &str, stream: Stream<'_>) -> Self {
+        let Some(kernel) = (vendor == "cuda").then(load_kernel).flatten() else { return Self::HostFunction };
         let spins = kernel.start(stream, Duration::from_millis(200)) && !stream.is_idle();
         stream.finish();
         if spins { kernel } else { Self::HostFunction }

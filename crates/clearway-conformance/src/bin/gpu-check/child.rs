@@ -7,7 +7,7 @@ use std::thread;
 
 use clearway_testkit::PATIENCE;
 
-/// Tells this executable to run the one case that is named next.
+/// Tells this executable to run the one case that is named next, on the vendor named after it.
 pub(crate) const FLAG: &str = "--only";
 
 /// The exit status of a child whose case does not apply to this machine.
@@ -21,10 +21,10 @@ pub(crate) enum Outcome {
 }
 
 /// How the case ended, and all that it printed.
-pub(crate) fn run(name: &str) -> io::Result<(Outcome, String)> {
+pub(crate) fn run(name: &str, vendor: &str) -> io::Result<(Outcome, String)> {
     let (mut reader, writer) = io::pipe()?;
     let mut child = Command::new(std::env::current_exe()?)
-        .args([FLAG, name])
+        .args([FLAG, name, vendor])
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
         .stderr(writer)

@@ -1,4 +1,4 @@
-//! Runs the conformance suite on the machine's CUDA driver, and probes which memory calls wait.
+//! Runs the conformance suite on the machine's CUDA or HIP library, and probes which memory calls wait.
 //!
 //! Each case and probe runs in a child process, so a hang or a failed context ends only that one.
 
@@ -11,17 +11,19 @@ use std::process::ExitCode;
 use clearway_conformance::CASES;
 use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
+use clearway_driver::hip::Hip;
 
 use self::child::Outcome;
 use self::probe::PROBES;
 
 const USAGE: &str = "\
-Usage: gpu-check [WORD...]
+Usage: gpu-check [--cuda | --hip] [WORD...]
 
-Runs Clearway's conformance suite on libcuda.so.1, and probes which memory calls wait on a busy
-device. With words, it runs only the cases and probes whose names contain one of them.
+Runs Clearway's conformance suite on this machine's GPUs, and probes which memory calls wait on a busy
+device. With words, it runs only the cases and probes whose names contain one of them. With no vendor
+named, it takes CUDA if that has a device, and otherwise HIP.
 
-Exit status: 0 all passed, 1 some failed, 2 bad usage or no CUDA device.";
+Exit status: 0 all passed, 1 some failed, 2 bad usage or no GPU.";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> =
@@ -31,11 +33,9 @@ fn main() -> ExitCode {
             println!("{USAGE}");
             Ok(ExitCode::SUCCESS)
         }
-        [child::FLAG, name] => run_here(name),
-        ref words => match words.iter().find(|word| word.starts_with('-')) {
-            Some(option) => Err(format!("there is no option {option}\n\n{USAGE}")),
-            None => run_all(words),
-        },
+        [child::FLAG, name, vendor] => run_here(name, vendor),
+        [vendor @ ("--cuda" | "--hip"), ref words @ ..] => run_all(Some(&vendor[2..]), words),
+        ref words => run_all(None, words),
     };
     outcome.unwrap_or_else(|message| {
         eprintln!("gpu-check: {message}");
@@ -43,31 +43,49 @@ fn main() -> ExitCode {
     })
 }
 
+/// The backend of that name, or with none the first that has a device.
+fn load(vendor: Option<&str>) -> Result<Box<dyn Backend>, String> {
+    let loaded: clearway_driver::Result<Box<dyn Backend>> = match vendor {
+        Some("hip") => Hip::load().map(|hip| Box::new(hip) as _),
+        Some(_) => Cuda::load().map(|cuda| Box::new(cuda) as _),
+        None => {
+            let both =
+                |cuda| load(Some("hip")).map_err(|hip| format!("no GPU.\n  cuda: {cuda}\n  hip: {hip}"));
+            return load(Some("cuda")).or_else(both);
+        }
+    };
+    loaded.map_err(|error| error.to_string())
+}
+
 /// The child's side: one case or probe, which panics if it fails.
-fn run_here(name: &str) -> Result<ExitCode, String> {
+fn run_here(name: &str, vendor: &str) -> Result<ExitCode, String> {
     let case = CASES.iter().chain(PROBES).find(|case| case.name == name);
     let case = case.ok_or_else(|| format!("there is no case or probe named {name}"))?;
-    let cuda = Cuda::load().map_err(|error| error.to_string())?;
-    if let Some(need) = case.needs.iter().find(|need| !need.is_met_by(&cuda)) {
+    let backend = load(Some(vendor))?;
+    if let Some(need) = case.needs.iter().find(|need| !need.is_met_by(&*backend)) {
         println!("needs {need:?}");
         return Ok(ExitCode::from(child::SKIPPED));
     }
-    (case.run)(&cuda);
+    (case.run)(&*backend);
     Ok(ExitCode::SUCCESS)
 }
 
-fn run_all(words: &[&str]) -> Result<ExitCode, String> {
+fn run_all(vendor: Option<&str>, words: &[&str]) -> Result<ExitCode, String> {
+    if let Some(option) = words.iter().find(|word| word.starts_with('-')) {
+        return Err(format!("there is no option {option} in that place\n\n{USAGE}"));
+    }
     let wanted = |name: &&str| words.is_empty() || words.iter().any(|word| name.contains(word));
     let names: Vec<&str> = CASES.iter().chain(PROBES).map(|case| case.name).filter(wanted).collect();
     if names.is_empty() {
         return Err(format!("no case or probe has any of {words:?} in its name. Give no word to run all"));
     }
-    describe_devices().map_err(|error| error.to_string())?;
+    let backend = load(vendor)?;
+    describe_devices(&*backend).map_err(|error| error.to_string())?;
 
     let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     for name in names {
         let (outcome, output) =
-            child::run(name).map_err(|error| format!("{name} could not be run: {error}"))?;
+            child::run(name, backend.name()).map_err(|error| format!("{name} could not be run: {error}"))?;
         let (label, count) = match outcome {
             Outcome::Passed => ("ok", &mut passed),
             Outcome::Skipped => ("skipped", &mut skipped),
@@ -83,16 +101,16 @@ fn run_all(words: &[&str]) -> Result<ExitCode, String> {
 }
 
 /// Describes the devices that the cases use: the first two.
-fn describe_devices() -> clearway_driver::Result<()> {
-    let cuda = Cuda::load()?;
-    for ordinal in 0..cuda.device_count().min(2) {
-        let device = cuda.open(ordinal)?;
+fn describe_devices(backend: &dyn Backend) -> clearway_driver::Result<()> {
+    backend.library().inspect(|library| println!("{}, version {}", library.path, library.version));
+    for ordinal in 0..backend.device_count().min(2) {
+        let device = backend.open(ordinal)?;
         let info = device.info();
         let pages = info
             .page_granularity
             .map_or("no mapping".into(), |bytes| format!("pages of {} KiB", bytes >> 10));
         let events = if info.has_device_events { "device events" } else { "no device events" };
-        println!("cuda:{ordinal}  {}, {} MiB, {pages}, {events}", info.model, info.total_bytes >> 20);
+        println!("{device:?}  {}, {} MiB, {pages}, {events}", info.model, info.total_bytes >> 20);
     }
     println!();
     Ok(())

@@ -69,7 +69,7 @@ fn verdict(took: Duration, slow: &str, fast: &str) -> String {
 /// Makes `call` while device 0 is busy and other threads keep using each device, and prints the result.
 fn measure(backend: &dyn Backend, rig: &Rig, call: impl FnOnce() -> Result<()>) {
     let stream = rig.stream();
-    let busy = Busy::choose(stream);
+    let busy = Busy::choose(backend.name(), stream);
     let other = (backend.device_count() > 1).then(|| Rig::open(backend, 1));
     let mut bystanders: Vec<(String, Box<dyn Fn() + Sync>)> = Vec::new();
     for (rig, place) in [(Some(rig), "the same device"), (other.as_ref(), "another device")] {

@@ -1,0 +1,143 @@
+/* The HIP runtime (libamdhip64), as a thin layer over the sources in ../src.
+ *
+ * Those are compiled with NULLGPU_HIP, and their CUDA names are not exported. Unlike
+ * the real runtime, a failed device returns its error and does not abort the process.
+ */
+#include "../src/nullgpu.h"
+
+enum { HIP_VERSION = 70125424, CAN_MAP = 89, CUDA_CAN_MAP = 102 };
+
+static _Thread_local int last_error;
+
+/* As in ROCm 6, even "not ready" becomes the thread's last error. */
+static int note(int status) {
+    if (status) last_error = status;
+    return status;
+}
+
+API int hipPeekAtLastError(void) { return last_error; }
+
+API int hipGetLastError(void) {
+    int status = last_error;
+    last_error = OK;
+    return status;
+}
+
+API const char *hipGetErrorName(int status) {
+    static const struct { int status; const char *name; } names[] = {
+        {OK, "hipSuccess"},
+        {INVALID_VALUE, "hipErrorInvalidValue"},
+        {OUT_OF_MEMORY, "hipErrorOutOfMemory"},
+        {NO_DEVICE, "hipErrorNoDevice"},
+        {INVALID_DEVICE, "hipErrorInvalidDevice"},
+        {INVALID_CONTEXT, "hipErrorInvalidContext"},
+        {INVALID_HANDLE, "hipErrorInvalidHandle"},
+        {ILLEGAL_STATE, "hipErrorIllegalState"},
+        {NOT_READY, "hipErrorNotReady"},
+        {ILLEGAL_ADDRESS, "hipErrorIllegalAddress"},
+        {NOT_SUPPORTED, "hipErrorNotSupported"},
+        {CAPTURE_UNSUPPORTED, "hipErrorStreamCaptureUnsupported"},
+        {CAPTURE_INVALIDATED, "hipErrorStreamCaptureInvalidated"},
+        {CAPTURE_MERGE, "hipErrorStreamCaptureMerge"},
+        {CAPTURE_UNMATCHED, "hipErrorStreamCaptureUnmatched"},
+        {CAPTURE_UNJOINED, "hipErrorStreamCaptureUnjoined"},
+        {CAPTURE_ISOLATION, "hipErrorStreamCaptureIsolation"},
+        {CAPTURE_IMPLICIT, "hipErrorStreamCaptureImplicit"},
+        {CAPTURED_EVENT, "hipErrorCapturedEvent"},
+        {CAPTURE_WRONG_THREAD, "hipErrorStreamCaptureWrongThread"},
+    };
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
+        if (names[i].status == status) return names[i].name;
+    return "hipErrorUnknown";
+}
+
+API const char *hipGetErrorString(int status) {
+    const char *text;
+    return cuGetErrorString(status, &text) ? "unknown error" : text;
+}
+
+/* Every thread has a current device, which is 0 until it chooses another. */
+#define HIP_CALL(name, parameters, call) \
+    API int hip##name parameters { TRY(note(cuInit(0))); if (!current) current = devices; return note(call); }
+/* A call that names a device by its ordinal. */
+#define ON(ordinal, call) (valid_device(ordinal) ? (call) : INVALID_DEVICE)
+
+HIP_CALL(Init, (unsigned flags), cuInit(flags))
+HIP_CALL(RuntimeGetVersion, (int *version), (*version = HIP_VERSION, OK))
+HIP_CALL(GetDeviceCount, (int *count), (*count = device_count, OK))
+HIP_CALL(GetDevice, (int *d), (*d = current->ordinal, OK))
+HIP_CALL(SetDevice, (int d), ON(d, (current = &devices[d], OK)))
+HIP_CALL(DeviceGet, (int *device, int d), cuDeviceGet(device, d))
+HIP_CALL(DeviceGetName, (char *name, int length, int d), cuDeviceGetName(name, length, d))
+HIP_CALL(DeviceGetAttribute, (int *value, int which, int d),
+         which == CAN_MAP ? cuDeviceGetAttribute(value, CUDA_CAN_MAP, d) : INVALID_VALUE)
+HIP_CALL(GetDevicePropertiesR0600, (void), NOT_SUPPORTED) /* its presence marks ROCm 6 and later */
+HIP_CALL(DeviceTotalMem, (size_t *bytes, int d), cuDeviceTotalMem_v2(bytes, d))
+HIP_CALL(DeviceCanAccessPeer, (int *can, int d, int peer), cuDeviceCanAccessPeer(can, d, peer))
+HIP_CALL(DeviceEnablePeerAccess, (int peer), ON(peer, cuCtxEnablePeerAccess(&devices[peer])))
+HIP_CALL(DeviceGetStreamPriorityRange, (int *least, int *most), cuCtxGetStreamPriorityRange(least, most))
+HIP_CALL(DeviceSynchronize, (void), cuCtxSynchronize())
+
+HIP_CALL(StreamCreateWithPriority, (Stream **out, unsigned flags, int priority),
+         cuStreamCreateWithPriority(out, flags, priority))
+HIP_CALL(StreamDestroy, (Stream *s), cuStreamDestroy_v2(s))
+HIP_CALL(StreamGetDevice, (Stream *s, int *d), cuStreamGetDevice(s, d))
+HIP_CALL(StreamGetFlags, (Stream *s, unsigned *flags), cuStreamGetFlags(s, flags))
+HIP_CALL(StreamGetPriority, (Stream *s, int *priority), cuStreamGetPriority(s, priority))
+HIP_CALL(StreamQuery, (Stream *s), cuStreamQuery(s))
+HIP_CALL(StreamWaitEvent, (Stream *s, Event *e, unsigned flags), cuStreamWaitEvent(s, e, flags))
+HIP_CALL(LaunchHostFunc, (Stream *s, void (*function)(void *), void *data), cuLaunchHostFunc(s, function, data))
+
+HIP_CALL(EventCreateWithFlags, (Event **out, unsigned flags), cuEventCreate(out, flags))
+HIP_CALL(EventDestroy, (Event *e), cuEventDestroy_v2(e))
+HIP_CALL(EventRecord, (Event *e, Stream *s), cuEventRecord(e, s))
+HIP_CALL(EventQuery, (Event *e), cuEventQuery(e))
+HIP_CALL(EventSynchronize, (Event *e), cuEventSynchronize(e))
+HIP_CALL(EventElapsedTime, (float *ms, Event *start, Event *end), cuEventElapsedTime(ms, start, end))
+
+HIP_CALL(ThreadExchangeStreamCaptureMode, (int *mode), cuThreadExchangeStreamCaptureMode(mode))
+HIP_CALL(StreamBeginCapture, (Stream *s, int mode), cuStreamBeginCapture_v2(s, mode))
+HIP_CALL(StreamEndCapture, (Stream *s, void **graph), cuStreamEndCapture(s, graph))
+HIP_CALL(StreamGetCaptureInfo_v2, (Stream *s, int *status, uint64_t *id, void **graph, void **nodes, size_t *count),
+         cuStreamGetCaptureInfo_v3(s, status, id, graph, nodes, NULL, count))
+HIP_CALL(GraphInstantiateWithFlags, (Graph **out, Graph *graph, uint64_t flags),
+         cuGraphInstantiateWithFlags(out, graph, flags))
+HIP_CALL(GraphLaunch, (Graph *executable, Stream *s), cuGraphLaunch(executable, s))
+HIP_CALL(GraphDestroy, (Graph *graph), cuGraphDestroy(graph))
+HIP_CALL(GraphExecDestroy, (Graph *executable), cuGraphExecDestroy(executable))
+
+HIP_CALL(MemcpyDtoDAsync, (DevicePtr to, DevicePtr from, size_t size, Stream *s),
+         cuMemcpyDtoDAsync_v2(to, from, size, s))
+ALIAS(hipMemcpyHtoDAsync, hipMemcpyDtoDAsync);
+ALIAS(hipMemcpyDtoHAsync, hipMemcpyDtoDAsync);
+HIP_CALL(MemcpyPeerAsync, (DevicePtr to, int to_d, DevicePtr from, int from_d, size_t size, Stream *s),
+         ON(to_d, ON(from_d, cuMemcpyPeerAsync(to, &devices[to_d], from, &devices[from_d], size, s))))
+HIP_CALL(MemsetD8Async, (DevicePtr to, unsigned char value, size_t size, Stream *s),
+         cuMemsetD8Async(to, value, size, s))
+
+HIP_CALL(MemGetInfo, (size_t *available, size_t *total), cuMemGetInfo_v2(available, total))
+HIP_CALL(Malloc, (DevicePtr *out, size_t size), size ? cuMemAlloc_v2(out, size) : (*out = 0, OK))
+HIP_CALL(MallocAsync, (DevicePtr *out, size_t size, Stream *s), cuMemAllocAsync(out, size, s))
+HIP_CALL(Free, (DevicePtr address), cuMemFree_v2(address))
+HIP_CALL(HostMalloc, (void **out, size_t size, unsigned flags), cuMemHostAlloc(out, size, flags))
+HIP_CALL(HostFree, (void *address), cuMemFreeHost(address))
+HIP_CALL(IpcGetMemHandle, (IpcHandle *handle, DevicePtr address), cuIpcGetMemHandle(handle, address))
+HIP_CALL(IpcOpenMemHandle, (DevicePtr *out, IpcHandle handle, unsigned flags),
+         cuIpcOpenMemHandle_v2(out, handle, flags))
+HIP_CALL(IpcCloseMemHandle, (DevicePtr address), cuIpcCloseMemHandle(address))
+
+HIP_CALL(MemGetAllocationGranularity, (size_t *out, const AllocationProp *prop, int option),
+         cuMemGetAllocationGranularity(out, prop, option))
+HIP_CALL(MemAddressReserve, (DevicePtr *out, size_t size, size_t alignment, DevicePtr hint, uint64_t flags),
+         cuMemAddressReserve(out, size, alignment, hint, flags))
+HIP_CALL(MemAddressFree, (DevicePtr start, size_t size), cuMemAddressFree(start, size))
+HIP_CALL(MemCreate, (uint64_t *handle, size_t size, const AllocationProp *prop, uint64_t flags),
+         cuMemCreate(handle, size, prop, flags))
+HIP_CALL(MemRelease, (uint64_t handle), cuMemRelease(handle))
+HIP_CALL(MemMap, (DevicePtr start, size_t size, size_t offset, uint64_t handle, uint64_t flags),
+         cuMemMap(start, size, offset, handle, flags))
+HIP_CALL(MemSetAccess, (DevicePtr start, size_t size, const AccessDesc *access, size_t count),
+         cuMemSetAccess(start, size, access, count))
+HIP_CALL(MemUnmap, (DevicePtr start, size_t size), cuMemUnmap(start, size))
+HIP_CALL(MemExportToShareableHandle, (int *descriptor, uint64_t handle, int type, uint64_t flags),
+         cuMemExportToShareableHandle(descriptor, handle, type, flags))
