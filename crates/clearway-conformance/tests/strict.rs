@@ -117,7 +117,7 @@ fn replaying_on_memory_that_is_gone_fails_the_device() {
             let rig = Rig::open(backend, 0);
             let (device, stream) = (&rig.device, rig.stream());
             let address = if mapped { loose_mapping(&rig) } else { device.allocate(4).unwrap() };
-            // SAFETY: no launch is under way when the memory goes, and these backends check before they touch it.
+            // SAFETY: no launch is under way when the memory goes, and these backends check it before use.
             unsafe {
                 let graph = stream.capture().fill(rig.span(address, 4), 1).end_capture().unwrap();
                 stream.launch(graph).finish();

@@ -9,7 +9,7 @@ use std::ptr;
 
 use crate::gpu::symbols::*;
 use crate::gpu::{
-    Context, Driver, Gpus, PageFeatures, PeerAddress, Profile, Vendor, impl_backend, text, unsupported,
+    Context, Driver, Gpus, PageFeatures, PeerCopy, Profile, Vendor, impl_backend, text, unsupported,
 };
 use crate::{ErrorKind, Result};
 
@@ -43,8 +43,6 @@ static PROFILE: Profile = Profile {
     format_version: |version| format!("{}.{}", version / 1000, version % 1000 / 10),
     product: "NVIDIA's driver for CUDA 12 or later",
     inspector: "nvidia-smi",
-    visibility_variable: "CUDA_VISIBLE_DEVICES",
-    blocking_variable: "CUDA_LAUNCH_BLOCKING",
 };
 
 constants! {
@@ -74,7 +72,8 @@ table! {
         fn set_current(ContextHandle) -> Status = cuCtxSetCurrent;
         fn enable_peer(ContextHandle, c_uint) -> Status = cuCtxEnablePeerAccess;
         fn stream_owner(Stream, *mut ContextHandle) -> Status = cuStreamGetCtx;
-        fn copy_peer(DevicePtr, ContextHandle, DevicePtr, ContextHandle, usize, Stream) -> Status = cuMemcpyPeerAsync;
+        fn copy_peer(DevicePtr, ContextHandle, DevicePtr, ContextHandle, usize, Stream) -> Status
+            = cuMemcpyPeerAsync;
     }
 }
 
@@ -167,14 +166,8 @@ impl Vendor for Nvidia {
             .map(|()| owner)
     }
 
-    unsafe fn copy_peer(
-        &self,
-        context: &Context,
-        stream: Stream,
-        to: PeerAddress,
-        from: PeerAddress,
-        bytes: usize,
-    ) -> Result<()> {
+    unsafe fn copy_peer(&self, context: &Context, stream: Stream, copy: PeerCopy) -> Result<()> {
+        let PeerCopy { to, from, bytes } = copy;
         let what = format_args!("copying {bytes} bytes from {:#x} to {:#x}", from.0, to.0);
         // SAFETY: the caller vouches for the stream, the contexts and the ranges.
         context.call(self.contexts.copy_peer, what, |copy| unsafe {

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use crate::gpu::symbols::*;
 use crate::gpu::{
-    Context, Driver, Gpus, PageFeatures, PeerAddress, Profile, Vendor, impl_backend, text, unsupported,
+    Context, Driver, Gpus, PageFeatures, PeerCopy, Profile, Vendor, impl_backend, text, unsupported,
 };
 use crate::{ErrorKind, Result};
 
@@ -53,8 +53,6 @@ static PROFILE: Profile = Profile {
     },
     product: "ROCm 6 or later",
     inspector: "rocminfo",
-    visibility_variable: "HIP_VISIBLE_DEVICES",
-    blocking_variable: "HIP_LAUNCH_BLOCKING",
 };
 
 constants! {
@@ -146,15 +144,8 @@ impl Vendor for Runtime {
         Ok(ordinal as ContextHandle)
     }
 
-    unsafe fn copy_peer(
-        &self,
-        context: &Context,
-        stream: Stream,
-        to: PeerAddress,
-        from: PeerAddress,
-        bytes: usize,
-    ) -> Result<()> {
-        let ((to, destination), (from, source)) = (to, from);
+    unsafe fn copy_peer(&self, context: &Context, stream: Stream, copy: PeerCopy) -> Result<()> {
+        let PeerCopy { to: (to, destination), from: (from, source), bytes } = copy;
         let what = format_args!(
             "copying {bytes} bytes from {from:#x} of hip:{source} to {to:#x} of hip:{destination}"
         );

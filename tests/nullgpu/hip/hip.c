@@ -7,21 +7,8 @@
 
 enum { HIP_VERSION = 70125424, CAN_MAP = 89, CUDA_CAN_MAP = 102 };
 
-static _Thread_local int last_error;
-
-/* As in ROCm 6, even "not ready" becomes the thread's last error. */
-static int note(int status) {
-    if (status) last_error = status;
-    return status;
-}
-
-API int hipPeekAtLastError(void) { return last_error; }
-
-API int hipGetLastError(void) {
-    int status = last_error;
-    last_error = OK;
-    return status;
-}
+API int hipPeekAtLastError(void) { return cudaPeekAtLastError(); }
+API int hipGetLastError(void) { return cudaGetLastError(); }
 
 API const char *hipGetErrorName(int status) {
     static const struct { int status; const char *name; } names[] = {

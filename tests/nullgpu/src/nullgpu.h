@@ -172,6 +172,11 @@ bool has_queued_transfer(uintptr_t start, size_t size);
 int classify_pointer(uintptr_t address, int *ordinal);
 int check_range(uintptr_t start, size_t size, const Device *user, int *type);
 
+/* runtime.c */
+int note(int status);
+API int cudaPeekAtLastError(void);
+API int cudaGetLastError(void);
+
 /* The driver entry points on which the runtime API and HIP are built. */
 API int cuInit(unsigned flags);
 API int cuGetErrorName(int status, const char **name);

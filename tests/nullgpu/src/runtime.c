@@ -3,8 +3,9 @@
 
 static _Thread_local int last_error;
 
-static int note(int status) {
-    if (status && status != NOT_READY) last_error = status;
+/* In ROCm 6, even "not ready" becomes the thread's last error. */
+int note(int status) {
+    if (status && (HIP || status != NOT_READY)) last_error = status;
     return status;
 }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt::{self, Arguments};
 use std::sync::{Arc, OnceLock};
 
-use super::driver::{Driver, Optional};
+use super::driver::{Body, Driver, Optional};
 use super::symbols::*;
 use super::unsupported;
 use crate::{Error, ErrorKind, HostFunction, Result, host_function};
@@ -65,27 +65,22 @@ impl Context {
     }
 
     /// Makes one driver call in this context. `what` is the attempt, with its numbers.
-    pub(crate) fn call<F>(
-        &self,
-        function: Function<F>,
-        what: Arguments<'_>,
-        body: impl FnOnce(F) -> Status,
-    ) -> Result<()> {
-        self.call_allowing(SUCCESS, function, what, body).map(drop)
+    pub(crate) fn call<F>(&self, entry: Function<F>, what: Arguments<'_>, body: impl Body<F>) -> Result<()> {
+        self.call_allowing(SUCCESS, entry, what, body).map(drop)
     }
 
     /// Like [`Self::call`], where the status `allowed` is no error. It tells whether the call succeeded.
     pub(crate) fn call_allowing<F>(
         &self,
         allowed: Status,
-        function: Function<F>,
+        entry: Function<F>,
         what: Arguments<'_>,
-        body: impl FnOnce(F) -> Status,
+        body: impl Body<F>,
     ) -> Result<bool> {
-        self.admit(function.name)?;
-        let status = self.bound(|| body(function.pointer));
+        self.admit(entry.name)?;
+        let status = self.bound(|| body(entry.pointer));
         if status != allowed {
-            self.driver.check(function.name, format_args!("{what} on {self}"), status).map_err(|error| {
+            self.driver.check(entry.name, format_args!("{what} on {self}"), status).map_err(|error| {
                 if error.kind == ErrorKind::Sticky {
                     self.health.fault.get_or_init(|| error).clone()
                 } else {
@@ -97,13 +92,8 @@ impl Context {
     }
 
     /// Makes a call that asks after work or waits for it, and tells whether that work has ended.
-    pub(super) fn ask<F>(
-        &self,
-        function: Function<F>,
-        what: Arguments<'_>,
-        body: impl FnOnce(F) -> Status,
-    ) -> Result<bool> {
-        let ended = self.call_allowing(NOT_READY, function, what, body)?;
+    pub(super) fn ask<F>(&self, entry: Function<F>, what: Arguments<'_>, body: impl Body<F>) -> Result<bool> {
+        let ended = self.call_allowing(NOT_READY, entry, what, body)?;
         // The driver cannot know that a host function panicked, and reports such work as done.
         self.fault().map_or(Ok(ended), Err)
     }

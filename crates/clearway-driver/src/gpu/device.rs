@@ -11,7 +11,7 @@ use std::{fmt, ptr, thread};
 use super::context::Context;
 use super::driver::Driver;
 use super::symbols::*;
-use super::{properties, unsupported};
+use super::{PeerCopy, properties, unsupported};
 use crate::{
     Address, Device, DeviceInfo, Error, ErrorKind, HostFunction, MemoryInfo, RawEvent, RawGraph, RawPage,
     RawStream, RepeatingHostFunction, Result, StreamOrdering, Transfer, capture,
@@ -283,7 +283,7 @@ impl Device for GpuDevice {
                     let driver = self.admitted("copy")?;
                     let from = (from, driver.open_context("copy", source)?);
                     let to = (to, driver.open_context("copy", destination)?);
-                    driver.vendor.copy_peer(context, stream, to, from, bytes)
+                    driver.vendor.copy_peer(context, stream, PeerCopy { to, from, bytes })
                 }
             }
         }

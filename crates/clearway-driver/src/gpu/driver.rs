@@ -15,6 +15,10 @@ use crate::{Error, ErrorKind, Library, Result};
 /// A table that a library may do without, or the symbol that it lacks.
 pub(super) type Optional<T> = Result<T, &'static str>;
 
+/// Calls a function of the library with its arguments.
+pub(crate) trait Body<F>: FnOnce(F) -> Status {}
+impl<F, B: FnOnce(F) -> Status> Body<F> for B {}
+
 pub(crate) struct Driver {
     pub(crate) profile: &'static Profile,
     pub(crate) library: Library,
@@ -69,10 +73,11 @@ impl Driver {
     }
 
     pub(super) fn check_ordinal(&self, call: &'static str, ordinal: usize) -> Result<()> {
-        let (count, Profile { name, visibility_variable, .. }) = (self.device_count(), self.profile);
+        let (count, name) = (self.device_count(), self.profile.name);
         if ordinal >= count {
             let message = format!(
-                "there is no {name}:{ordinal}. Choose an ordinal below {count}, or check {visibility_variable}"
+                "there is no {name}:{ordinal}. Choose an ordinal below {count}, or check {}_VISIBLE_DEVICES",
+                name.to_uppercase()
             );
             return Err(Error::new(ErrorKind::Invalid, call, message));
         }
@@ -104,13 +109,8 @@ impl Driver {
     }
 
     /// Makes a call that needs no context. `what` is the attempt, with its numbers.
-    pub(crate) fn call<F>(
-        &self,
-        function: Function<F>,
-        what: Arguments<'_>,
-        body: impl FnOnce(F) -> Status,
-    ) -> Result<()> {
-        self.check(function.name, what, self.noted(body(function.pointer)))
+    pub(crate) fn call<F>(&self, entry: Function<F>, what: Arguments<'_>, body: impl Body<F>) -> Result<()> {
+        self.check(entry.name, what, self.noted(body(entry.pointer)))
     }
 
     /// Passes on a status that we will deal with ourselves.
@@ -196,8 +196,9 @@ fn classify(profile: &Profile, status: Status) -> (ErrorKind, String) {
         (ErrorKind::Unsupported, _) => format!("Check the driver and the devices with {}", profile.inspector),
         (ErrorKind::NotPermitted, _) => "Make the call outside any stream capture or host function".into(),
         (ErrorKind::Sticky, _) => format!(
-            "Earlier work failed and the device is lost. Restart the process, with {}=1 to find that work",
-            profile.blocking_variable
+            "Earlier work failed and the device is lost. Restart the process, \
+             with {}_LAUNCH_BLOCKING=1 to find that work",
+            profile.name.to_uppercase()
         ),
         (ErrorKind::Other, _) => "The kernel log (dmesg) may say more".into(),
     };

@@ -83,19 +83,14 @@ impl Context {
             return Ok(None);
         };
         let (mut status, mut id) = (NOT_CAPTURING, 0);
-        self.call(
-            graphs.capture_info,
-            format_args!("asking for the capture of stream {stream:#x}"),
-            |ask| {
-                // SAFETY: the caller's handle is live. It writes two locals, and the other results are optional.
-                match unsafe {
-                    ask(stream, &mut status, &mut id, ptr::null_mut(), ptr::null_mut(), ptr::null_mut())
-                } {
-                    SUCCESS if status != NOT_CAPTURING && status != CAPTURING => CAPTURE_INVALIDATED,
-                    other => other,
-                }
-            },
-        )?;
+        let what = format_args!("asking for the capture of stream {stream:#x}");
+        // SAFETY: the caller's handle is live. It writes two locals, and the other results are optional.
+        self.call(graphs.capture_info, what, |ask| unsafe {
+            match ask(stream, &mut status, &mut id, ptr::null_mut(), ptr::null_mut(), ptr::null_mut()) {
+                SUCCESS if status != NOT_CAPTURING && status != CAPTURING => CAPTURE_INVALIDATED,
+                other => other,
+            }
+        })?;
         Ok((status == CAPTURING).then_some(id))
     }
 

@@ -37,11 +37,9 @@ pub(crate) struct Profile {
     /// The kind of a status that the vendors do not share.
     pub(crate) classify: fn(Status) -> ErrorKind,
     pub(crate) format_version: fn(c_int) -> String,
-    /// What to install, and the names that advice in errors needs.
+    /// What to install, and the tool that lists its devices, for the advice in errors.
     pub(crate) product: &'static str,
     pub(crate) inspector: &'static str,
-    pub(crate) visibility_variable: &'static str,
-    pub(crate) blocking_variable: &'static str,
 }
 
 /// What a device's pages can be.
@@ -50,8 +48,12 @@ pub(crate) struct PageFeatures {
     pub(crate) rdma_capable: bool,
 }
 
-/// One end of a copy between devices.
-pub(crate) type PeerAddress = (DevicePtr, ContextHandle);
+/// A copy between devices. Each end comes with its owner's context.
+pub(crate) struct PeerCopy {
+    pub(crate) to: (DevicePtr, ContextHandle),
+    pub(crate) from: (DevicePtr, ContextHandle),
+    pub(crate) bytes: usize,
+}
 
 /// The calls whose signatures differ between the vendors.
 ///
@@ -87,14 +89,7 @@ pub(crate) trait Vendor: Send + Sync {
 
     /// # Safety
     /// See the trait, and [`Device::copy`].
-    unsafe fn copy_peer(
-        &self,
-        context: &Context,
-        stream: Stream,
-        to: PeerAddress,
-        from: PeerAddress,
-        bytes: usize,
-    ) -> Result<()>;
+    unsafe fn copy_peer(&self, context: &Context, stream: Stream, copy: PeerCopy) -> Result<()>;
 
     /// # Safety
     /// See the trait.

@@ -142,14 +142,18 @@ constants! {
     NOT_READY: Status = 600, CUDA_ERROR_NOT_READY | hipErrorNotReady;
     ILLEGAL_ADDRESS: Status = 700, CUDA_ERROR_ILLEGAL_ADDRESS | hipErrorIllegalAddress;
     LAUNCH_TIMEOUT: Status = 702, CUDA_ERROR_LAUNCH_TIMEOUT | hipErrorLaunchTimeOut;
-    PEER_ALREADY_ENABLED: Status = 704, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED | hipErrorPeerAccessAlreadyEnabled;
+    PEER_ALREADY_ENABLED: Status = 704,
+        CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED | hipErrorPeerAccessAlreadyEnabled;
     ASSERT: Status = 710, CUDA_ERROR_ASSERT | hipErrorAssert;
     LAUNCH_FAILED: Status = 719, CUDA_ERROR_LAUNCH_FAILED | hipErrorLaunchFailure;
     NOT_SUPPORTED: Status = 801, CUDA_ERROR_NOT_SUPPORTED | hipErrorNotSupported;
-    CAPTURE_UNSUPPORTED: Status = 900, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | hipErrorStreamCaptureUnsupported;
-    CAPTURE_INVALIDATED: Status = 901, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED | hipErrorStreamCaptureInvalidated;
+    CAPTURE_UNSUPPORTED: Status = 900,
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | hipErrorStreamCaptureUnsupported;
+    CAPTURE_INVALIDATED: Status = 901,
+        CUDA_ERROR_STREAM_CAPTURE_INVALIDATED | hipErrorStreamCaptureInvalidated;
     CAPTURE_UNJOINED: Status = 904, CUDA_ERROR_STREAM_CAPTURE_UNJOINED | hipErrorStreamCaptureUnjoined;
-    CAPTURE_WRONG_THREAD: Status = 908, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD | hipErrorStreamCaptureWrongThread;
+    CAPTURE_WRONG_THREAD: Status = 908,
+        CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD | hipErrorStreamCaptureWrongThread;
 
     STREAM_NON_BLOCKING: c_uint = 1, CU_STREAM_NON_BLOCKING | hipStreamNonBlocking;
     CAPTURE_RELAXED: CaptureMode = 2, CU_STREAM_CAPTURE_MODE_RELAXED | hipStreamCaptureModeRelaxed;
@@ -159,7 +163,8 @@ constants! {
     PINNED_PORTABLE: c_uint = 1, CU_MEMHOSTALLOC_PORTABLE | hipHostMallocPortable;
     IPC_LAZY_PEERS: c_uint = 1, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS | hipIpcMemLazyEnablePeerAccess;
     PAGE_PINNED: c_int = 1, CU_MEM_ALLOCATION_TYPE_PINNED | hipMemAllocationTypePinned;
-    HANDLE_DESCRIPTOR: c_int = 1, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | hipMemHandleTypePosixFileDescriptor;
+    HANDLE_DESCRIPTOR: c_int = 1,
+        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | hipMemHandleTypePosixFileDescriptor;
     LOCATION_DEVICE: c_int = 1, CU_MEM_LOCATION_TYPE_DEVICE | hipMemLocationTypeDevice;
     READ_WRITE: c_int = 3, CU_MEM_ACCESS_FLAGS_PROT_READWRITE | hipMemAccessFlagsProtReadWrite;
     RECOMMENDED: c_int = 1, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED | hipMemAllocationGranularityRecommended;
@@ -173,7 +178,8 @@ table! {
         fn device_count(*mut c_int) -> Status = cuDeviceGetCount | hipGetDeviceCount;
         fn device(*mut DeviceHandle, c_int) -> Status = cuDeviceGet | hipDeviceGet;
         fn device_name(*mut c_char, c_int, DeviceHandle) -> Status = cuDeviceGetName | hipDeviceGetName;
-        fn attribute(*mut c_int, Attribute, DeviceHandle) -> Status = cuDeviceGetAttribute | hipDeviceGetAttribute;
+        fn attribute(*mut c_int, Attribute, DeviceHandle) -> Status
+            = cuDeviceGetAttribute | hipDeviceGetAttribute;
         fn total_memory(*mut usize, DeviceHandle) -> Status = cuDeviceTotalMem_v2 | hipDeviceTotalMem;
         fn can_access_peer(*mut c_int, DeviceHandle, DeviceHandle) -> Status
             = cuDeviceCanAccessPeer | hipDeviceCanAccessPeer;
@@ -200,7 +206,8 @@ table! {
             = cuMemcpyHtoDAsync_v2 | hipMemcpyHtoDAsync;
         fn copy_to_host(*mut c_void, DevicePtr, usize, Stream) -> Status
             = cuMemcpyDtoHAsync_v2 | hipMemcpyDtoHAsync;
-        fn copy_within(DevicePtr, DevicePtr, usize, Stream) -> Status = cuMemcpyDtoDAsync_v2 | hipMemcpyDtoDAsync;
+        fn copy_within(DevicePtr, DevicePtr, usize, Stream) -> Status
+            = cuMemcpyDtoDAsync_v2 | hipMemcpyDtoDAsync;
         fn memset(DevicePtr, c_uchar, usize, Stream) -> Status = cuMemsetD8Async | hipMemsetD8Async;
         fn memory_info(*mut usize, *mut usize) -> Status = cuMemGetInfo_v2 | hipMemGetInfo;
         fn allocate(*mut DevicePtr, usize) -> Status = cuMemAlloc_v2 | hipMalloc;
@@ -218,7 +225,8 @@ table! {
         fn reserve(*mut DevicePtr, usize, usize, DevicePtr, c_ulonglong) -> Status
             = cuMemAddressReserve | hipMemAddressReserve;
         fn free_addresses(DevicePtr, usize) -> Status = cuMemAddressFree | hipMemAddressFree;
-        fn create(*mut PageHandle, usize, *const PageProperties, c_ulonglong) -> Status = cuMemCreate | hipMemCreate;
+        fn create(*mut PageHandle, usize, *const PageProperties, c_ulonglong) -> Status
+            = cuMemCreate | hipMemCreate;
         fn release(PageHandle) -> Status = cuMemRelease | hipMemRelease;
         fn map(DevicePtr, usize, usize, PageHandle, c_ulonglong) -> Status = cuMemMap | hipMemMap;
         fn set_access(DevicePtr, usize, *const Access, usize) -> Status = cuMemSetAccess | hipMemSetAccess;
