@@ -29,7 +29,7 @@ pub fn runtime() -> Result<&'static Runtime> {
 
 /// Builds the runtime from the `CLEARWAY_*` variables, and touches no device.
 ///
-/// `backend` is "cuda" or "host", or null to leave the choice to `CLEARWAY_BACKEND`. Calling it again
+/// `backend` is "cuda", "hip" or "host", or null to leave the choice to `CLEARWAY_BACKEND`. Calling it again
 /// does nothing, and fails if it names another backend.
 ///
 /// # Safety
@@ -44,10 +44,11 @@ pub unsafe extern "C" fn clearway_start(backend: *const c_char) -> ClearwayStatu
             let builder = match name.as_deref() {
                 None => builder,
                 Some("cuda") => builder.backend(Backend::Cuda),
+                Some("hip") => builder.backend(Backend::Hip),
                 Some("host") => builder.backend(Backend::Host),
                 Some(other) => {
                     return Err(Error::InvalidArgument(format!(
-                        "there is no backend {other:?}: use cuda or host"
+                        "there is no backend {other:?}: use cuda, hip or host"
                     )));
                 }
             };

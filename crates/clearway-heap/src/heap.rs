@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::bins::Bins;
 use crate::index::Index;
-use crate::node::{NodeId, Nodes, State};
+use crate::node::{Node, NodeId, Nodes, State};
 use crate::spans::Edges;
 use crate::{Address, Range};
 
@@ -81,6 +81,57 @@ impl<T: Copy + Default> Heap<T> {
         self.index.insert(&mut self.nodes, block);
         self.free_bytes -= bytes;
         Some(address)
+    }
+
+    /// Places a block at `range`, if that lies within one hole. It searches the holes.
+    #[must_use]
+    pub fn allocate_at(&mut self, range: Range, tag: T) -> bool {
+        let holds =
+            |id: &NodeId| self.nodes[*id].address <= range.start && range.end <= self.nodes[*id].range().end;
+        let Some(id) = self.bins.at_least(&self.nodes, range.end - range.start).find(holds) else {
+            return false;
+        };
+        self.bins.remove(&mut self.nodes, id);
+        let node = &mut self.nodes[id];
+        let (whole, before, after) = (node.range(), node.before, node.after);
+        (node.address, node.bytes, node.state, node.tag) =
+            (range.start, range.end - range.start, State::Block, tag);
+        self.index.insert(&mut self.nodes, id);
+        self.free_bytes -= whole.end - whole.start;
+        self.hole_count -= 1;
+        for (rest, before, after) in
+            [(whole.start..range.start, before, id), (range.end..whole.end, id, after)]
+        {
+            if !rest.is_empty() {
+                let rest = self.nodes.insert(State::Block, rest, before, after);
+                self.make_hole(rest);
+            }
+        }
+        true
+    }
+
+    /// Every node, edges included, in address order.
+    fn walk(&self) -> impl Iterator<Item = &Node<T>> {
+        let first = self.spans.values().map(|edges| self.nodes.get(edges.first));
+        first.flat_map(|first| std::iter::successors(first, |node| self.nodes.get(node.after)))
+    }
+
+    /// The live blocks, in address order.
+    pub fn blocks(&self) -> impl Iterator<Item = (Range, T)> {
+        self.walk().filter(|node| node.state == State::Block).map(|node| (node.range(), node.tag))
+    }
+
+    /// The holes that there would be if the blocks for which `is_leaving` holds were freed.
+    pub fn runs(&self, is_leaving: impl Fn(&T) -> bool) -> Vec<Range> {
+        let (mut runs, mut start) = (Vec::new(), None);
+        for node in self.walk() {
+            if node.state == State::Hole || (node.state == State::Block && is_leaving(&node.tag)) {
+                start.get_or_insert(node.address);
+            } else {
+                runs.extend(start.take().map(|start| start..node.address));
+            }
+        }
+        runs
     }
 
     /// The live block that starts at `address`.

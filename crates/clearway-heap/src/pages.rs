@@ -125,14 +125,19 @@ impl<P> PageTable<P> {
         &mut self.pages[page.0].payload
     }
 
-    /// Where a heap uses the page.
+    /// Where a heap uses the page, if it still exists.
     pub fn home(&self, page: PageId) -> Option<Place> {
-        self.pages[page.0].home
+        self.pages.get(page.0)?.home
     }
 
     /// Where else the page is mapped.
     pub fn old_places(&self, page: PageId) -> &[Place] {
         &self.pages[page.0].old
+    }
+
+    /// Whether `place` is an old mapping to which the page may return.
+    pub fn can_return(&self, page: PageId, place: Place) -> bool {
+        self.space(place.space).unused.get(&place.address).is_some_and(|old| old.page == Some(page))
     }
 
     /// How many old mappings all pages have.

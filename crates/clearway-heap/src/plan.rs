@@ -117,9 +117,18 @@ impl Window {
         self.parts.iter().map(Part::gap_bytes).sum()
     }
 
+    /// How much of it needs driver calls.
+    pub fn bytes_to_map(&self) -> u64 {
+        let parts = self.parts.iter().filter(|part| matches!(part.source, Source::Gap | Source::Move(_)));
+        parts.map(|part| part.bytes).sum()
+    }
+
     /// Fills the gaps with offered pages as far as they go, and removes those from `offers`, along
-    /// with the pages that the window already counts on.
-    pub fn fill<P>(&mut self, table: &PageTable<P>, offers: &mut Vec<Offer>) {
+    /// with the pages that the window already counts on. The last may reach `overshoot` past its end.
+    pub fn fill<P>(&mut self, table: &PageTable<P>, offers: &mut Vec<Offer>, overshoot: u64) {
+        if self.gap_bytes() == 0 {
+            return;
+        }
         let range = self.range();
         let mut used: Vec<_> = self.parts.iter().filter_map(Part::page).collect();
         used.sort_unstable();
@@ -129,7 +138,7 @@ impl Window {
         for part in std::mem::take(&mut self.parts) {
             let mut rest = part.range();
             if part.source == Source::Gap {
-                let spare = if rest.end == range.end { self.limit - rest.end } else { 0 };
+                let spare = if rest.end == range.end { overshoot.min(self.limit - rest.end) } else { 0 };
                 for Offer { page, bytes } in pick(offers, part.bytes, spare) {
                     self.parts.push(Part { address: rest.start, bytes, source: Source::Move(page) });
                     rest.start += bytes;
@@ -194,8 +203,8 @@ impl<P> PageTable<P> {
         parts
     }
 
-    /// The window of at least `bytes` that needs the least mapping, and among those the shortest and
-    /// then the lowest. It is `None` if the space needs more addresses.
+    /// The window of at least `bytes` that needs the least mapping, and among those the lowest, so
+    /// that later mappings do not change the choice. It is `None` if the space needs more addresses.
     pub fn window<T: Copy + Default>(
         &self,
         space: SpaceId,
@@ -222,11 +231,14 @@ impl<P> PageTable<P> {
                 let excess = (length - bytes).min(parts[end - 1].gap_bytes()) / granule * granule;
                 let cost = (gaps - excess, length - excess);
                 let range = first.address..first.address + length - excess;
-                if best.as_ref().is_none_or(|(least, _)| cost < *least)
+                if best.as_ref().is_none_or(|(least, _)| cost.0 < least.0)
                     && !returning.iter().any(|&page| self.is_at_home_in(page, space, &range))
                 {
                     best = Some((cost, start..end));
                 }
+            }
+            if best.as_ref().is_some_and(|((gaps, _), _)| *gaps == 0) {
+                break;
             }
             first.page().map(|page| returning.remove(&page));
             (length, gaps) = (length - first.bytes, gaps - first.gap_bytes());

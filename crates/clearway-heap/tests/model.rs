@@ -115,6 +115,19 @@ fn every_block_is_found_again_after_the_index_has_grown() {
     assert_eq!((heap.largest_hole(), heap.hole_count()), (1 << 40, 1));
 }
 
+#[test]
+fn a_block_can_be_put_back_at_its_address_only_while_that_is_free() {
+    let mut heap = Heap::<u64>::default();
+    heap.add(0..8192);
+    assert_eq!(
+        [1024..2048, 1536..2560, 0..1024].map(|range| heap.allocate_at(range, 1)),
+        [true, false, true]
+    );
+    assert!(heap.allocate_at(4096..8192, 2));
+    assert_eq!(heap.blocks().collect::<Vec<_>>(), [(0..1024, 1), (1024..2048, 1), (4096..8192, 2)]);
+    assert_eq!((heap.runs(|&tag| tag == 2).pop(), heap.check()), (Some(2048..8192), Ok(())));
+}
+
 const GRANULE: u64 = 4 * GRAIN;
 
 struct Tenant {
@@ -170,7 +183,7 @@ impl Device {
             self.next_address += 101 * GRANULE;
             return;
         };
-        window.fill(&self.table, &mut offers);
+        window.fill(&self.table, &mut offers, u64::MAX);
         assert!(window.range().end - window.range().start >= bytes);
         assert!(!open || window.gap_bytes() == 0 || offers.is_empty(), "new memory while pages are idle");
         let pages: Vec<_> = window.parts().iter().filter_map(Part::page).collect();

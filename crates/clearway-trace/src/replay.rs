@@ -26,6 +26,8 @@ pub struct Replay {
     pub peak_requested_bytes: u64,
     /// The most bytes that it held from the driver at once.
     pub peak_reserved_bytes: u64,
+    /// How many times it mapped a page.
+    pub mappings: u64,
 }
 
 /// Why a consistent history could not be replayed.
@@ -83,6 +85,7 @@ pub fn replay(timeline: &Timeline, settings: Builder) -> Result<Replay, ReplayEr
     Ok(Replay {
         peak_requested_bytes: stats.requested_bytes.all.peak,
         peak_reserved_bytes: stats.reserved_bytes.all.peak,
+        mappings: stats.mappings_made,
     })
 }
 

@@ -8,12 +8,17 @@ use std::time::{Duration, Instant};
 
 use clearway_driver::{RawStream, StreamOrdering};
 
-use crate::memory::{Backing, Directory, Memory, Patience, Shard};
+use crate::history::Snapshot;
+use crate::ledger::Tally;
+use crate::memory::{Backing, Config, Directory, Memory, Patience, Shard};
 use crate::order::{Driver, Lane, Owner, Timeline};
+use crate::pool::Names;
 use crate::settings::Settings;
 use crate::stream::StreamState;
 use crate::sync::{Mutex, Rank};
-use crate::{Budget, Error, MemoryMode, Result, Runtime, Stats, Stream, StreamOptions, Trimmed};
+use crate::{
+    Budget, Error, Ledger, MemoryMode, Result, Runtime, Stats, Stream, StreamOptions, Tracker, Trimmed,
+};
 
 /// One GPU, or one host device. Clones share it, and any thread may use it.
 #[derive(Clone)]
@@ -24,11 +29,12 @@ type StreamKey = (RawStream, Option<ThreadId>);
 
 struct Shared {
     memory: Arc<Memory>,
-    /// Pinned host memory, through which data passes to and from the device.
-    staging: Arc<Memory>,
-    staging_shard: Arc<Shard>,
+    pinned: Arc<Memory>,
+    pinned_shard: Arc<Shard>,
     /// The same for all devices of one runtime.
     directory: Arc<Directory>,
+    mapping_fault: Option<String>,
+    pool_names: Names,
     default_stream: OnceLock<(Arc<Lane>, Arc<Shard>)>,
     streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
 }
@@ -36,7 +42,7 @@ struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         self.memory.close();
-        self.staging.close();
+        self.pinned.close();
     }
 }
 
@@ -63,24 +69,37 @@ impl Device {
         directory: Arc<Directory>,
     ) -> Result<Self> {
         let driver = Driver::new(backend, device);
-        let backing = match (settings.memory_mode, driver.info().page_granularity) {
-            (Some(MemoryMode::Mapped), None) => {
+        let info = driver.info();
+        let wants_pages =
+            settings.memory_mode.map_or(info.maps_by_default, |mode| mode == MemoryMode::Mapped);
+        let (backing, mapping_fault) = match info.page_granularity {
+            _ if !wants_pages || !settings.allocator.caching => (Backing::Segments, None),
+            None => {
                 return Err(Error::Unsupported(format!(
                     "{} cannot map memory: set CLEARWAY_MEMORY_MODE to segment or auto",
                     driver.name
                 )));
             }
-            (Some(MemoryMode::Segment), _) | (None, None) => Backing::Segments,
-            (_, Some(_)) => Backing::Pages,
+            Some(_) if info.maps_by_default => (Backing::Pages, None),
+            Some(granularity) => match driver.call(|device| crate::probe::mapping_fault(device, granularity))
+            {
+                Ok(None) => (Backing::Pages, None),
+                Ok(Some(fault)) => (Backing::Segments, Some(fault.to_owned())),
+                Err(error) => (Backing::Segments, Some(error.to_string())),
+            },
         };
         let timeline = Timeline::new(driver, settings.context_events);
-        let memory = Memory::new(timeline.clone(), backing, Some(directory.clone()), settings.oom_wait);
+        let memory = Memory::new(timeline.clone(), backing, Some(directory.clone()), settings.allocator);
         memory.set_limit(settings.memory_limit);
-        let staging = Memory::new(timeline, Backing::Pinned, None, settings.oom_wait);
+        // Freeing pinned memory waits for the device, so it is cached whatever the settings say.
+        let config = Config { keep_free: 0, deterministic: false, caching: true, ..settings.allocator };
+        let pinned = Memory::new(timeline, Backing::Pinned, None, config);
         Ok(Self(Arc::new(Shared {
             memory,
-            staging_shard: staging.new_shard(None),
-            staging,
+            pinned_shard: pinned.new_shard(&pinned.pool, None),
+            mapping_fault,
+            pool_names: Mutex::new(Rank::Leaf, Default::default()),
+            pinned,
             directory,
             default_stream: OnceLock::new(),
             streams: Mutex::new(Rank::Leaf, HashMap::new()),
@@ -92,8 +111,16 @@ impl Device {
         &self.0.memory
     }
 
-    pub(crate) fn staging(&self) -> (&Arc<Memory>, &Arc<Shard>) {
-        (&self.0.staging, &self.0.staging_shard)
+    pub(crate) fn pinned_memory(&self) -> (&Arc<Memory>, &Arc<Shard>) {
+        (&self.0.pinned, &self.0.pinned_shard)
+    }
+
+    pub(crate) fn memories(&self) -> [&Arc<Memory>; 2] {
+        [&self.0.memory, &self.0.pinned]
+    }
+
+    pub(crate) fn pool_names(&self) -> &Names {
+        &self.0.pool_names
     }
 
     #[inline]
@@ -135,14 +162,24 @@ impl Device {
 
     /// The memory mode in force.
     pub fn memory_mode(&self) -> MemoryMode {
-        if self.memory().backing == Backing::Pages { MemoryMode::Mapped } else { MemoryMode::Segment }
+        if matches!(self.memory().pool.backing, Backing::Pages) {
+            MemoryMode::Mapped
+        } else {
+            MemoryMode::Segment
+        }
+    }
+
+    /// Why the device is in segment mode although mapped mode was asked for. Where the vendor has not
+    /// vouched for its mapping calls, opening the device tries them first, and that can wait for the device.
+    pub fn mapping_fault(&self) -> Option<&str> {
+        self.0.mapping_fault.as_deref()
     }
 
     /// The default stream, which orders itself with every blocking stream.
     pub fn default_stream(&self) -> Stream {
         let (lane, shard) = self.0.default_stream.get_or_init(|| {
             let lane = self.memory().timeline.add_lane(RawStream::DEFAULT, Owner::Device);
-            (lane.clone(), self.memory().new_shard(Some(lane)))
+            (lane.clone(), self.memory().new_shard(&self.memory().pool, Some(lane)))
         });
         Stream::new(self.clone(), lane.clone(), shard.clone(), StreamOptions::new().blocking(true))
     }
@@ -199,7 +236,12 @@ impl Device {
 
     fn stream_on(&self, raw: RawStream, owner: Owner, options: StreamOptions) -> Stream {
         let lane = self.memory().timeline.add_lane(raw, owner);
-        Stream::new(self.clone(), lane.clone(), self.memory().new_shard(Some(lane)), options)
+        Stream::new(
+            self.clone(),
+            lane.clone(),
+            self.memory().new_shard(&self.memory().pool, Some(lane)),
+            options,
+        )
     }
 
     /// Called when the last handle to a stream has gone.
@@ -218,7 +260,9 @@ impl Device {
     }
 
     /// **Blocks** until all work queued so far has ended, on every stream of the device.
+    /// During a capture it is an error.
     pub fn synchronize(&self) -> Result<()> {
+        let _pass = self.memory().timeline.gate.pass().ok_or_else(|| self.is_capturing())?;
         self.driver().call(|device| device.synchronize())
     }
 
@@ -226,14 +270,15 @@ impl Device {
     /// [context events](crate::Builder::context_events), it covers only the streams that Clearway has seen.
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
         let start = Instant::now();
-        self.memory().timeline.marks()?.iter().try_for_each(|mark| {
-            mark.wait(Some(timeout.saturating_sub(start.elapsed())), "the work").map_err(
-                |error| match error {
-                    Error::Timeout { what, .. } => Error::Timeout { what, timeout },
-                    other => other,
-                },
-            )
-        })
+        let marks = self.memory().timeline.marks()?.ok_or_else(|| self.is_capturing())?;
+        marks.iter().try_for_each(|mark| mark.wait_since(start, Some(timeout), "the work"))
+    }
+
+    fn is_capturing(&self) -> Error {
+        let name = self.name();
+        Error::InvalidArgument(format!(
+            "waiting for all of {name} would invalidate its capture: wait for a stream"
+        ))
     }
 
     /// Lets work on this device use the memory of `owner` directly. Copies between devices need none
@@ -274,21 +319,56 @@ impl Device {
         self.memory().stats()
     }
 
-    /// The statistics of the pinned host memory that uploads and downloads pass through.
+    /// Every byte of the device, by what it is for. It walks all blocks, and asks the driver what is free.
+    pub fn ledger(&self) -> Result<Ledger> {
+        let mut tally = Tally::default();
+        let [(active, reserved), _] = self.memories().map(|memory| memory.count(&mut tally));
+        let (seen, MemoryInfo { free_bytes, total_bytes }) = (tally.report(), self.memory_info()?);
+        Ok(Ledger {
+            categories: seen
+                .categories
+                .into_iter()
+                .map(|(category, usage)| (category, usage.current_bytes))
+                .collect(),
+            pending_bytes: active - seen.total.current_bytes,
+            cached_bytes: reserved - active,
+            outside_bytes: total_bytes.saturating_sub(free_bytes + reserved),
+            free_bytes: free_bytes.min(total_bytes.saturating_sub(reserved)),
+            total_bytes,
+        })
+    }
+
+    /// Starts following every allocation on the device, by category and scope.
+    pub fn track(&self) -> Tracker {
+        Tracker::new(self.clone())
+    }
+
+    /// Keeps the latest `max_events` events for [`Self::snapshot`], at 56 bytes each. 0, the default,
+    /// turns history off and forgets it. While it is on, allocations and frees take one lock in common.
+    pub fn record_history(&self, max_events: usize) {
+        self.memory().record_history(max_events);
+    }
+
+    /// The device's memory block by block, with its history if that is on. It makes no driver call.
+    pub fn snapshot(&self) -> Snapshot {
+        self.memory().snapshot()
+    }
+
+    /// The statistics of pinned host memory, which uploads and downloads also pass through.
     pub fn pinned_stats(&self) -> Stats {
-        self.0.staging.stats()
+        self.0.pinned.stats()
     }
 
     /// Makes every peak the current value.
     pub fn reset_peak_stats(&self) {
         self.memory().reset_peaks();
-        self.0.staging.reset_peaks();
+        self.0.pinned.reset_peaks();
     }
 
     /// Makes every total and every count of incidents zero.
     pub fn reset_total_stats(&self) {
         self.memory().reset_totals();
-        self.0.staging.reset_totals();
+        self.0.pinned.reset_totals();
     }
 
     /// Has the cache, pinned memory included, released once the device is idle, and returns at once.
@@ -304,17 +384,17 @@ impl Device {
     }
 
     fn trim_until(&self, deadline: Option<Instant>) -> Result<Trimmed> {
-        let (memory, staging) = (self.memory(), &self.0.staging);
-        let tickets = (memory.begin_trim()?, staging.begin_trim()?);
+        let (memory, pinned) = (self.memory(), &self.0.pinned);
+        let tickets = (memory.begin_trim()?, pinned.begin_trim()?);
         let trimmed = memory.finish_trim(&tickets.0, Patience::Until(deadline))?;
-        Ok(trimmed.plus(staging.finish_trim(&tickets.1, Patience::Until(deadline))?))
+        Ok(trimmed.plus(pinned.finish_trim(&tickets.1, Patience::Until(deadline))?))
     }
 
     /// Walks all of the allocator's records, and names the first invariant that does not hold.
     /// It is for Clearway's own tests, and not stable.
     #[doc(hidden)]
     pub fn check_invariants(&self) -> Result<(), String> {
-        self.memory().check().and_then(|()| self.0.staging.check())
+        self.memory().check().and_then(|()| self.0.pinned.check())
     }
 }
 

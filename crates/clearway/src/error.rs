@@ -75,6 +75,11 @@ pub struct DriverError {
 }
 
 impl Error {
+    /// Whether the driver itself has failed the device, which ends all its work.
+    pub(crate) fn has_stopped_the_device(&self) -> bool {
+        matches!(self, Self::DeviceFailed(error) if error.code.is_some())
+    }
+
     pub(crate) fn from_driver(device: &str, error: clearway_driver::Error) -> Self {
         let clearway_driver::Error { kind, call, code, message } = error;
         let error = Box::new(DriverError { device: device.to_owned(), call, code, message });
@@ -110,6 +115,10 @@ pub struct OutOfMemory {
     pub limit_bytes: Option<u64>,
     /// How long the call waited for pending memory.
     pub waited: Duration,
+    pub(crate) kept_free_bytes: u64,
+    pub(crate) in_capture: bool,
+    /// What ran out, if not the device.
+    pub(crate) source: Option<&'static str>,
 }
 
 impl OutOfMemory {
@@ -117,11 +126,18 @@ impl OutOfMemory {
         let reserved = self.allocated_bytes + self.cached_bytes + self.pending_bytes;
         let outside = self.total_bytes.saturating_sub(self.free_bytes + reserved);
         let under_limit = self.limit_bytes.map_or(u64::MAX, |limit| limit.saturating_sub(reserved));
-        let reachable = self.free_bytes.min(under_limit) + self.largest_piece_bytes;
+        let reachable =
+            self.free_bytes.saturating_sub(self.kept_free_bytes).min(under_limit) + self.largest_piece_bytes;
         let missing = self.requested_bytes.saturating_sub(reachable);
-        if self.requested_bytes > self.total_bytes {
+        if let Some(source) = self.source {
+            format!("But {source}: free some of it, or ask for less")
+        } else if self.requested_bytes > self.total_bytes {
             "The request is larger than the device: split it".to_owned()
-        } else if self.pending_bytes >= missing.max(1) && self.pending_bytes > 0 {
+        } else if self.in_capture && self.cached_bytes + self.pending_bytes >= missing {
+            "A capture cannot release the cache or wait for it: trim the device before capturing".to_owned()
+        } else if self.kept_free_bytes.min(self.free_bytes) >= missing.max(1) {
+            format!("{} is kept free for the driver: lower CLEARWAY_KEEP_FREE", Bytes(self.kept_free_bytes))
+        } else if self.pending_bytes >= missing.max(1) {
             format!(
                 "Queued work has not ended after {:.1?}: look for a stuck stream, or raise CLEARWAY_OOM_WAIT",
                 self.waited

@@ -14,23 +14,31 @@
 //! - **No hidden waits.** A call blocks only if its documentation says so, and each such call has a
 //!   form with a deadline. Memory goes back to the driver on a thread of its own, when the device is
 //!   idle: see [`Device::trim`].
-//! - **No hidden memory.** [`Device::stats`] is exact, peaks included, and an [`OutOfMemory`] error
-//!   says where the memory is.
+//! - **No hidden memory.** [`Device::ledger`] accounts for every byte, [`Device::track`] follows a stretch
+//!   of code, and an [`OutOfMemory`] error says where the memory is.
 //! - **No silent races.** Work declares the [`Buffer`]s that it reads and writes, and streams order
 //!   themselves by that. [`Stream::run`] queues a closure, and [`Stream::launch`] a kernel of your own.
 //!
 //! [`Builder`] lists the settings. Frameworks that track their own memory use [`Stream::alloc_raw`].
 
+mod block;
 mod buffer;
 #[cfg(doctest)]
 mod cannot_race;
 mod device;
 mod error;
 mod event;
+mod graph;
+pub mod history;
+mod ledger;
 mod memory;
 mod order;
+mod pinned;
+mod pool;
+mod probe;
 mod runtime;
 mod settings;
+mod share;
 mod stream;
 mod sync;
 mod units;
@@ -40,7 +48,12 @@ pub use bytemuck::Pod;
 pub use device::{Device, MemoryInfo};
 pub use error::{DriverError, Error, OutOfMemory, Result};
 pub use event::Event;
+pub use graph::Graph;
+pub use ledger::{Category, Ledger, Scope, Tracked, Tracker, Usage};
 pub use memory::{Budget, BySize, Stat, Stats, Trimmed};
-pub use runtime::Runtime;
+pub use pinned::PinnedBuffer;
+pub use pool::{Checkpoint, Pool, PoolOptions, PoolSource};
+pub use runtime::{Library, Runtime};
 pub use settings::{Backend, Builder, MemoryMode, Setting, SettingSource};
+pub use share::Export;
 pub use stream::{Operands, Pointers, Slices, Stream, StreamOptions};

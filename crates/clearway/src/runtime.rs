@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use clearway_driver::cuda::Cuda;
+use clearway_driver::hip::Hip;
 use clearway_driver::host::Host;
 
 use crate::memory::{Class, Directory, Kind, Memory, Patience, Shard, unknown_address};
@@ -26,18 +27,32 @@ struct Shared {
     devices: Box<[OnceLock<Device>]>,
 }
 
+/// The vendor library behind a backend.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Library {
+    /// The file that the loader chose.
+    pub path: String,
+    /// The version of the API that it reports, such as `13.2`.
+    pub version: String,
+}
+
 fn load(settings: &Settings) -> Result<Arc<dyn clearway_driver::Backend>> {
     if let Some(driver) = &settings.driver {
         return Ok(driver.clone());
     }
+    type Loaded = Result<Arc<dyn clearway_driver::Backend>>;
+    let cuda =
+        || -> Loaded { Ok(Arc::new(Cuda::load().map_err(|error| Error::from_driver("cuda", error))?)) };
+    let hip = || -> Loaded { Ok(Arc::new(Hip::load().map_err(|error| Error::from_driver("hip", error))?)) };
+    let with_a_device = |loaded: Loaded| loaded.ok().filter(|backend| backend.device_count() > 0);
     match settings.backend {
-        Some(Backend::Cuda) => return Ok(Arc::new(Cuda::load().map_err(|e| Error::from_driver("cuda", e))?)),
+        Some(Backend::Cuda) => return cuda(),
+        Some(Backend::Hip) => return hip(),
         Some(Backend::Host) => {}
         None => {
-            if let Ok(cuda) = Cuda::load()
-                && clearway_driver::Backend::device_count(&cuda) > 0
-            {
-                return Ok(Arc::new(cuda));
+            if let Some(backend) = with_a_device(cuda()).or_else(|| with_a_device(hip())) {
+                return Ok(backend);
             }
         }
     }
@@ -65,6 +80,11 @@ impl Runtime {
     /// The prefix of its devices' names, such as `cuda`.
     pub fn backend_name(&self) -> &'static str {
         self.0.backend.name()
+    }
+
+    /// The vendor library that it loaded. The host has none.
+    pub fn library(&self) -> Option<Library> {
+        self.0.backend.library().map(|library| Library { path: library.path, version: library.version })
     }
 
     /// How many devices the backend has.
@@ -105,7 +125,7 @@ impl Runtime {
     #[inline]
     pub unsafe fn free_raw(&self, address: u64) -> Result<()> {
         match self.0.directory.hint(address) {
-            Some((shard, class)) if shard.free(class, address, Kind::Raw) => Ok(()),
+            Some((shard, class)) if shard.try_free(class, address, Kind::Raw) => Ok(()),
             _ => self.free_raw_slowly(address),
         }
     }
@@ -116,13 +136,19 @@ impl Runtime {
         if address == 0 {
             return Ok(());
         }
-        let (shard, class) = self.find(address)?;
-        let device = self.0.devices[shard.device].get().ok_or_else(|| unknown_address(address))?;
+        let (device, shard, class) = self.find(address)?;
         device.memory().free_raw(shard, class, address)
     }
 
-    fn find(&self, address: u64) -> Result<(&Shard, Class)> {
-        self.0.directory.find(address).ok_or_else(|| unknown_address(address))
+    fn find(&self, address: u64) -> Result<(&Device, &Shard, Class)> {
+        let (shard, class) = self.0.directory.find(address).ok_or_else(|| unknown_address(address))?;
+        Ok((self.0.devices[shard.device].get().ok_or_else(|| unknown_address(address))?, shard, class))
+    }
+
+    /// The device of a live address from [`Stream::alloc_raw`], and its size rounded up to 512.
+    pub fn raw_allocation(&self, address: u64) -> Result<(&Device, u64)> {
+        let (device, shard, class) = self.find(address)?;
+        Ok((device, Memory::raw_bytes(shard, class, address)?))
     }
 
     /// Notes that work on `stream` uses an address from [`Stream::alloc_raw`]. Once freed, the memory
@@ -131,7 +157,9 @@ impl Runtime {
         if address == 0 {
             return Ok(());
         }
-        let (shard, class) = self.find(address)?;
+        let (device, shard, class) = self.find(address)?;
+        device.check_same_runtime(stream.device())?;
+        stream.check_eager("be recorded for a block")?;
         Memory::record_use(shard, class, address, stream.lane())
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clearway_driver::host::HostConfig;
 
+use crate::memory::Config;
 use crate::units::{Bytes, parse_bytes, parse_duration};
 use crate::{Error, Result, Runtime};
 
@@ -16,6 +17,8 @@ pub enum Backend {
     Host,
     /// NVIDIA GPUs, through `libcuda.so.1`.
     Cuda,
+    /// AMD GPUs, through `libamdhip64`.
+    Hip,
 }
 
 /// Where a heap's memory comes from.
@@ -58,7 +61,7 @@ pub(crate) struct Settings {
     pub driver: Option<Arc<dyn clearway_driver::Backend>>,
     pub memory_mode: Option<MemoryMode>,
     pub memory_limit: Option<u64>,
-    pub oom_wait: Duration,
+    pub allocator: Config,
     pub empty_cache_wait: Duration,
     pub context_events: bool,
     pub host: HostConfig,
@@ -78,7 +81,12 @@ impl Default for Builder {
             driver: None,
             memory_mode: None,
             memory_limit: None,
-            oom_wait: Duration::from_secs(300),
+            allocator: Config {
+                oom_wait: Duration::from_secs(300),
+                keep_free: 0,
+                deterministic: false,
+                caching: true,
+            },
             empty_cache_wait: Duration::from_secs(1),
             context_events: true,
             host: HostConfig::default(),
@@ -98,15 +106,26 @@ const SIZE: &str = "a size such as 512MiB or 24GiB";
 const TIME: &str = "a time such as 250ms, 30s or 5min";
 const COUNT: &str = "a whole number from 1 to 1024";
 
+/// Any of these turns caching off.
+const fn no_caching(name: &'static str) -> Variable {
+    Variable {
+        name,
+        expected: "1 or 0",
+        show: |settings| u8::from(!settings.allocator.caching).to_string(),
+        apply: |builder, text| Some(if parse_switch(text)? { builder.caching(false) } else { builder }),
+    }
+}
+
 const VARIABLES: &[Variable] = &[
     Variable {
         name: "CLEARWAY_BACKEND",
-        expected: "auto, host or cuda",
+        expected: "auto, host, cuda or hip",
         show: |settings| named(settings.backend),
         apply: |builder, text| match text {
             "auto" => Some(builder),
             "host" => Some(builder.backend(Backend::Host)),
             "cuda" => Some(builder.backend(Backend::Cuda)),
+            "hip" => Some(builder.backend(Backend::Hip)),
             _ => None,
         },
     },
@@ -128,9 +147,24 @@ const VARIABLES: &[Variable] = &[
         apply: |builder, text| Some(builder.memory_limit(parse_bytes(text)?)),
     },
     Variable {
+        name: "CLEARWAY_KEEP_FREE",
+        expected: SIZE,
+        show: |settings| Bytes(settings.allocator.keep_free).to_string(),
+        apply: |builder, text| Some(builder.keep_free(parse_bytes(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_DETERMINISTIC",
+        expected: "1 or 0",
+        show: |settings| u8::from(settings.allocator.deterministic).to_string(),
+        apply: |builder, text| Some(builder.deterministic(parse_switch(text)?)),
+    },
+    no_caching("PYTORCH_NO_CUDA_MEMORY_CACHING"),
+    no_caching("PYTORCH_NO_HIP_MEMORY_CACHING"),
+    no_caching("CLEARWAY_NO_CACHING"),
+    Variable {
         name: "CLEARWAY_OOM_WAIT",
         expected: TIME,
-        show: |settings| format!("{:?}", settings.oom_wait),
+        show: |settings| format!("{:?}", settings.allocator.oom_wait),
         apply: |builder, text| Some(builder.oom_wait(parse_duration(text)?)),
     },
     Variable {
@@ -223,10 +257,18 @@ impl Builder {
             };
             Setting { name, value, source }
         };
-        VARIABLES.iter().map(describe).collect()
+        // One setting has several names. It is listed under those that were set, or else under our own.
+        let is_set = |name| self.0.from_variables.iter().any(|(set, _)| *set == name);
+        let borrowed =
+            self.0.from_variables.iter().any(|(name, value)| name.starts_with("PYTORCH") && value == "1");
+        let is_listed = |variable: &&Variable| match variable.name {
+            "CLEARWAY_NO_CACHING" => is_set(variable.name) || !borrowed,
+            name => name.starts_with("CLEARWAY") || is_set(name),
+        };
+        VARIABLES.iter().filter(is_listed).map(describe).collect()
     }
 
-    /// The backend (`CLEARWAY_BACKEND`). By default it is CUDA where that has a device, else the host.
+    /// The backend (`CLEARWAY_BACKEND`). By default it is the first of CUDA, HIP and the host with a device.
     pub fn backend(mut self, backend: Backend) -> Self {
         self.0.backend = Some(backend);
         self
@@ -239,7 +281,7 @@ impl Builder {
         self
     }
 
-    /// The memory mode (`CLEARWAY_MEMORY_MODE`). By default it is mapped where the device can map.
+    /// The memory mode (`CLEARWAY_MEMORY_MODE`). By default it is mapped, except on HIP.
     pub fn memory_mode(mut self, mode: MemoryMode) -> Self {
         self.0.memory_mode = Some(mode);
         self
@@ -251,10 +293,34 @@ impl Builder {
         self
     }
 
+    /// Leaves this much of each device free, for the driver and for libraries that allocate for
+    /// themselves (`CLEARWAY_KEEP_FREE`). The driver is then asked before each growth.
+    pub fn keep_free(mut self, bytes: u64) -> Self {
+        self.0.allocator.keep_free = bytes;
+        self
+    }
+
+    /// Gives the same program the same offsets and peaks whatever the timing (`CLEARWAY_DETERMINISTIC`).
+    ///
+    /// A stream that needs a block which other streams still use waits for them on the device, and
+    /// memory changes streams only when the device is full.
+    pub fn deterministic(mut self, deterministic: bool) -> Self {
+        self.0.allocator.deterministic = deterministic;
+        self
+    }
+
+    /// With `false`, each block is a driver allocation of its own that is never reused, so that a memory
+    /// checker sees its bounds and its end (`CLEARWAY_NO_CACHING`, `PYTORCH_NO_CUDA_MEMORY_CACHING` or
+    /// `PYTORCH_NO_HIP_MEMORY_CACHING`). A freed block is released once the device is idle.
+    pub fn caching(mut self, caching: bool) -> Self {
+        self.0.allocator.caching = caching;
+        self
+    }
+
     /// How long an allocation on a full device waits for memory that is freed but still in use
     /// (`CLEARWAY_OOM_WAIT`). The default is five minutes. With zero, no allocation ever waits.
     pub fn oom_wait(mut self, timeout: Duration) -> Self {
-        self.0.oom_wait = timeout;
+        self.0.allocator.oom_wait = timeout;
         self
     }
 

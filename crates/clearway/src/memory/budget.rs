@@ -1,9 +1,10 @@
 //! What could be allocated, released and waited for now.
 
 use super::gauges::{ACTIVE_BYTES, ALL, ALLOCATED_BYTES};
+use super::store::Parked;
 use super::{Backing, Class, Memory, Shard};
 use crate::Result;
-use crate::order::{Activity, LaneId};
+use crate::order::{Activity, GRACE, LaneId};
 
 /// A device's memory, from the side of someone who wants more of it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -28,9 +29,9 @@ pub struct Budget {
 /// One stream's part of the cache.
 #[derive(Clone, Copy)]
 struct Cache {
+    pool: u64,
     lane: LaneId,
     idle_bytes: u64,
-    largest_idle_bytes: u64,
     largest_hole: u64,
     is_asked_for: bool,
 }
@@ -38,31 +39,32 @@ struct Cache {
 impl Memory {
     /// The budget of one stream, or of the stream that is best off.
     pub(crate) fn budget(&self, shard: Option<&Shard>) -> Result<Budget> {
-        self.collect()?;
+        self.collect_if_timing_is_free()?;
         let (peers, fences) = {
             let store = self.store.lock();
             (store.peers.clone(), store.open_fences(|_| true))
         };
-        fences.iter().try_for_each(|fence| fence.poll(&self.timeline, &peers).map(drop))?;
-        let is_idle = self.timeline.activity(&peers)?.0 == Activity::Idle;
+        self.poll(&fences)?;
+        let is_idle = self.timeline.activity(&peers, GRACE)?.0 == Activity::Idle;
         let info = self.timeline.driver.call(|device| device.memory_info())?;
 
         let store = self.store.lock();
         let mut caches = vec![Cache {
+            pool: 0,
             lane: LaneId::NONE,
             idle_bytes: 0,
-            largest_idle_bytes: 0,
             largest_hole: 0,
             is_asked_for: shard.is_none(),
         }];
         for (index, tenant) in store.tenants.iter().enumerate() {
             let local = tenant.shard.lock();
-            let idle = store.idle_pages(index, &local, self.granule);
-            let is_open = local.lane.as_ref().is_some_and(|lane| !lane.is_closed());
+            let mut idle = store.idle_pages(index, &local, self.granule);
+            idle.retain(|_| !tenant.pool.is_retained());
+            let is_open = tenant.pool.id == 0 && !local.is_closed();
             caches.push(Cache {
+                pool: tenant.pool.id,
                 lane: local.lane_id(),
                 idle_bytes: idle.iter().map(|offer| offer.bytes).sum(),
-                largest_idle_bytes: idle.iter().map(|offer| offer.bytes).max().unwrap_or(0),
                 largest_hole: Class::BOTH
                     .into_iter()
                     .map(|class| local.largest_request(class))
@@ -73,16 +75,26 @@ impl Memory {
         }
         let in_heaps: u64 = caches.iter().map(|cache| cache.idle_bytes).sum();
         let releasable_bytes = in_heaps + store.offers(|_| true).map(|offer| offer.bytes).sum::<u64>();
-        let room = store.room().min(info.free_bytes) / self.granule * self.granule;
-        let can_join = self.backing == Backing::Pages && store.table.old_mappings() < store.old_mapping_cap();
+        let room = store.room().min(info.free_bytes.saturating_sub(self.config.keep_free));
+        let room = room / self.granule * self.granule;
+        let can_move = store.table.old_mappings() < store.old_mapping_cap();
         let figures = |cache: &Cache| {
+            // Memory reaches another pool, or a longer segment, by being released. That takes an idle device.
+            if is_idle {
+                return ((room + releasable_bytes).max(cache.largest_hole), releasable_bytes);
+            }
+            let serves = |parked: &Parked| match self.config.deterministic {
+                true => parked.is_from(cache.lane) && !parked.doomed,
+                false => parked.serves(cache.lane) && self.config.caching,
+            };
             let parked =
-                || store.offers(|parked| is_idle || parked.serves(cache.lane)).map(|offer| offer.bytes);
-            let usable = parked().sum::<u64>() + if is_idle { in_heaps } else { cache.idle_bytes };
-            // Segments are joined by releasing them, which takes an idle device.
-            let joined = if can_join || (is_idle && self.backing != Backing::Pages) { usable } else { 0 };
-            let single = if self.backing == Backing::Pages { 0 } else { parked().max().unwrap_or(0) };
-            ((room + joined).max(single).max(cache.largest_idle_bytes).max(cache.largest_hole), usable)
+                || store.offers(|parked| parked.pool == cache.pool && serves(parked)).map(|page| page.bytes);
+            let usable = parked().sum::<u64>() + cache.idle_bytes;
+            let largest = match cache.pool == 0 && matches!(self.pool.backing, Backing::Pages) {
+                true => room + if can_move { usable } else { 0 },
+                false => parked().fold(room, u64::max),
+            };
+            (largest.max(cache.largest_hole), usable)
         };
         let (allocatable_bytes, usable) =
             caches.iter().filter(|cache| cache.is_asked_for).map(figures).max().unwrap_or_default();

@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use clearway_heap::Address;
-use slab::Slab;
 
 use super::gauges;
 use super::{Class, Kind, Memory, Shard};
+use crate::history::Action;
 use crate::order::{Lane, LaneId, Mark};
 use crate::{Error, Result};
+
+/// Counts the frees, so that it also orders them.
+type Serial = u64;
 
 #[derive(Debug)]
 struct Block {
@@ -17,64 +20,97 @@ struct Block {
     class: Class,
     address: Address,
     bytes: u64,
-    /// How many marks have yet to pass.
-    marks: usize,
+    /// The marks that have yet to pass.
+    marks: Vec<Mark>,
+    /// On how many of its streams no mark could be recorded yet.
+    unmarked: usize,
     /// Whether a trim has counted it, so that its pages are released when it ends.
     trimmed: bool,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Deferred {
-    blocks: Slab<Block>,
+    blocks: BTreeMap<Serial, Block>,
+    next: Serial,
     /// Per stream and in its order, so that polling stops at the first mark that has not passed.
-    queues: BTreeMap<LaneId, VecDeque<(Mark, usize)>>,
+    queues: BTreeMap<LaneId, VecDeque<(Mark, Serial)>>,
     /// Streams on which no mark could be recorded at the free. Each poll tries again.
-    unmarked: Vec<(Arc<Lane>, usize)>,
-    /// The blocks whose marks have all passed.
-    ended: Vec<usize>,
+    unmarked: Vec<(Arc<Lane>, Serial)>,
+    /// The blocks that wait for nothing more.
+    ended: Vec<Serial>,
 }
 
 impl Deferred {
-    fn wait_for(&mut self, mark: Option<Mark>, block: usize) {
-        let Some(mark) = mark else { return self.count_down(block) };
-        let queue = self.queues.entry(mark.lane()).or_default();
-        queue.insert(queue.partition_point(|(other, _)| other.ticket() <= mark.ticket()), (mark, block));
+    /// Adds a block that will be told of `streams` marks.
+    fn add(&mut self, shard: &Shard, class: Class, address: Address, bytes: u64, streams: usize) -> Serial {
+        self.next += 1;
+        let block = Block {
+            tenant: shard.index,
+            class,
+            address,
+            bytes,
+            marks: vec![],
+            unmarked: streams,
+            trimmed: false,
+        };
+        self.blocks.insert(self.next, block);
+        self.next
     }
 
-    fn count_down(&mut self, block: usize) {
-        self.blocks[block].marks -= 1;
-        if self.blocks[block].marks == 0 {
-            self.ended.push(block);
+    fn update(&mut self, serial: Serial, change: impl FnOnce(&mut Block)) {
+        if let Some(block) = self.blocks.get_mut(&serial) {
+            change(block);
+            if block.marks.is_empty() && block.unmarked == 0 {
+                self.ended.push(serial);
+            }
         }
     }
 
-    /// Drops the lane's first mark if that is `over`, and returns the one that is first then.
-    fn advance(&mut self, lane: LaneId, over: Option<&Mark>) -> Option<Mark> {
-        let queue = self.queues.get_mut(&lane)?;
-        let done = queue.pop_front_if(|(first, _)| over.is_some_and(|over| over.is(first)));
-        let next = queue.front().map(|(mark, _)| mark.clone());
-        if next.is_none() {
-            self.queues.remove(&lane);
+    fn wait_for(&mut self, mark: Option<Mark>, serial: Serial) {
+        if let Some(mark) = &mark {
+            let queue = self.queues.entry(mark.lane()).or_default();
+            queue.insert(
+                queue.partition_point(|(other, _)| other.ticket() <= mark.ticket()),
+                (mark.clone(), serial),
+            );
         }
-        if let Some((_, block)) = done {
-            self.count_down(block);
-        }
-        next
+        self.update(serial, |block| {
+            block.unmarked -= 1;
+            block.marks.extend(mark);
+        });
     }
 
-    /// Has every block's pages released when it ends. Returns the bytes that no trim had counted.
-    pub(super) fn trim(&mut self) -> u64 {
-        let blocks = self.blocks.iter_mut().map(|(_, block)| block);
+    /// Stops a block from waiting for a mark.
+    fn pass(&mut self, mark: &Mark, serial: Serial) {
+        let Some(queue) = self.queues.get_mut(&mark.lane()) else { return };
+        let Some(at) = queue.iter().position(|(other, block)| *block == serial && other.is(mark)) else {
+            return;
+        };
+        queue.remove(at);
+        if queue.is_empty() {
+            self.queues.remove(&mark.lane());
+        }
+        self.update(serial, |block| block.marks.retain(|other| !other.is(mark)));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.blocks.is_empty()
+    }
+
+    /// Has the pages of the chosen tenants' blocks released when they end. Returns the bytes that no
+    /// trim had counted.
+    pub(super) fn trim(&mut self, chosen: impl Fn(usize) -> bool) -> u64 {
+        let blocks = self.blocks.values_mut().filter(|block| chosen(block.tenant));
         blocks.filter_map(|block| (!std::mem::replace(&mut block.trimmed, true)).then_some(block.bytes)).sum()
     }
 
     pub(super) fn untrim(&mut self) {
-        self.blocks.iter_mut().for_each(|(_, block)| block.trimmed = false);
+        self.blocks.values_mut().for_each(|block| block.trimmed = false);
     }
 
     /// Every mark that a block waits for.
     pub(super) fn marks(&self) -> Vec<Mark> {
-        self.queues.values().flatten().map(|(mark, _)| mark.clone()).collect()
+        self.blocks.values().flat_map(|block| block.marks.clone()).collect()
     }
 }
 
@@ -87,12 +123,18 @@ pub(crate) fn unknown_address(address: Address) -> Error {
 }
 
 impl Memory {
+    /// The length of a raw block.
+    pub(crate) fn raw_bytes(shard: &Shard, class: Class, address: Address) -> Result<u64> {
+        let mut local = shard.lock();
+        let block = local.heaps[class as usize].block(address).filter(|block| block.tag.kind.is_raw());
+        block.map(|block| block.bytes).ok_or_else(|| unknown_address(address))
+    }
+
     /// Notes that `lane` uses a raw block.
     pub(crate) fn record_use(shard: &Shard, class: Class, address: Address, lane: &Arc<Lane>) -> Result<()> {
         let local = &mut *shard.lock();
         let is_own = local.lane_id() == lane.id;
-        let block = local.heaps[class as usize].block(address);
-        let block = block.filter(|block| matches!(block.tag.kind, Kind::Raw | Kind::Shared));
+        let block = local.heaps[class as usize].block(address).filter(|block| block.tag.kind.is_raw());
         let block = block.ok_or_else(|| unknown_address(address))?;
         if !is_own {
             block.tag.kind = Kind::Shared;
@@ -104,34 +146,80 @@ impl Memory {
         Ok(())
     }
 
+    /// Ends the allocation of a block of this kind, but keeps it active. Returns its length and its users.
+    fn retire(
+        &self,
+        shard: &Shard,
+        class: Class,
+        address: Address,
+        kind: Kind,
+    ) -> Option<(u64, Vec<Arc<Lane>>)> {
+        let store = &mut *self.store.lock();
+        store.settle_if_watched();
+        let local = &mut *shard.lock();
+        let block = local.heaps[class as usize].block(address).filter(|block| block.tag.kind == kind)?;
+        block.tag.kind = Kind::Deferred;
+        let (bytes, tag) = (block.bytes, *block.tag);
+        local.gauges.remove(class, gauges::split(tag.row(bytes)).0);
+        store.watch.block(Action::FreeRequested, address, bytes, tag, local.stream());
+        Some((bytes, local.users.remove(&address).unwrap_or_default()))
+    }
+
     /// Frees a raw block once the work so far on the streams recorded for it has ended.
-    pub(crate) fn free_raw(&self, shard: &Shard, class: Class, address: Address) -> Result<()> {
-        if shard.free(class, address, Kind::Raw) {
-            return Ok(());
-        }
-        let (bytes, users) =
-            retire(shard, class, address, Kind::Shared).ok_or_else(|| unknown_address(address))?;
+    pub(crate) fn free_raw(self: &Arc<Self>, shard: &Shard, class: Class, address: Address) -> Result<()> {
+        let Some((bytes, users)) = self.retire(shard, class, address, Kind::Shared) else {
+            return self
+                .free(shard, class, address, Kind::Raw)
+                .then_some(())
+                .ok_or_else(|| unknown_address(address));
+        };
         let marks: Vec<_> = users.iter().map(|lane| live_mark(lane)).collect();
         let mut deferred = self.deferred.lock();
-        let block = Block { tenant: shard.index, class, address, bytes, marks: marks.len(), trimmed: false };
-        let block = deferred.blocks.insert(block);
+        let block = deferred.add(shard, class, address, bytes, marks.len());
         for (lane, mark) in users.into_iter().zip(marks) {
             match mark {
                 Ok(mark) => deferred.wait_for(mark, block),
                 Err(_) => deferred.unmarked.push((lane, block)),
             }
         }
+        drop(deferred);
+        self.after_deferring(shard);
         Ok(())
     }
 
-    /// Frees a tracked block once `marks`, of which there is at least one, have passed.
-    /// It makes no driver call.
-    pub(crate) fn free_after(&self, shard: &Shard, class: Class, address: Address, marks: Vec<Mark>) {
-        let Some((bytes, _)) = retire(shard, class, address, Kind::Tracked) else { return };
-        let mut deferred = self.deferred.lock();
-        let block = Block { tenant: shard.index, class, address, bytes, marks: marks.len(), trimmed: false };
-        let block = deferred.blocks.insert(block);
-        marks.into_iter().for_each(|mark| deferred.wait_for(Some(mark), block));
+    /// Frees a tracked block once `marks` have passed. It makes no driver call.
+    pub(crate) fn free_after(
+        self: &Arc<Self>,
+        shard: &Shard,
+        class: Class,
+        address: Address,
+        marks: Vec<Mark>,
+    ) {
+        if marks.is_empty() {
+            self.free(shard, class, address, Kind::Tracked);
+        } else if let Some((bytes, _)) = self.retire(shard, class, address, Kind::Tracked) {
+            let mut deferred = self.deferred.lock();
+            let block = deferred.add(shard, class, address, bytes, marks.len());
+            marks.into_iter().for_each(|mark| deferred.wait_for(Some(mark), block));
+            drop(deferred);
+            self.after_deferring(shard);
+        }
+    }
+
+    /// Without caching, a block is released when it ends.
+    fn after_deferring(self: &Arc<Self>, shard: &Shard) {
+        if !self.config.caching {
+            let store = &mut *self.store.lock();
+            if !self.caches(&store.tenants[shard.index].pool) {
+                store.reaper.deferred_bytes += self.deferred.lock().trim(|tenant| tenant == shard.index);
+                let _ = self.wake_reaper(store);
+            }
+        }
+    }
+
+    /// Polls, unless the result must not depend on how far the device has got.
+    pub(super) fn collect_if_timing_is_free(&self) -> Result<()> {
+        if self.config.deterministic { Ok(()) } else { self.collect() }
     }
 
     /// Returns to their heaps the blocks whose work has ended.
@@ -143,30 +231,49 @@ impl Memory {
             }
             (deferred.queues.keys().copied().collect::<Vec<_>>(), std::mem::take(&mut deferred.unmarked))
         };
-        let mut outcome = Ok(());
         for (lane, block) in unmarked {
+            // A stream that still takes no mark, perhaps another device's, fails nobody else's allocation.
             match live_mark(&lane) {
                 Ok(mark) => self.deferred.lock().wait_for(mark, block),
-                Err(error) => {
-                    self.deferred.lock().unmarked.push((lane, block));
-                    outcome = Err(error);
-                }
+                Err(_) => self.deferred.lock().unmarked.push((lane, block)),
             }
         }
         let polled = lanes.into_iter().try_for_each(|lane| self.poll_lane(lane));
         self.return_ended();
-        outcome.and(polled)
+        polled
     }
 
     fn poll_lane(&self, lane: LaneId) -> Result<()> {
-        let mut over = None;
         loop {
-            let next = self.deferred.lock().advance(lane, over.as_ref());
-            match next {
-                Some(mark) if mark.is_over()? => over = Some(mark),
+            let first = self.deferred.lock().queues.get(&lane).and_then(|queue| queue.front().cloned());
+            match first {
+                Some((mark, block)) if mark.is_over()? => self.deferred.lock().pass(&mark, block),
                 _ => return Ok(()),
             }
         }
+    }
+
+    /// Returns a heap's oldest freed block to it, by making its stream wait for the block's other users.
+    /// So what the stream gets does not depend on how far they are. Returns whether there was one.
+    pub(super) fn reclaim_oldest(&self, shard: &Shard, class: Class) -> Result<bool> {
+        let Some(lane) = shard.lock().lane.clone() else { return Ok(false) };
+        let oldest = {
+            let deferred = self.deferred.lock();
+            let is_ours =
+                |block: &Block| block.tenant == shard.index && block.class == class && block.unmarked == 0;
+            deferred
+                .blocks
+                .iter()
+                .find(|(_, block)| is_ours(block))
+                .map(|(&at, block)| (at, block.marks.clone()))
+        };
+        let Some((block, marks)) = oldest else { return Ok(false) };
+        marks.iter().try_for_each(|mark| lane.wait_for(mark))?;
+        // The stream's fence must now cover those users too.
+        lane.note_operation(&lane.record(lane.driver.event(false)?)?);
+        marks.iter().for_each(|mark| self.deferred.lock().pass(mark, block));
+        self.return_ended();
+        Ok(true)
     }
 
     fn return_ended(&self) {
@@ -177,26 +284,15 @@ impl Memory {
         let store = &mut *self.store.lock();
         let ended: Vec<_> = {
             let deferred = &mut *self.deferred.lock();
-            deferred.ended.drain(..).map(|block| deferred.blocks.remove(block)).collect()
+            deferred.ended.drain(..).filter_map(|block| deferred.blocks.remove(&block)).collect()
         };
+        store.settle_if_watched();
         for Block { tenant, class, address, bytes, trimmed, .. } in ended {
-            let (shard, space) =
-                (store.tenants[tenant].shard.clone(), store.tenants[tenant].spaces[class as usize]);
+            let shard = store.tenants[tenant].shard.clone();
             let local = &mut *shard.lock();
-            let heap = &mut local.heaps[class as usize];
-            let Some(block) = heap.block(address) else { continue };
-            let (id, (_, active)) = (block.id, gauges::split(block.tag.row(bytes)));
-            heap.free(id);
-            local.gauges.remove(class, active);
+            store.free(local, class, address, Kind::Deferred);
             if trimmed {
-                let table = &store.table;
-                let touched = table.idle_pages(space, heap, self.granule).filter(|offer| {
-                    let start = table.home(offer.page).map_or(0, |home| home.address);
-                    start < address + bytes && address < start + offer.bytes
-                });
-                let pages: Vec<_> = touched.map(|offer| offer.page).collect();
-                store.park_from(local, &pages);
-                pages.into_iter().for_each(|page| store.set_doomed(page, true));
+                store.doom_around(tenant, local, class, address..address + bytes, self.granule);
                 store.reaper.deferred_bytes -= bytes;
                 self.changed.notify_all();
             }
@@ -204,20 +300,10 @@ impl Memory {
     }
 }
 
-/// A mark after a lane's work so far. A device that has failed has none left.
+/// A mark after a lane's work so far. A device that the driver has stopped has none left.
 fn live_mark(lane: &Lane) -> Result<Option<Mark>> {
     match lane.mark() {
-        Err(Error::DeviceFailed(_)) => Ok(None),
+        Err(error) if error.has_stopped_the_device() => Ok(None),
         other => other,
     }
-}
-
-/// Ends the allocation of a block of this kind, but keeps it active. Returns its size and its users.
-fn retire(shard: &Shard, class: Class, address: Address, kind: Kind) -> Option<(u64, Vec<Arc<Lane>>)> {
-    let local = &mut *shard.lock();
-    let block = local.heaps[class as usize].block(address).filter(|block| block.tag.kind == kind)?;
-    block.tag.kind = Kind::Deferred;
-    let (bytes, (allocated, _)) = (block.bytes, gauges::split(block.tag.row(block.bytes)));
-    local.gauges.remove(class, allocated);
-    Some((bytes, local.users.remove(&address).unwrap_or_default()))
 }

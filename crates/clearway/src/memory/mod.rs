@@ -17,15 +17,22 @@ mod budget;
 mod deferred;
 mod directory;
 mod gauges;
+mod mapping;
 mod peers;
 mod plan;
+mod plan_pages;
+mod plan_segments;
 mod policy;
+mod pools;
 mod reaper;
+mod rewind;
 mod shard;
+mod shortage;
 mod stats;
 mod store;
 mod supply;
 mod trim;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,15 +42,19 @@ use clearway_heap::{Address, GRAIN};
 pub use budget::Budget;
 pub(crate) use deferred::unknown_address;
 pub(crate) use directory::Directory;
+pub(crate) use pools::{Backing, PoolCore, Saved};
+pub(crate) use reaper::Chore;
 pub(crate) use shard::Shard;
 pub use stats::{BySize, Stat, Stats};
 pub(crate) use trim::Patience;
 pub use trim::Trimmed;
 
-use crate::Result;
+use crate::ledger::Label;
 use crate::order::{Lane, Timeline};
 use crate::sync::{Condvar, DriverLock, Mutex, Rank};
+use crate::{Category, Result};
 use deferred::Deferred;
+use shard::Placed;
 use store::Store;
 
 /// Which of a stream's two heaps serves a block.
@@ -76,6 +87,12 @@ pub(crate) enum Kind {
     Deferred,
 }
 
+impl Kind {
+    fn is_raw(self) -> bool {
+        matches!(self, Self::Raw | Self::Shared)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 struct Request {
     requested: u64,
@@ -83,34 +100,37 @@ struct Request {
     bytes: u64,
     class: Class,
     kind: Kind,
+    label: Label,
 }
 
 impl Request {
     #[inline(always)]
-    fn new(requested: u64, kind: Kind) -> Self {
+    fn new(requested: u64, kind: Kind, category: Category) -> Self {
         // No device has this much, so the request fails like any other that is too large.
         let bytes = (requested.min(1 << 60) + (GRAIN - 1)) & !(GRAIN - 1);
-        Self { requested, bytes, class: Class::of(requested), kind }
+        Self { requested, bytes, class: Class::of(requested), kind, label: Label::here(category) }
     }
 }
 
-/// Where memory comes from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Backing {
-    Pages,
-    Segments,
-    /// Segments of pinned host memory.
-    Pinned,
+/// The settings that the allocator follows.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Config {
+    pub oom_wait: Duration,
+    /// What is left to the driver.
+    pub keep_free: u64,
+    pub deterministic: bool,
+    pub caching: bool,
 }
 
 /// The allocator of one device.
 #[derive(Debug)]
 pub(crate) struct Memory {
     pub timeline: Arc<Timeline>,
-    pub backing: Backing,
+    /// The pool of streams that name no other.
+    pub pool: Arc<PoolCore>,
+    pub config: Config,
     /// The smallest page or segment.
     granule: u64,
-    oom_wait: Duration,
     directory: Option<Arc<Directory>>,
     store: Mutex<Store>,
     /// Tells the reaper of work, and those who wait for it of progress.
@@ -126,34 +146,51 @@ impl Memory {
         timeline: Arc<Timeline>,
         backing: Backing,
         directory: Option<Arc<Directory>>,
-        oom_wait: Duration,
+        config: Config,
     ) -> Arc<Self> {
-        let granularity = timeline.driver.info().page_granularity.filter(|_| backing == Backing::Pages);
+        let granularity =
+            timeline.driver.info().page_granularity.filter(|_| matches!(backing, Backing::Pages));
+        let granule = policy::GRANULE.next_multiple_of(granularity.unwrap_or(1).max(1));
+        let mut store = Store::default();
+        store.watch.always = !config.caching;
         Arc::new(Self {
-            granule: policy::GRANULE.next_multiple_of(granularity.unwrap_or(1).max(1)),
+            granule: if config.caching { granule } else { GRAIN },
             timeline,
-            backing,
-            oom_wait,
+            pool: PoolCore::new(0, backing),
+            config,
             directory,
-            store: Mutex::new(Rank::Store, Store::default()),
+            store: Mutex::new(Rank::Store, store),
             changed: Condvar::default(),
             deferred: Mutex::new(Rank::Leaf, Deferred::default()),
             mappings: DriverLock::new(()),
         })
     }
 
-    /// The heaps for a new stream.
-    pub(crate) fn new_shard(&self, lane: Option<Arc<Lane>>) -> Arc<Shard> {
-        self.store.lock().admit(lane, self.timeline.driver.info().ordinal, self.granule)
+    /// Whether a pool's freed memory is reused. A pool that the user made is a cache by its nature.
+    fn caches(&self, pool: &PoolCore) -> bool {
+        self.config.caching || pool.id != 0
+    }
+
+    /// The heaps for one stream in one pool.
+    pub(crate) fn new_shard(&self, pool: &Arc<PoolCore>, lane: Option<Arc<Lane>>) -> Arc<Shard> {
+        let ordinal = self.timeline.driver.info().ordinal;
+        // The last tenant's pool may own the user's source, which is dropped with no lock held.
+        let (shard, _last_tenant) = self.store.lock().admit(pool, lane, ordinal, self.granule);
+        shard
     }
 
     /// Allocates `bytes`, which is not zero, for use in the order of the shard's stream.
     #[inline(always)]
-    pub(crate) fn allocate(self: &Arc<Self>, shard: &Arc<Shard>, bytes: u64, kind: Kind) -> Result<Address> {
-        let placed = shard.lock().place(Request::new(bytes, kind));
-        match placed {
+    pub(crate) fn allocate(
+        self: &Arc<Self>,
+        shard: &Arc<Shard>,
+        bytes: u64,
+        kind: Kind,
+        category: Category,
+    ) -> Result<Address> {
+        match shard.try_place(Request::new(bytes, kind, category)) {
             Some(placed) if !placed.overdrawn => Ok(placed.address),
-            _ => self.allocate_slowly(shard, bytes, kind, placed),
+            placed => self.allocate_slowly(shard, bytes, kind, category, placed),
         }
     }
 
@@ -164,13 +201,45 @@ impl Memory {
         shard: &Arc<Shard>,
         bytes: u64,
         kind: Kind,
-        placed: Option<shard::Placed>,
+        category: Category,
+        placed: Option<Placed>,
     ) -> Result<Address> {
-        let placed = placed.map_or_else(|| self.supply(shard, Request::new(bytes, kind)), Ok)?;
+        let request = Request::new(bytes, kind, category);
+        let placed = placed.or_else(|| self.place(shard, request));
+        let placed = placed.map_or_else(|| self.supply(shard, request), Ok)?;
         if placed.overdrawn {
             self.store.lock().with_gauges(|_| ());
         }
         Ok(placed.address)
+    }
+
+    /// A cache hit by way of the store.
+    fn place(&self, shard: &Shard, request: Request) -> Option<Placed> {
+        let (store, local) = (&mut *self.store.lock(), &mut *shard.lock());
+        if local.is_due_to_rewind() {
+            store.rewind(shard.index, local);
+        }
+        store.place(local, request)
+    }
+
+    /// Frees a block for reuse on its own stream, if there is one of this kind at `address`.
+    #[inline]
+    pub(crate) fn free(self: &Arc<Self>, shard: &Shard, class: Class, address: Address, kind: Kind) -> bool {
+        shard.try_free(class, address, kind) || self.free_slowly(shard, class, address, kind)
+    }
+
+    #[cold]
+    fn free_slowly(self: &Arc<Self>, shard: &Shard, class: Class, address: Address, kind: Kind) -> bool {
+        let store = &mut *self.store.lock();
+        store.settle_if_watched();
+        let mut local = shard.lock();
+        let Some(bytes) = store.free(&mut local, class, address, kind) else { return false };
+        if !self.caches(&store.tenants[shard.index].pool) {
+            store.doom_around(shard.index, &mut local, class, address..address + bytes, self.granule);
+            // Without a thread the memory stays reserved, which is safe.
+            let _ = self.wake_reaper(store);
+        }
+        true
     }
 
     pub(crate) fn limit(&self) -> Option<u64> {
@@ -179,6 +248,15 @@ impl Memory {
 
     pub(crate) fn set_limit(&self, bytes: Option<u64>) {
         self.store.lock().limit = bytes;
+    }
+
+    /// The start of the segment that holds `address`.
+    pub(crate) fn segment_of(shard: &Shard, class: Class, address: Address) -> Option<Address> {
+        let local = shard.lock();
+        local.heaps[class as usize]
+            .spans()
+            .find(|span| span.range.contains(&address))
+            .map(|span| span.range.start)
     }
 
     /// Names the first invariant that does not hold.

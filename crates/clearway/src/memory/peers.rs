@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use clearway_heap::Range;
 
-use super::store::Store;
-use super::{Backing, Memory};
+use super::Memory;
+use super::store::{Handle, Store};
 use crate::order::Timeline;
 use crate::{Error, Result};
 
@@ -17,7 +17,9 @@ impl Store {
     /// Every run of adjacent mappings that no thread has claimed.
     fn mapped_runs(&self) -> Vec<Range> {
         let mut runs = Vec::new();
-        for page in self.table.pages() {
+        for page in
+            self.table.pages().filter(|&page| matches!(self.table.payload(page).handle, Handle::Page(_)))
+        {
             let places = self.table.home(page).into_iter().chain(self.table.old_places(page).iter().copied());
             runs.extend(places.map(|place| place.address..place.address + self.table.bytes(page)));
         }
@@ -53,10 +55,7 @@ impl Memory {
             if !store.peer_ordinals().contains(&ordinal) {
                 store.peers.push(peer.clone());
             }
-            (
-                store.peer_ordinals(),
-                if self.backing == Backing::Pages { store.mapped_runs() } else { Vec::new() },
-            )
+            (store.peer_ordinals(), store.mapped_runs())
         };
         peer.driver.call(|device| device.enable_peer_access(owner))?;
         for run in runs {

@@ -10,17 +10,53 @@ pub(super) const SMALL_BYTES: u64 = MIB;
 /// The smallest page, and the unit of segments.
 pub(super) const GRANULE: u64 = 2 * MIB;
 
-/// Mapping costs the driver the same for a page of any size, but only a wholly idle page can be used
-/// elsewhere or released.
 pub(super) const LARGEST_PAGE: u64 = 32 * MIB;
 
 /// From this much new memory on, the driver is asked for its free memory first, so that a request
 /// which cannot fit does not take the whole device on its way to failing.
 pub(super) const ASK_FIRST_BYTES: u64 = 512 * MIB;
 
+/// How long new pages may be. A mapping costs the driver the same for any length, but each hole strands
+/// up to a page at either end, so pages are a small part of the `demand`. A heap that has so far freed
+/// little is loading a model, and such blocks leave no holes. No page is a large part of the `capacity`.
+pub(super) fn longest_page(demand: u64, capacity: u64, freed: u64, in_use: u64) -> u64 {
+    let wanted = if freed < in_use / 4 {
+        LARGEST_PAGE
+    } else {
+        (demand / 1024).max((demand / 400).clamp(4 * MIB, 8 * MIB))
+    };
+    wanted.min(LARGEST_PAGE).min(capacity / 256)
+}
+
 /// The first page of a gap: the largest power of two that fits.
-pub(super) fn page_bytes(gap: u64, granule: u64) -> u64 {
-    granule << (gap.min(LARGEST_PAGE) / granule).max(1).ilog2()
+pub(super) fn page_bytes(gap: u64, granule: u64, longest: u64) -> u64 {
+    granule << (gap.min(longest) / granule).max(1).ilog2()
+}
+
+/// How far past a request an existing page may reach while the device has room, so that a small heap
+/// does not pin a large page.
+pub(super) fn overshoot_bytes(request: u64, heap: u64) -> u64 {
+    request.max(heap / 8)
+}
+
+/// The reserve beyond which a heap moves its own idle pages before it grows, for a peak `demand`.
+pub(super) fn move_above(demand: u64) -> u64 {
+    demand + demand / 1000 * 12 + 32 * MIB
+}
+
+/// The reserve beyond which it also takes those of its stream's other heap.
+pub(super) fn borrow_above(demand: u64) -> u64 {
+    demand + demand / 1000 * 18 + 48 * MIB
+}
+
+/// The level of use below which pages that have moved at the level `in_use` start to go back.
+pub(super) fn rewind_below(in_use: u64) -> u64 {
+    in_use - in_use / 1000 * 40
+}
+
+/// Whether the demand has outgrown the layout that was made for `earlier`.
+pub(super) fn has_outgrown(demand: u64, earlier: u64) -> bool {
+    demand > earlier + earlier / 32
 }
 
 /// The plain allocation to make for a block. Blocks of a few MiB share one, to save driver calls.
@@ -31,25 +67,37 @@ pub(super) fn segment_bytes(class: Class, bytes: u64) -> u64 {
 /// The addresses to reserve when a heap that has `held` has no room for `bytes`. A heap of large
 /// blocks gets enough for the whole device, until the device's heaps have terabytes between them.
 pub(super) fn address_bytes(class: Class, bytes: u64, held: u64, held_by_all: u64, capacity: u64) -> u64 {
-    let ample = if class == Class::Large && held_by_all < 4 << 40 { capacity.min(256 << 30) } else { 0 };
+    let ample =
+        if class == Class::Large && held_by_all < 4 << 40 { (2 * capacity).min(256 << 30) } else { 0 };
     ample.max(held).max(1 << 30).max(bytes + bytes / 4 + 4 * LARGEST_PAGE)
 }
 
 /// How many old mappings a device with this many pages may have.
 pub(super) fn old_mapping_cap(pages: u64) -> usize {
-    (4 * pages as usize).max(4096)
+    (6 * pages as usize).max(16384)
 }
 
-/// Limits how often a heap takes back memory that it lost, so that a loop settles by growing, not by
-/// passing the same pages back and forth. Its clock is the device's allocations, so that it repeats.
-#[derive(Debug, Default)]
+/// Limits how often a heap moves pages, so that a loop which keeps moving them settles by growing.
+/// Its clock is the device's allocations, so that it repeats from run to run.
+#[derive(Debug)]
 pub(super) struct Allowance {
     paid_until: u64,
+    price: u64,
+    burst: u64,
+    /// How long it refuses once it has run out.
+    pause: u64,
 }
 
 impl Allowance {
-    const PRICE: u64 = 512;
-    const BURST: u64 = 8 * Self::PRICE;
+    /// For taking back what other streams took.
+    pub(super) fn to_take() -> Self {
+        Self { paid_until: 0, price: 512, burst: 8, pause: 0 }
+    }
+
+    /// For moving a stream's own pages.
+    pub(super) fn to_move() -> Self {
+        Self { paid_until: 0, price: 1024, burst: 256, pause: 1 << 18 }
+    }
 
     /// The time after these allocations. A large block counts for many, since the work on it dwarfs
     /// the cost of finding it.
@@ -58,9 +106,11 @@ impl Allowance {
     }
 
     pub(super) fn spend(&mut self, now: u64) -> bool {
-        let allowed = self.paid_until <= now + Self::BURST;
+        let credit = now + self.burst * self.price;
+        let allowed = self.paid_until <= credit;
         if allowed {
-            self.paid_until = self.paid_until.max(now) + Self::PRICE;
+            self.paid_until = self.paid_until.max(now) + self.price;
+            self.paid_until += if self.paid_until > credit { self.pause } else { 0 };
         }
         allowed
     }

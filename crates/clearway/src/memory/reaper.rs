@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use clearway_driver::Device;
 use clearway_heap::{Heap, PageId, Place};
 
 use super::store::{Handle, Parked, Store};
@@ -17,6 +18,24 @@ use crate::{Error, Result};
 
 /// A release that takes this long is counted as one that blocked.
 pub(super) const BLOCKED_AFTER: Duration = Duration::from_millis(15);
+
+/// A device counts as idle if a fresh fence passes within this. It allows for a slow event, as on a GPU
+/// that is shared, and a release behind this little work holds nobody up.
+pub(super) const IDLE_WITHIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 1000 });
+
+/// A driver call that must follow queued work, and that nobody should have to wait for.
+pub(crate) struct Chore {
+    pub after: Fence,
+    /// Whether it can wait for the device, like a release.
+    pub blocks: bool,
+    pub run: Box<dyn FnOnce(&dyn Device) -> clearway_driver::Result<()> + Send>,
+}
+
+impl std::fmt::Debug for Chore {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Chore").field("after", &self.after).finish_non_exhaustive()
+    }
+}
 
 /// How many old mappings are closed behind one fence.
 const TIDY_BATCH: usize = 64;
@@ -33,6 +52,9 @@ pub(super) struct Reaper {
     /// The page being released, and since when.
     pub releasing: Option<(u64, Instant)>,
     pub released_bytes: u64,
+    /// The allocations that wait for pending memory.
+    pub waiters: u32,
+    chores: Vec<Chore>,
     /// How often it has given up, and the latest reason.
     pub failures: (u64, Option<Error>),
 }
@@ -48,7 +70,7 @@ impl Store {
     }
 
     fn has_reaping_to_do(&self) -> bool {
-        self.pending_release_bytes() > 0 || self.reaper.tidying
+        self.pending_release_bytes() > 0 || self.reaper.tidying || !self.reaper.chores.is_empty()
     }
 
     /// Closes the oldest mappings of the pages that have most, so that no page returns to them.
@@ -56,7 +78,9 @@ impl Store {
         let surplus = self.table.old_mappings().saturating_sub(self.old_mapping_cap() / 2);
         let mut old = Vec::new();
         for page in self.table.pages() {
-            let places = self.table.old_places(page).iter().rev().enumerate();
+            // A page that has no home keeps its latest mapping, which is where snapshots show it.
+            let spared = usize::from(self.table.home(page).is_none());
+            let places = self.table.old_places(page).iter().rev().enumerate().skip(spared);
             old.extend(places.map(|(age, &place)| (std::cmp::Reverse(age), page, place)));
         }
         old.sort_by_key(|&(age, ..)| age);
@@ -80,6 +104,13 @@ impl Memory {
         Ok(())
     }
 
+    /// Has the reaper do a chore. Without a thread it stays undone, which is safe.
+    pub(crate) fn add_chore(self: &Arc<Self>, chore: Chore) {
+        let store = &mut *self.store.lock();
+        store.reaper.chores.push(chore);
+        let _ = self.wake_reaper(store);
+    }
+
     pub(super) fn ask_for_tidying(self: &Arc<Self>, store: &mut Store) {
         if !store.reaper.tidying {
             store.reaper.tidying = self.wake_reaper(store).is_ok();
@@ -94,7 +125,7 @@ impl Memory {
         // A buffer may have been in use on a device that is no peer.
         let fence = Arc::new(Fence::over_device(deferred.marks()));
         drop(deferred);
-        let parked = Parked { origin: LaneId::NONE, fence, doomed: false };
+        let parked = Parked { pool: 0, origin: LaneId::NONE, fence, doomed: false };
         for page in store.table.pages().collect::<Vec<_>>() {
             if store.table.leave_home(page).is_some() {
                 store.parked.insert(page, parked.clone());
@@ -103,7 +134,7 @@ impl Memory {
         for tenant in &store.tenants {
             tenant.shard.lock().heaps = [Heap::default(), Heap::default()];
         }
-        store.doom_idle(self.granule);
+        store.doom_idle(self.granule, |_| true);
         (store.reaper.closing, store.reaper.deferred_bytes) = (true, 0);
         if store.reaper.started || store.doomed_bytes > 0 || !store.reservations.is_empty() {
             // Without a thread the memory stays with the process, which is safe.
@@ -152,33 +183,60 @@ impl Memory {
         self.changed.notify_all();
     }
 
-    /// Whether a fresh fence passes at once. If not, it becomes the obstacle.
-    fn is_idle(&self, obstacle: &mut Option<Fence>) -> Result<bool> {
+    /// Whether a fresh fence passes at once. If not, it becomes the obstacle. While an allocation waits,
+    /// it is enough that the obstacle has passed: a device that is never idle must not starve it.
+    fn is_idle(&self, obstacle: &mut Option<Fence>, or_advancing: bool) -> Result<bool> {
         let peers = self.store.lock().peers.clone();
         // A stuck device is polled through one event, not given a new one each time.
-        if let Some(fence) = obstacle
-            && !fence.poll(&self.timeline, &peers)?
-        {
-            return Ok(false);
+        if let Some(fence) = obstacle {
+            if !fence.poll(&self.timeline, &peers)? {
+                return Ok(false);
+            }
+            *obstacle = None;
+            if or_advancing && self.store.lock().reaper.waiters > 0 {
+                return Ok(true);
+            }
         }
-        let (activity, fence) = self.timeline.activity(&peers)?;
+        let (activity, fence) = self.timeline.activity(&peers, IDLE_WITHIN)?;
         *obstacle = (activity != Activity::Idle).then_some(fence);
         Ok(obstacle.is_none())
     }
 
+    /// Does the chores whose time has come. One that fails has nobody to tell, and leaks what it held.
+    fn do_chores(&self, obstacle: &mut Option<Fence>) -> bool {
+        let chores = std::mem::take(&mut self.store.lock().reaper.chores);
+        let (count, mut left) = (chores.len(), Vec::new());
+        for chore in chores {
+            let is_due = self.timeline.driver.check().and_then(|()| chore.after.poll(&self.timeline, &[]));
+            let is_due = is_due.and_then(|due| Ok(due && (!chore.blocks || self.is_idle(obstacle, false)?)));
+            match (is_due, self.timeline.gate.pass()) {
+                (Ok(true), Some(_pass)) => _ = self.timeline.driver.call(chore.run),
+                (Ok(_), _) => left.push(chore),
+                (Err(_), _) => {}
+            }
+        }
+        let did_any = left.len() < count;
+        self.store.lock().reaper.chores.append(&mut left);
+        did_any
+    }
+
     /// Does one piece of work, and returns whether the device allowed it.
     fn reap_one(&self, obstacle: &mut Option<Fence>) -> Result<bool> {
+        if self.do_chores(obstacle) {
+            return Ok(true);
+        }
         if self.store.lock().reaper.deferred_bytes > 0 {
             self.collect()?;
         }
-        let (fences, peers, tidying) = {
+        let (fences, doomed, tidying) = {
             let store = self.store.lock();
             let ready = store.parked.values().any(|parked| parked.doomed && parked.fence.known_passed());
             let fences = if ready { Vec::new() } else { store.open_fences(|parked| parked.doomed) };
-            (fences, store.peers.clone(), store.reaper.tidying)
+            (fences, store.doomed_bytes > 0, store.reaper.tidying)
         };
-        fences.iter().try_for_each(|fence| fence.poll(&self.timeline, &peers).map(drop))?;
-        if !self.is_idle(obstacle)? {
+        self.timeline.driver.check()?;
+        self.poll(&fences)?;
+        if !(doomed || tidying) || !self.is_idle(obstacle, true)? {
             return Ok(false);
         }
         if self.release_one()? {
@@ -188,7 +246,9 @@ impl Memory {
     }
 
     fn release_one(&self) -> Result<bool> {
-        let _mappings = self.mappings.read();
+        let (_mappings, Some(_pass)) = (self.mappings.read(), self.timeline.gate.pass()) else {
+            return Ok(false);
+        };
         let mut store = self.store.lock();
         let next = store.offers(|parked| parked.doomed && parked.fence.known_passed()).next();
         let Some((offer, parked)) = next.and_then(|offer| Some((offer, store.unpark(offer.page)?))) else {
@@ -196,7 +256,7 @@ impl Memory {
         };
         let (handle, places) =
             (store.table.payload(offer.page).handle, store.table.old_places(offer.page).to_vec());
-        let start = Instant::now();
+        let (pool, start) = (store.table.payload(offer.page).pool.clone(), Instant::now());
         store.claimed_bytes += offer.bytes;
         store.reaper.releasing = Some((offer.bytes, start));
         drop(store);
@@ -205,12 +265,13 @@ impl Memory {
         // uses it at any of its addresses. On success it leaves the table below.
         let released = unsafe {
             places.into_iter().try_for_each(|place| self.unmap(offer.page, place)).and_then(|()| {
-                self.timeline.driver.call(|device| match handle {
-                    Handle::Page(page) => device.release_page(page),
-                    Handle::Segment(address) if self.backing == Backing::Pinned => {
-                        device.free_pinned(address)
+                self.timeline.driver.call(|device| match (handle, &pool.backing) {
+                    (Handle::Page(page), _) => device.release_page(page),
+                    (Handle::Segment(address), Backing::Pinned) => device.free_pinned(address),
+                    (Handle::Segment(address), Backing::Custom(source)) => {
+                        crate::pool::free_to(&**source, address, offer.bytes)
                     }
-                    Handle::Segment(address) => device.free(address),
+                    (Handle::Segment(address), _) => device.free(address),
                 })
             })
         };
@@ -251,12 +312,22 @@ impl Memory {
             store.reaper.tidying = !closed.is_empty();
             closed
         };
+        let (peers, fence) = (self.store.lock().peers.clone(), Fence::over_device(Vec::new()));
+        let mut backoff = Backoff::new();
+        while !closed.is_empty() && !fence.poll(&self.timeline, &peers)? {
+            // Only a waiting allocation is worth following a busy device for.
+            if self.store.lock().reaper.waiters == 0 {
+                return Ok(false);
+            }
+            backoff.sleep();
+        }
         for (page, place) in closed {
-            if !self.is_idle(obstacle)? {
+            if self.store.lock().reaper.waiters == 0 && !self.is_idle(obstacle, false)? {
                 return Ok(false);
             }
             let (_mappings, start) = (self.mappings.read(), Instant::now());
-            // SAFETY: the mapping was closed before the fence that has just passed, so all work that
+            let Some(_pass) = self.timeline.gate.pass() else { return Ok(false) };
+            // SAFETY: the mapping was closed before `fence` was made, and that has passed, so all work that
             // was given its addresses has ended. Only this thread removes pages and closed mappings.
             unsafe { self.unmap(page, place) }?;
             self.store.lock().accounts.blocked_releases += u64::from(start.elapsed() >= BLOCKED_AFTER);

@@ -8,11 +8,13 @@ use clearway_heap::{Address, GRAIN, Heap};
 use super::gauges::{self, Gauges};
 use super::policy::SMALL_BYTES;
 use super::{Class, Kind, Request};
+use crate::ledger::Label;
 use crate::order::{Fence, Lane, LaneId};
 use crate::sync::{Guard, Mutex, Rank};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Tag {
+    pub label: Label,
     /// What rounding added to the request.
     padding: u16,
     pub kind: Kind,
@@ -33,11 +35,15 @@ pub(crate) struct Shard {
 pub(super) struct Local {
     pub heaps: [Heap<Tag>; 2],
     pub gauges: Gauges,
+    /// Whether allocating and freeing must go through the store.
+    watched: bool,
+    /// An allocation that finds fewer large bytes than this in use first has the store rewind.
+    pub rewind_below: u64,
     /// Whether it has handed out raw addresses, whose users we cannot know.
     pub has_raw_users: bool,
     /// The other streams that were recorded for each block of kind [`Kind::Shared`].
     pub users: HashMap<Address, Vec<Arc<Lane>>>,
-    /// `None` where a block is only freed once all its work has ended.
+    /// `None` where the holders of blocks see to the order of their uses.
     pub lane: Option<Arc<Lane>>,
 }
 
@@ -59,53 +65,95 @@ impl Shard {
         self.local.lock()
     }
 
-    /// Frees a block for reuse on its own stream, if there is one of this kind at `address`.
+    /// A cache hit, unless the store must hear of it.
     #[inline(always)]
-    pub(crate) fn free(&self, class: Class, address: Address, kind: Kind) -> bool {
+    pub(super) fn try_place(&self, request: Request) -> Option<Placed> {
         let local = &mut *self.lock();
-        let heap = &mut local.heaps[class as usize];
-        let Some(block) = heap.block(address).filter(|block| block.tag.kind == kind) else { return false };
-        let (id, row) = (block.id, block.tag.row(block.bytes));
-        heap.free(id);
-        local.gauges.remove(class, row);
-        true
+        if local.watched || local.is_due_to_rewind() { None } else { local.place(request) }
+    }
+
+    /// Frees a block of this kind for reuse on its own stream, unless the store must hear of it.
+    #[inline(always)]
+    pub(crate) fn try_free(&self, class: Class, address: Address, kind: Kind) -> bool {
+        let local = &mut *self.lock();
+        !local.watched && local.free(class, address, kind).is_some()
     }
 }
 
 impl Tag {
     #[inline(always)]
+    pub(super) fn of(request: Request) -> Self {
+        const { assert!(GRAIN <= u16::MAX as u64) };
+        let padding = request.bytes.wrapping_sub(request.requested) as u16;
+        Self { label: request.label, padding, kind: request.kind }
+    }
+
+    #[inline(always)]
+    pub(super) fn requested(&self, bytes: u64) -> u64 {
+        bytes - u64::from(self.padding)
+    }
+
+    #[inline(always)]
     pub(super) fn row(&self, bytes: u64) -> gauges::Row {
-        gauges::row(bytes, bytes - u64::from(self.padding))
+        gauges::row(bytes, self.requested(bytes))
     }
 }
 
 impl Local {
     #[inline(always)]
     pub(super) fn place(&mut self, request: Request) -> Option<Placed> {
-        const { assert!(GRAIN <= u16::MAX as u64) };
-        let tag = Tag { padding: request.bytes.wrapping_sub(request.requested) as u16, kind: request.kind };
-        let address = self.heaps[request.class as usize].allocate(request.bytes, tag)?;
+        let address = self.heaps[request.class as usize].allocate(request.bytes, Tag::of(request))?;
         self.has_raw_users |= request.kind == Kind::Raw;
         let overdrawn = self.gauges.add(request.class, gauges::row(request.bytes, request.requested));
         Some(Placed { address, overdrawn })
+    }
+
+    /// Frees the block of this kind at `address`, and returns its length and tag.
+    #[inline(always)]
+    pub(super) fn free(&mut self, class: Class, address: Address, kind: Kind) -> Option<(u64, Tag)> {
+        let heap = &mut self.heaps[class as usize];
+        let block = heap.block(address).filter(|block| block.tag.kind == kind)?;
+        let (id, bytes, tag) = (block.id, block.bytes, *block.tag);
+        heap.free(id);
+        let row = tag.row(bytes);
+        self.gauges.remove(class, if kind == Kind::Deferred { gauges::split(row).1 } else { row });
+        Some((bytes, tag))
+    }
+
+    pub(super) fn set_watched(&mut self, watched: bool) {
+        self.watched = watched;
+    }
+
+    #[inline(always)]
+    pub(super) fn large_bytes_in_use(&self) -> u64 {
+        self.gauges.current(Class::Large as usize, gauges::ACTIVE_BYTES)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_due_to_rewind(&self) -> bool {
+        self.large_bytes_in_use() < self.rewind_below
     }
 
     /// The largest request of a class that its heap could serve from a hole.
     pub(super) fn largest_request(&self, class: Class) -> u64 {
         match (class, self.heaps[class as usize].largest_hole()) {
             (Class::Small, hole) => hole.min(SMALL_BYTES),
-            (Class::Large, hole) => {
-                if hole > SMALL_BYTES {
-                    hole
-                } else {
-                    0
-                }
-            }
+            (Class::Large, hole) if hole > SMALL_BYTES => hole,
+            (Class::Large, _) => 0,
         }
     }
 
     pub(super) fn lane_id(&self) -> LaneId {
         self.lane.as_ref().map_or(LaneId::NONE, |lane| lane.id)
+    }
+
+    /// The vendor's handle of its stream.
+    pub(super) fn stream(&self) -> u64 {
+        self.lane.as_ref().map_or(0, |lane| lane.raw.0 as u64)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.lane.as_ref().is_some_and(|lane| lane.is_closed())
     }
 
     /// What must pass before memory that is free here now may serve another stream.

@@ -48,7 +48,7 @@ pub struct Stats {
     pub reserved_bytes: BySize,
     /// The pages or segments that make it up.
     pub pages: BySize,
-    /// Free stretches in pages that live blocks keep from being released or used elsewhere.
+    /// Free stretches that cannot serve just any request: in pages that live blocks pin, or in a pool.
     /// This is sampled whenever statistics are read, and so are its peak and totals.
     pub inactive_split_blocks: BySize,
     /// Their bytes, sampled likewise.
@@ -57,9 +57,11 @@ pub struct Stats {
     pub pending_release_bytes: u64,
     /// Mappings that a page has left, and to which it can return without a driver call.
     pub old_mappings: u64,
+    /// Mappings that were made, for new pages and for pages that moved.
+    pub mappings_made: u64,
     /// Allocations that found the device full, and polled for pending memory.
     pub waits: u64,
-    /// Releases during which the device became busy, so that the driver may have blocked in them.
+    /// Releases that took over 15 ms, as they do when the driver waits for work that has just arrived.
     pub blocked_releases: u64,
     /// Out-of-memory errors.
     pub out_of_memory_errors: u64,
@@ -102,6 +104,7 @@ pub(super) struct Accounts {
     split_bytes: BySize,
     /// The gauges' figures when the totals were last reset.
     baseline: [BySize; gauges::FIGURES],
+    pub mappings_made: u64,
     pub waits: u64,
     pub blocked_releases: u64,
     pub out_of_memory_errors: u64,
@@ -156,7 +159,7 @@ impl Store {
             for (class, (space, heap)) in tenant.spaces.into_iter().zip(&local.heaps).enumerate() {
                 blocks[class] += heap.hole_count();
                 bytes[class] += heap.free_bytes();
-                for hole in heap.holes(granule) {
+                for hole in heap.holes(granule).filter(|_| tenant.pool.id == 0) {
                     let idle: u64 = self.table.pages_within(space, hole.clone()).map(|page| page.bytes).sum();
                     blocks[class] -= u64::from(idle == hole.end - hole.start);
                     bytes[class] -= idle;
@@ -191,6 +194,7 @@ impl Memory {
             inactive_split_bytes: accounts.split_bytes,
             pending_release_bytes: store.pending_release_bytes(),
             old_mappings: store.table.old_mappings() as u64,
+            mappings_made: accounts.mappings_made,
             waits: accounts.waits,
             blocked_releases: accounts.blocked_releases,
             out_of_memory_errors: accounts.out_of_memory_errors,
@@ -209,7 +213,7 @@ impl Memory {
         let baseline = store.with_gauges(sum);
         let accounts = &mut store.accounts;
         accounts.stats().for_each(|stat| (stat.added, stat.removed) = (0, 0));
-        accounts.baseline = baseline;
+        (accounts.baseline, accounts.mappings_made) = (baseline, 0);
         (accounts.waits, accounts.blocked_releases, accounts.out_of_memory_errors) = (0, 0, 0);
     }
 }

@@ -1,17 +1,19 @@
 //! What a device's streams share: its pages, and the accounts of what is reserved.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use clearway_driver::RawPage;
-use clearway_heap::{Address, Offer, PageId, PageTable, Range, SpaceId};
+use clearway_heap::{Address, Offer, PageId, PageTable, Place, Range, SpaceId};
 
 use super::gauges::{self, Gauges};
 use super::policy::{self, Allowance};
 use super::reaper::Reaper;
-use super::shard::Local;
+use super::shard::{Local, Placed, Tag};
 use super::stats::Accounts;
-use super::{Class, Shard};
+use super::watch::Watch;
+use super::{Backing, Class, Kind, PoolCore, Request, Shard};
+use crate::history::Action;
 use crate::order::{Fence, Lane, LaneId, Timeline};
 
 /// The driver's name for a page.
@@ -24,12 +26,24 @@ pub(super) enum Handle {
 #[derive(Debug)]
 pub(super) struct Page {
     pub handle: Handle,
+    pub pool: Arc<PoolCore>,
     /// The class that it is counted under: that of its latest heap.
     pub class: Class,
+    pub shown: Shown,
+    /// Where it goes back to when it is idle.
+    pub anchor: Option<Place>,
+}
+
+/// Where snapshots and the history have a page: in its latest heap.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Shown {
+    pub address: Address,
+    pub stream: u64,
 }
 
 #[derive(Debug, Clone)]
 pub(super) struct Parked {
+    pub pool: u64,
     /// The stream that it came from.
     pub origin: LaneId,
     pub fence: Arc<Fence>,
@@ -38,8 +52,12 @@ pub(super) struct Parked {
 }
 
 impl Parked {
+    pub(super) fn is_from(&self, lane: LaneId) -> bool {
+        self.origin == lane && lane != LaneId::NONE
+    }
+
     pub(super) fn serves(&self, lane: LaneId) -> bool {
-        self.fence.known_passed() || (self.origin == lane && lane != LaneId::NONE)
+        self.fence.known_passed() || self.is_from(lane)
     }
 }
 
@@ -47,6 +65,7 @@ impl Parked {
 #[derive(Debug)]
 pub(super) struct Tenant {
     pub shard: Arc<Shard>,
+    pub pool: Arc<PoolCore>,
     pub spaces: [SpaceId; 2],
     /// What other streams took from it, less what it has been supplied with since.
     pub lost_bytes: u64,
@@ -54,7 +73,14 @@ pub(super) struct Tenant {
     pub just_lost: bool,
     /// Whether it makes up for its loss with new memory.
     pub settling: bool,
-    pub allowance: Allowance,
+    pub takes: Allowance,
+    pub moves: Allowance,
+    /// At least those of its pages that are not at their anchors.
+    pub strays: BTreeSet<PageId>,
+    /// The peak demand that its anchors were set for.
+    pub laid_out_for: u64,
+    /// Whether it has rewound since then, so that further pages get no anchor.
+    pub is_laid_out: bool,
 }
 
 #[derive(Debug, Default)]
@@ -64,6 +90,8 @@ pub(super) struct Store {
     pub tenants: Vec<Tenant>,
     pub reservations: Vec<Range>,
     pub limit: Option<u64>,
+    /// The most that was active at any miss, that request included.
+    pub peak_demand: u64,
     /// New memory that threads are getting from the driver right now.
     pub promised_bytes: u64,
     /// Memory that threads have claimed, to map or to release.
@@ -75,16 +103,26 @@ pub(super) struct Store {
     /// The ordinals of the peers that have access to every mapping.
     pub granted: Vec<usize>,
     pub accounts: Accounts,
+    pub watch: Watch,
     pub reaper: Reaper,
 }
 
 impl Store {
     /// Gives a new stream its heaps: those of a closed stream if one has no blocks left, so that
     /// streams can come and go for ever. Its pages can then return to the addresses that they had.
-    pub(super) fn admit(&mut self, lane: Option<Arc<Lane>>, device: usize, granule: u64) -> Arc<Shard> {
+    pub(super) fn admit(
+        &mut self,
+        pool: &Arc<PoolCore>,
+        lane: Option<Arc<Lane>>,
+        device: usize,
+        granule: u64,
+    ) -> (Arc<Shard>, Option<Tenant>) {
+        let maps = |pool: &PoolCore| matches!(pool.backing, Backing::Pages);
         let vacant = self.tenants.iter().position(|tenant| {
             let local = tenant.shard.lock();
-            local.lane.as_ref().is_some_and(|lane| lane.is_closed())
+            (local.is_closed() || tenant.pool.is_closed())
+                && !tenant.pool.is_retained()
+                && maps(&tenant.pool) == maps(pool)
                 && local.gauges.current(gauges::ALL, gauges::ACTIVE_BLOCKS) == 0
         });
         let index = vacant.unwrap_or(self.tenants.len());
@@ -94,18 +132,54 @@ impl Store {
         };
         let tenant = Tenant {
             shard: shard.clone(),
+            pool: pool.clone(),
             spaces,
             lost_bytes: 0,
             just_lost: false,
             settling: false,
-            allowance: Allowance::default(),
+            takes: Allowance::to_take(),
+            moves: Allowance::to_move(),
+            strays: BTreeSet::new(),
+            laid_out_for: 0,
+            is_laid_out: false,
         };
-        self.tenants.splice(index..(index + 1).min(self.tenants.len()), [tenant]);
+        let last = self.tenants.splice(index..(index + 1).min(self.tenants.len()), [tenant]).next();
         let mut local = shard.lock();
         self.park_idle(index, &mut local, granule);
-        (local.lane, local.has_raw_users) = (lane, false);
+        (local.lane, local.has_raw_users, local.rewind_below) = (lane, false, 0);
+        local.set_watched(self.watch.is_on());
         drop(local);
-        shard
+        (shard, last)
+    }
+
+    /// Places a block if a hole fits, and tells those who watch.
+    pub(super) fn place(&mut self, local: &mut Local, request: Request) -> Option<Placed> {
+        let placed = local.place(request)?;
+        self.watch.block(Action::Alloc, placed.address, request.bytes, Tag::of(request), local.stream());
+        Some(placed)
+    }
+
+    /// Frees the block of this kind at `address`, tells those who watch, and returns its length.
+    pub(super) fn free(
+        &mut self,
+        local: &mut Local,
+        class: Class,
+        address: Address,
+        kind: Kind,
+    ) -> Option<u64> {
+        let (bytes, tag) = local.free(class, address, kind)?;
+        if kind != Kind::Deferred {
+            self.watch.block(Action::FreeRequested, address, bytes, tag, local.stream());
+        }
+        self.watch.block(Action::FreeCompleted, address, bytes, tag, local.stream());
+        Some(bytes)
+    }
+
+    /// Counts any peak that those who watch have seen, before a free hides it from the gauges.
+    pub(super) fn settle_if_watched(&self) {
+        if self.watch.is_on() {
+            self.with_gauges(|_| ());
+        }
     }
 
     /// Runs `read` on every shard's gauges at one instant, with the shares settled.
@@ -129,23 +203,50 @@ impl Store {
         policy::old_mapping_cap(self.accounts.pages.all.current)
     }
 
-    /// Counts a page that the driver has just made.
-    pub(super) fn add_page(&mut self, handle: Handle, bytes: u64, class: Class) -> PageId {
+    fn record_page(&mut self, page: PageId, arrives: bool) {
+        let Page { handle, shown, .. } = self.table.payload(page);
+        let action = match (handle, arrives) {
+            (Handle::Page(_), true) => Action::SegmentMap,
+            (Handle::Page(_), false) => Action::SegmentUnmap,
+            (Handle::Segment(_), true) => Action::SegmentAlloc,
+            (Handle::Segment(_), false) => Action::SegmentFree,
+        };
+        self.watch.record(action, shown.address, self.table.bytes(page), shown.stream, Default::default());
+    }
+
+    /// Counts a page that the driver has just made for a tenant.
+    pub(super) fn add_page(
+        &mut self,
+        handle: Handle,
+        bytes: u64,
+        tenant: usize,
+        class: Class,
+        shown: Shown,
+    ) -> PageId {
         self.accounts.add_page(class, bytes);
-        self.table.insert(bytes, Page { handle, class })
+        let pool = self.tenants[tenant].pool.clone();
+        let page = self.table.insert(bytes, Page { handle, pool, class, shown, anchor: None });
+        self.record_page(page, true);
+        page
     }
 
     /// Forgets a page that the driver has taken back.
     pub(super) fn remove_page(&mut self, page: PageId) {
+        self.record_page(page, false);
         let bytes = self.table.bytes(page);
         self.accounts.remove_page(self.table.remove(page).class, bytes);
     }
 
-    /// Counts a page under the class of the heap that it is joining.
-    pub(super) fn reclassify(&mut self, page: PageId, class: Class) {
+    /// Counts and shows a page under the heap that it is joining.
+    pub(super) fn show(&mut self, page: PageId, address: Address, class: Class, stream: u64) {
         let old = std::mem::replace(&mut self.table.payload_mut(page).class, class);
         if old != class {
             self.accounts.move_page(old, class, self.table.bytes(page));
+        }
+        if self.table.payload(page).shown != (Shown { address, stream }) {
+            self.record_page(page, false);
+            self.table.payload_mut(page).shown = Shown { address, stream };
+            self.record_page(page, true);
         }
     }
 
@@ -166,11 +267,10 @@ impl Store {
 
     /// Takes idle pages out of a shard's heaps, and parks them behind a fence.
     pub(super) fn park_from(&mut self, local: &mut Local, pages: &[PageId]) {
-        if pages.is_empty() {
-            return;
-        }
+        let Some(&first) = pages.first() else { return };
         self.evict(local, pages);
-        let parked = Parked { origin: local.lane_id(), fence: Arc::new(local.fence()), doomed: false };
+        let (pool, fence) = (self.table.payload(first).pool.id, Arc::new(local.fence()));
+        let parked = Parked { pool, origin: local.lane_id(), fence, doomed: false };
         self.parked.extend(pages.iter().map(|&page| (page, parked.clone())));
     }
 
@@ -195,14 +295,36 @@ impl Store {
         }
     }
 
-    /// Hands all that is cached to the reaper.
-    pub(super) fn doom_idle(&mut self, granule: u64) {
+    /// Hands all that the chosen pools have cached to the reaper.
+    pub(super) fn doom_idle(&mut self, granule: u64, chosen: impl Fn(u64) -> bool) {
         for index in 0..self.tenants.len() {
-            let shard = self.tenants[index].shard.clone();
-            self.park_idle(index, &mut shard.lock(), granule);
+            let Tenant { shard, pool, .. } = &self.tenants[index];
+            if chosen(pool.id) && !pool.is_retained() {
+                self.park_idle(index, &mut shard.clone().lock(), granule);
+            }
         }
-        self.doomed_bytes = self.parked.keys().map(|&page| self.table.bytes(page)).sum();
-        self.parked.values_mut().for_each(|parked| parked.doomed = true);
+        self.parked.values_mut().for_each(|parked| parked.doomed |= chosen(parked.pool));
+        self.doomed_bytes = self.offers(|parked| parked.doomed).map(|offer| offer.bytes).sum();
+    }
+
+    /// Hands the reaper the idle pages that a block, just freed, had touched.
+    pub(super) fn doom_around(
+        &mut self,
+        tenant: usize,
+        local: &mut Local,
+        class: Class,
+        block: Range,
+        granule: u64,
+    ) {
+        let Tenant { spaces, pool, .. } = &self.tenants[tenant];
+        let idle = self.table.idle_pages(spaces[class as usize], &local.heaps[class as usize], granule);
+        let touched = idle.filter(|offer| {
+            let start = self.table.payload(offer.page).shown.address;
+            start < block.end && block.start < start + offer.bytes && !pool.is_retained()
+        });
+        let pages: Vec<_> = touched.map(|offer| offer.page).collect();
+        self.park_from(local, &pages);
+        pages.into_iter().for_each(|page| self.set_doomed(page, true));
     }
 
     /// The parked pages for which `wanted` holds.

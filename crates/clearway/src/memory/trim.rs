@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Memory;
-use super::reaper::BLOCKED_AFTER;
+use super::reaper::{BLOCKED_AFTER, IDLE_WITHIN};
 use super::store::Store;
 use crate::Result;
 use crate::order::Activity;
@@ -62,8 +62,8 @@ impl Memory {
     pub(crate) fn begin_trim(self: &Arc<Self>) -> Result<Ticket> {
         self.timeline.driver.check()?;
         let store = &mut *self.store.lock();
-        store.doom_idle(self.granule);
-        store.reaper.deferred_bytes += self.deferred.lock().trim();
+        store.doom_idle(self.granule, |_| true);
+        store.reaper.deferred_bytes += self.deferred.lock().trim(|_| true);
         if store.pending_release_bytes() > 0 {
             self.wake_reaper(store)?;
         }
@@ -80,7 +80,7 @@ impl Memory {
             if report.pending_bytes > 0 && matches!(patience, Patience::WhileIdle(_)) {
                 let peers = store.peers.clone();
                 drop(store);
-                let (activity, _) = self.timeline.activity(&peers)?;
+                let (activity, _) = self.timeline.activity(&peers, IDLE_WITHIN)?;
                 self.collect()?;
                 store = self.store.lock();
                 report = ticket.report(&store)?;
@@ -91,7 +91,7 @@ impl Memory {
                     // What is deferred on an idle device waits for another device.
                     Activity::Idle => store.releasable_bytes() == 0 || (stuck && give_up),
                     Activity::Busy => give_up,
-                    Activity::PeerBusy => true,
+                    Activity::PeerBusy | Activity::Capturing => true,
                 };
             }
             if report.pending_bytes == 0 || give_up {

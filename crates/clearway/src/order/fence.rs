@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use clearway_driver::RawStream;
 
+use super::gate::Gate;
 use super::{Driver, Lane, Mark, Owner};
 use crate::sync::{AtomicBool, Mutex, Ordering, Rank};
 use crate::{Error, Result};
@@ -18,6 +19,7 @@ pub(crate) struct Timeline {
     pub driver: Arc<Driver>,
     /// Whether one event can cover streams that we have never seen.
     pub sees_everything: bool,
+    pub gate: Gate,
     lanes: Mutex<Vec<Arc<Lane>>>,
 }
 
@@ -28,10 +30,12 @@ pub(crate) enum Activity {
     Busy,
     /// The device is idle, but a peer that can reach its memory is not.
     PeerBusy,
+    /// No fence can be taken until a capture has ended.
+    Capturing,
 }
 
 /// How long a fresh event may take to pass on an idle device. New memory costs more than this.
-const GRACE: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 100 });
+pub(crate) const GRACE: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 100 });
 
 fn all_over(marks: &[Mark], grace: Duration) -> Result<bool> {
     let start = Instant::now();
@@ -52,7 +56,12 @@ fn all_over(marks: &[Mark], grace: Duration) -> Result<bool> {
 impl Timeline {
     pub(crate) fn new(driver: Arc<Driver>, context_events: bool) -> Arc<Self> {
         let sees_everything = context_events && driver.info().has_device_events;
-        Arc::new(Self { driver, sees_everything, lanes: Mutex::new(Rank::Leaf, Vec::new()) })
+        Arc::new(Self {
+            driver,
+            sees_everything,
+            gate: Gate::new(),
+            lanes: Mutex::new(Rank::Leaf, Vec::new()),
+        })
     }
 
     pub(crate) fn add_lane(&self, raw: RawStream, owner: Owner) -> Arc<Lane> {
@@ -63,6 +72,7 @@ impl Timeline {
 
     /// Forgets the lanes that are closed and idle.
     pub(crate) fn sweep(&self) -> Result<()> {
+        let Some(_pass) = self.gate.pass() else { return Ok(()) };
         let closed: Vec<_> = self.lanes.lock().iter().filter(|lane| lane.is_closed()).cloned().collect();
         for lane in closed {
             if lane.try_retire()? {
@@ -72,29 +82,33 @@ impl Timeline {
         Ok(())
     }
 
-    /// Marks that together follow all work so far.
-    pub(crate) fn marks(&self) -> Result<Vec<Mark>> {
+    /// Marks that together follow all work so far. `None` during a capture.
+    pub(crate) fn marks(&self) -> Result<Option<Vec<Mark>>> {
+        let Some(_pass) = self.gate.pass() else { return Ok(None) };
         if self.sees_everything {
-            return Ok(vec![Mark::over_device(&self.driver)?]);
+            return Ok(Some(vec![Mark::over_device(&self.driver)?]));
         }
         let lanes = self.lanes.lock().clone();
-        lanes.iter().filter_map(|lane| lane.mark().transpose()).collect()
+        lanes.iter().filter_map(|lane| lane.mark().transpose()).collect::<Result<_>>().map(Some)
     }
 
-    /// Like [`Self::marks`], but a device that has failed has no work left.
-    fn live_marks(&self) -> Result<Vec<Mark>> {
+    /// Like [`Self::marks`], but a device that the driver has stopped has no work left, and one that a
+    /// panic has failed has work whose end cannot be marked.
+    fn live_marks(&self) -> Result<Option<Vec<Mark>>> {
         match self.marks() {
-            Err(Error::DeviceFailed(_)) => Ok(Vec::new()),
+            Err(error @ Error::DeviceFailed(_)) => Ok(error.has_stopped_the_device().then(Vec::new)),
             other => other,
         }
     }
 
-    /// Takes a fresh fence over this device and its peers. If it does not pass at once, the marks
-    /// that hold it up come with the answer.
-    pub(crate) fn activity(&self, peers: &[Arc<Self>]) -> Result<(Activity, Fence)> {
+    /// Takes a fresh fence over this device and its peers. If that does not pass within `grace`, a fence
+    /// after what holds it up comes with the answer.
+    pub(crate) fn activity(&self, peers: &[Arc<Self>], grace: Duration) -> Result<(Activity, Fence)> {
         for (index, timeline) in std::iter::once(self).chain(peers.iter().map(Arc::as_ref)).enumerate() {
-            let marks = timeline.live_marks()?;
-            if !all_over(&marks, GRACE)? {
+            let Some(marks) = timeline.live_marks()? else {
+                return Ok((Activity::Capturing, Fence::over_device(Vec::new())));
+            };
+            if !all_over(&marks, grace)? {
                 return Ok((
                     if index == 0 { Activity::Busy } else { Activity::PeerBusy },
                     Fence::after(marks),
@@ -146,7 +160,8 @@ impl Fence {
         if unrecorded {
             // Two threads may both get here. Either's marks come after the fence was made.
             for timeline in std::iter::once(timeline).chain(peers.iter().map(Arc::as_ref)) {
-                marks.extend(timeline.live_marks()?);
+                let Some(more) = timeline.live_marks()? else { return Ok(false) };
+                marks.extend(more);
             }
             let _earlier = std::mem::replace(&mut *self.state.lock(), (marks.clone(), false));
         }

@@ -101,6 +101,13 @@ impl Lane {
         Ok(Mark::new(event, self.id, ticket))
     }
 
+    /// Makes later work wait for a mark of the same runtime, for a caller who holds the stream open.
+    pub(crate) fn wait_for(&self, mark: &Mark) -> Result<()> {
+        let handle = self.handle()?;
+        // SAFETY: the stream is open. The mark keeps its event, which is of this backend.
+        self.driver.call(|device| unsafe { device.stream_wait_event(handle, mark.raw()) })
+    }
+
     /// Notes the mark of an operation of the safe API.
     pub(crate) fn note_operation(&self, mark: &Mark) {
         let mut last = self.last.lock();
@@ -118,7 +125,9 @@ impl Lane {
         match &*self.life.read() {
             Life::Valid => self.record(self.driver.event(false)?).map(Some),
             Life::Gone(mark) => Ok(mark.clone()),
-            Life::Lost if self.driver.info().has_device_events => Mark::over_device(&self.driver).map(Some),
+            Life::Lost if self.owner == Owner::User && self.driver.info().has_device_events => {
+                Mark::over_device(&self.driver).map(Some)
+            }
             Life::Lost => self.record_on(RawStream::DEFAULT, self.driver.event(false)?).map(Some),
         }
     }

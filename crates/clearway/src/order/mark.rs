@@ -1,7 +1,7 @@
 //! A point in queued work.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clearway_driver::RawEvent;
 
@@ -82,27 +82,31 @@ impl Mark {
         Ok(self.remember(self.driver().call(|device| unsafe { device.query_event(self.raw()) })?))
     }
 
-    /// Whether the work can no longer touch memory: it has ended, or its device has failed. So one
-    /// device's failure does not hold up another's memory.
+    /// Whether the work can no longer touch memory: it has ended, or the driver has stopped its device.
+    /// After a panic in a closure the device's other work may still run, and nobody can tell when it ends.
     pub(crate) fn is_over(&self) -> Result<bool> {
         match self.poll() {
-            Err(Error::DeviceFailed(_)) => Ok(true),
+            Err(error @ Error::DeviceFailed(_)) => Ok(error.has_stopped_the_device()),
             other => other,
         }
     }
 
     /// Blocks until the work has ended. `what` names it in the error for a timeout.
     pub(crate) fn wait(&self, timeout: Option<Duration>, what: &str) -> Result<()> {
+        self.wait_since(Instant::now(), timeout, what)
+    }
+
+    /// Like [`Self::wait`], with a timeout that has run since `start`.
+    pub(crate) fn wait_since(&self, start: Instant, timeout: Option<Duration>, what: &str) -> Result<()> {
+        let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
         // SAFETY: the event lives as long as `self`.
-        let passed = self.driver().call(|device| unsafe { device.wait_event(self.raw(), timeout) })?;
+        let passed =
+            self.remember(self.driver().call(|device| unsafe { device.wait_event(self.raw(), left) })?);
         match timeout {
-            Some(timeout) if !self.remember(passed) => {
+            Some(timeout) if !passed => {
                 Err(Error::Timeout { what: format!("{what} on {}", self.driver().name), timeout })
             }
-            _ => {
-                self.remember(passed);
-                Ok(())
-            }
+            _ => Ok(()),
         }
     }
 }

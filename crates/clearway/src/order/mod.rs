@@ -2,10 +2,11 @@
 
 mod driver;
 mod fence;
+mod gate;
 mod lane;
 mod mark;
 
 pub(crate) use driver::{Driver, PooledEvent};
-pub(crate) use fence::{Activity, Fence, Timeline};
+pub(crate) use fence::{Activity, Fence, GRACE, Timeline};
 pub(crate) use lane::{Lane, LaneId, Owner};
 pub(crate) use mark::Mark;

@@ -1,7 +1,6 @@
 //! An ordered queue of work on one device.
 
 mod operands;
-mod staging;
 mod submit;
 mod transfer;
 
@@ -11,12 +10,17 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
+pub(crate) use operands::{Access, slice_of};
 pub use operands::{Operands, Pointers, Slices};
 pub(crate) use submit::refused_in_host_function;
 
+use crate::block::{Block, Home};
+use crate::buffer::bytes_of;
+use crate::graph::Capture;
 use crate::memory::{Kind, Memory, Shard};
 use crate::order::{Lane, Mark};
-use crate::{Budget, Buffer, Device, Event, Result};
+use crate::pool::PoolState;
+use crate::{Budget, Buffer, Category, Device, Error, Event, Pool, Result};
 
 /// An ordered queue of work on one device. Clones share it, and any thread may use it.
 ///
@@ -29,14 +33,21 @@ pub struct Stream(Arc<StreamState>);
 pub(crate) struct StreamState {
     shard: Arc<Shard>,
     memory: Arc<Memory>,
+    category: Category,
     lane: Arc<Lane>,
     device: Device,
     options: StreamOptions,
+    pool: Option<Arc<PoolState>>,
+    capture: Option<Arc<Capture>>,
+    /// For a view, the stream that it holds open.
+    base: Option<Stream>,
 }
 
 impl Drop for StreamState {
     fn drop(&mut self) {
-        self.device.close_stream(&self.lane);
+        if self.base.is_none() {
+            self.device.close_stream(&self.lane);
+        }
     }
 }
 
@@ -67,7 +78,34 @@ impl StreamOptions {
 
 impl Stream {
     pub(crate) fn new(device: Device, lane: Arc<Lane>, shard: Arc<Shard>, options: StreamOptions) -> Self {
-        Self(Arc::new(StreamState { shard, memory: device.memory().clone(), lane, device, options }))
+        let (memory, category) = (device.memory().clone(), Category::Buffer);
+        let (pool, capture, base) = (None, None, None);
+        Self(Arc::new(StreamState { shard, memory, category, lane, device, options, pool, capture, base }))
+    }
+
+    /// The same queue, allocating in another way.
+    fn view(&self, change: impl FnOnce(&mut StreamState)) -> Self {
+        let state = &self.0;
+        let mut view = StreamState {
+            shard: state.shard.clone(),
+            memory: state.memory.clone(),
+            category: state.category,
+            lane: state.lane.clone(),
+            device: state.device.clone(),
+            options: state.options,
+            pool: state.pool.clone(),
+            capture: state.capture.clone(),
+            base: Some(state.base.as_ref().unwrap_or(self).clone()),
+        };
+        change(&mut view);
+        Self(Arc::new(view))
+    }
+
+    pub(crate) fn for_capture(&self, pool: Arc<PoolState>, shard: Arc<Shard>, capture: Arc<Capture>) -> Self {
+        self.view(|view| {
+            (view.pool, view.shard, view.capture, view.category) =
+                (Some(pool), shard, Some(capture), Category::Graph);
+        })
     }
 
     pub(crate) fn downgrade(&self) -> Weak<StreamState> {
@@ -84,17 +122,77 @@ impl Stream {
     }
 
     #[inline]
-    pub(crate) fn shard(&self) -> &Shard {
+    pub(crate) fn shard(&self) -> &Arc<Shard> {
         &self.0.shard
     }
 
+    pub(crate) fn pool(&self) -> Option<&PoolState> {
+        self.0.pool.as_deref()
+    }
+
+    /// Fails if this is a capture's stream.
+    pub(crate) fn check_eager(&self, what: &str) -> Result<()> {
+        match self.0.capture {
+            Some(_) => {
+                Err(Error::InvalidArgument(format!("a capture's stream cannot {what}: use another stream")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Fails unless `owner`, which holds the thing named `what`, is this stream's device.
+    pub(crate) fn check_device(&self, owner: &Device, what: &str) -> Result<()> {
+        if owner == self.device() {
+            return Ok(());
+        }
+        self.device().check_same_runtime(owner)?;
+        Err(Error::InvalidArgument(format!(
+            "the {what} is on {}, but the stream is on {}: use a stream of its device",
+            owner.name(),
+            self.device().name()
+        )))
+    }
+
     pub(crate) fn mark(&self, timing: bool) -> Result<Mark> {
+        self.check_eager("record an event or be waited for")?;
         self.lane().record(self.device().driver().event(timing)?)
     }
 
     #[inline(always)]
-    pub(crate) fn allocate(&self, bytes: u64, kind: Kind) -> Result<u64> {
-        if bytes == 0 { Ok(0) } else { self.0.memory.allocate(&self.0.shard, bytes, kind) }
+    fn allocate(&self, bytes: u64, kind: Kind) -> Result<u64> {
+        if bytes == 0 { Ok(0) } else { self.0.memory.allocate(&self.0.shard, bytes, kind, self.0.category) }
+    }
+
+    #[inline]
+    fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.device().driver().check()?;
+        let bytes = bytes_of::<T>(len);
+        let (Some(capture), Some(pool)) = (&self.0.capture, &self.0.pool) else {
+            let address = self.allocate(bytes, Kind::Tracked)?;
+            return Ok(Buffer::new(Block::new(address, bytes, Home::Stream(self.clone())), len));
+        };
+        capture.while_open(|| {
+            let home = Home::Graph(pool.clone(), self.0.shard.clone());
+            let block = Block::new(self.allocate(bytes, Kind::Tracked)?, bytes, home);
+            capture.adopt(&block);
+            Ok(Buffer::new(block, len))
+        })
+    }
+
+    /// The same stream, with its allocations counted under `category`.
+    pub fn in_category(&self, category: Category) -> Self {
+        // Pinned memory is the host's, and a stream allocates the device's.
+        self.view(|view| {
+            view.category = if category == Category::Pinned { Category::Buffer } else { category }
+        })
+    }
+
+    /// The same stream, allocating from `pool`.
+    pub fn in_pool(&self, pool: &Pool) -> Result<Self> {
+        self.check_eager("change its pool")?;
+        self.check_device(pool.device(), "pool")?;
+        let shard = pool.0.state.shard_for(self.lane())?;
+        Ok(self.view(|view| (view.pool, view.shard) = (Some(pool.0.state.clone()), shard)))
     }
 
     /// The device that it runs on.
@@ -129,7 +227,7 @@ impl Stream {
     /// Each element is written before it is read. Until then it holds whatever an earlier buffer left.
     #[inline]
     pub unsafe fn uninit<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::allocate(self, len)
+        self.buffer(len)
     }
 
     /// Allocates memory for work on this stream, and returns its address, aligned to 256 bytes.
@@ -161,17 +259,13 @@ impl Stream {
     /// The calling thread does not wait.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         self.device().check_same_runtime(&event.device)?;
-        self.wait_for_mark(&event.mark)
-    }
-
-    fn wait_for_mark(&self, mark: &Mark) -> Result<()> {
-        let handle = self.lane().handle()?;
-        // SAFETY: `self` holds the stream open. The mark keeps its event, which is of this backend.
-        self.device().driver().call(|device| unsafe { device.stream_wait_event(handle, mark.raw()) })
+        self.check_eager("wait for an event")?;
+        self.lane().wait_for(&event.mark)
     }
 
     /// Whether all work queued so far has ended.
     pub fn is_idle(&self) -> Result<bool> {
+        self.check_eager("be queried")?;
         let handle = self.lane().handle()?;
         // SAFETY: `self` holds the stream open.
         self.device().driver().call(|device| unsafe { device.query_stream(handle) })

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use crate::Buffer;
-use crate::buffer::Block;
+use crate::block::Block;
 
 /// The buffers that a piece of work uses: `&buffer` to read, `&mut buffer` to read and write, or a
 /// tuple of up to eight of these. Tuples nest, and `()` declares nothing.
@@ -21,7 +21,8 @@ pub type Slices<'a, O> = <<O as sealed::Declare>::Shape as sealed::Shape>::Slice
 /// for each `&Buffer<T>` and `*mut T` for each `&mut Buffer<T>`.
 pub type Pointers<O> = <<O as sealed::Declare>::Shape as sealed::Shape>::Pointers;
 
-pub(super) use sealed::{Access, Region, Shape};
+pub(crate) use sealed::Access;
+pub(super) use sealed::{Region, Shape};
 
 // These are `pub` only because public signatures lead to them. No other crate can name them.
 #[allow(unreachable_pub)]
@@ -76,7 +77,7 @@ impl<'a> Access<'a> {
 }
 
 /// A pointer that is never null, as a slice needs even when it has no bytes.
-fn slice_of<T>((address, len): Region) -> *mut [T] {
+pub(crate) fn slice_of<T>((address, len): Region) -> *mut [T] {
     let start = std::ptr::with_exposed_provenance_mut::<T>(address as usize);
     std::ptr::slice_from_raw_parts_mut(if start.is_null() { std::ptr::dangling_mut() } else { start }, len)
 }

@@ -1,12 +1,14 @@
 //! Queues work after what it depends on, and notes its end with the buffers that it declared.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
-use clearway_driver::{RawStream, Transfer};
+use clearway_driver::{Device, RawStream, Transfer};
 
 use super::operands::{Access, Region, Shape};
-use super::staging::Staging;
 use super::{Operands, Pointers, Slices, Stream};
+use crate::block::{Block, Stage};
+use crate::graph::has_no_contents;
 use crate::order::{Mark, PooledEvent};
 use crate::{Error, Result};
 
@@ -17,46 +19,65 @@ pub(crate) fn refused_in_host_function(what: &str) -> Error {
 }
 
 /// Work that is being queued. Its end is marked even if queuing it fails halfway or panics.
-struct Submission<'a, 'b> {
+struct Submission<'a> {
     stream: &'a Stream,
     accesses: &'a [Access<'a>],
-    staging: &'a mut [Staging<'b>],
     event: Option<PooledEvent>,
 }
 
-impl Submission<'_, '_> {
+impl Submission<'_> {
     fn finish(&mut self) -> Option<Result<Mark>> {
         let recorded = self.stream.lane().record(self.event.take()?);
         if let Ok(mark) = &recorded {
             self.stream.lane().note_operation(mark);
         }
-        // A device that has failed runs nothing more, so another device's buffer stays usable.
-        let failed = matches!(recorded, Err(Error::DeviceFailed(_)));
-        for access in
-            self.accesses.iter().filter(|a| !failed || a.block.home.device() == self.stream.device())
-        {
-            access.block.note_use(access.writes, recorded.as_ref().ok());
+        // A device that the driver has stopped runs nothing more, so another's buffer stays usable.
+        if !recorded.as_ref().is_err_and(Error::has_stopped_the_device) {
+            self.accesses
+                .iter()
+                .for_each(|access| access.block.note_use(access.writes, recorded.as_ref().ok()));
         }
-        self.staging.iter_mut().for_each(|staging| staging.note_use(recorded.as_ref().ok()));
         Some(recorded)
     }
 }
 
-impl Drop for Submission<'_, '_> {
+impl Drop for Submission<'_> {
     fn drop(&mut self) {
         self.finish();
     }
 }
 
 impl Stream {
-    /// Runs `enqueue`, which queues work on the handle that it is given. That work is ordered after
-    /// all that conflicts with `accesses`, and keeps them and `staging` from reuse until it ends.
+    /// Runs `enqueue`, which queues work on the handle that it is given. That work is ordered after all
+    /// that conflicts with `accesses`, and keeps them from reuse until it ends. In a capture, that holds
+    /// for each launch.
     pub(super) fn submit<R>(
         &self,
         accesses: &[Access<'_>],
-        staging: &mut [Staging<'_>],
         enqueue: impl FnOnce(RawStream) -> Result<R>,
-    ) -> Result<(R, Mark)> {
+    ) -> Result<R> {
+        accesses
+            .iter()
+            .try_for_each(|access| self.device().check_same_runtime(access.block.home.device()))?;
+        if let Some(capture) = &self.0.capture {
+            return capture.while_open(|| capture.declare(accesses).and_then(|()| enqueue(self.lane().raw)));
+        }
+        let mut shared: Vec<_> = accesses.iter().filter_map(|access| access.block.shared()).collect();
+        shared.sort_unstable_by_key(|shared| Arc::as_ptr(shared));
+        shared.dedup_by_key(|shared| Arc::as_ptr(shared));
+        let _order: Vec<_> = shared.iter().map(|shared| shared.order.read()).collect();
+        match shared.iter().find(|shared| shared.block.with_usage(|usage| usage.stage) != Stage::Ready) {
+            Some(shared) => Err(has_no_contents(&shared.block)),
+            None => self.order_and_queue(accesses, enqueue),
+        }
+    }
+
+    /// The rest of [`Self::submit`], for a caller who holds the locks of the shared blocks.
+    pub(crate) fn order_and_queue<R>(
+        &self,
+        accesses: &[Access<'_>],
+        enqueue: impl FnOnce(RawStream) -> Result<R>,
+    ) -> Result<R> {
         if clearway_driver::in_host_function() {
             return Err(refused_in_host_function("queue work"));
         }
@@ -64,33 +85,58 @@ impl Stream {
         let handle = self.lane().handle()?;
         let mut marks = Vec::new();
         for Access { block, writes, .. } in accesses {
-            self.device().check_same_runtime(block.home.device())?;
             block.home.device().driver().check()?;
-            block.forget_ended_readers()?;
             block.dependencies(self, *writes, &mut marks)?;
         }
         marks.sort_by_key(|mark| (mark.lane(), std::cmp::Reverse(mark.ticket())));
         marks.dedup_by_key(|mark| mark.lane());
-        marks.iter().try_for_each(|mark| self.wait_for_mark(mark))?;
-        let event = Some(self.device().driver().event(false)?);
-        let mut submission = Submission { stream: self, accesses, staging, event };
+        marks.iter().try_for_each(|mark| self.lane().wait_for(mark))?;
+        let mut submission =
+            Submission { stream: self, accesses, event: Some(self.device().driver().event(false)?) };
         let value = enqueue(handle);
-        let mark = submission.finish().unwrap_or_else(|| unreachable!("only `finish` takes the event"));
-        Ok((value?, mark?))
+        let marked = submission.finish().transpose();
+        value.and_then(|value| marked.map(|_| value))
     }
 
     /// Fails unless the buffer is on this stream's device.
     pub(super) fn check_local(&self, access: &Access<'_>) -> Result<()> {
-        let owner = access.block.home.device();
-        if owner == self.device() {
-            return Ok(());
-        }
-        self.device().check_same_runtime(owner)?;
-        Err(Error::InvalidArgument(format!(
-            "the buffer is on {}, but the stream is on {}: copy it there, or use a stream of its device",
-            owner.name(),
-            self.device().name()
-        )))
+        self.check_device(access.block.home.device(), "buffer")
+    }
+
+    /// Has `queue` queue a host function that works on the operands' contents, at the regions it is given.
+    fn on_host(
+        &self,
+        operands: &impl Operands,
+        queue: impl FnOnce(&dyn Device, RawStream, Vec<Region>) -> clearway_driver::Result<()>,
+    ) -> Result<()> {
+        let mut buffers = Vec::new();
+        operands.declare(&mut buffers);
+        buffers.iter().try_for_each(|access| self.check_local(access))?;
+        let driver = self.device().driver();
+        let copied = if driver.info().host_accessible { &[] } else { &buffers[..] };
+        let stage = |access: &Access<'_>| Block::pinned(self.device(), access.block.bytes);
+        let staging = copied.iter().map(stage).collect::<Result<Vec<_>>>()?;
+        let region = |(at, access): (usize, &Access<'_>)| {
+            (staging.get(at).unwrap_or(access.block).address, access.len)
+        };
+        let regions = buffers.iter().enumerate().map(region).collect();
+        let pairs = || copied.iter().zip(&staging).filter(|(access, _)| access.block.bytes > 0);
+        let staged = staging.iter().map(|block| Access { block, writes: true, len: 0 });
+        let accesses: Vec<_> = buffers.iter().copied().chain(staged).collect();
+        // SAFETY: `self` holds the stream open. `submit` keeps the buffers and the staging blocks valid
+        // and free of conflicting work until these copies have ended.
+        self.submit(&accesses, |handle| unsafe {
+            driver.call(|device| {
+                for (Access { block, .. }, staged) in pairs() {
+                    device.copy(handle, Transfer::ToHost, staged.address, block.address, block.bytes)?;
+                }
+                queue(device, handle, regions)?;
+                for (Access { block, .. }, staged) in pairs().filter(|(access, _)| access.writes) {
+                    device.copy(handle, Transfer::ToDevice, block.address, staged.address, block.bytes)?;
+                }
+                Ok(())
+            })
+        })
     }
 
     /// Queues a closure that runs on the host, on the contents of the buffers that it declares.
@@ -113,34 +159,24 @@ impl Stream {
         operands: O,
         work: impl for<'a> FnOnce(Slices<'a, O>) + Send + 'static,
     ) -> Result<()> {
-        let mut accesses = Vec::new();
-        operands.declare(&mut accesses);
-        accesses.iter().try_for_each(|access| self.check_local(access))?;
-        let driver = self.device().driver();
-        let copied = if driver.info().host_accessible { &[] } else { &accesses[..] };
-        let stage = |access: &Access<'_>| Staging::new(self.device(), access.block.bytes);
-        let mut staging = copied.iter().map(stage).collect::<Result<Vec<_>>>()?;
-        let address =
-            |at: usize| staging.get(at).map_or(accesses[at].block.address, |staging| staging.address);
-        let regions: Vec<Region> = accesses.iter().enumerate().map(|(at, a)| (address(at), a.len)).collect();
-        let function = on_slices::<O::Shape>(regions.clone(), work);
-        let pairs = || copied.iter().zip(&regions).filter(|(access, _)| access.block.bytes > 0);
-        // SAFETY: `self` holds the stream open. `submit` keeps the buffers and the staging blocks valid
-        // and free of conflicting work until these copies and the closure have ended. A buffer that is
-        // declared as written is borrowed exclusively, so no other operand overlaps it.
-        let enqueue = |handle| unsafe {
-            driver.call(|device| {
-                for (Access { block, .. }, &(staged, _)) in pairs() {
-                    device.copy(handle, Transfer::ToHost, staged, block.address, block.bytes)?;
-                }
-                device.launch_host_function(handle, function)?;
-                for (Access { block, .. }, &(staged, _)) in pairs().filter(|(access, _)| access.writes) {
-                    device.copy(handle, Transfer::ToDevice, block.address, staged, block.bytes)?;
-                }
-                Ok(())
-            })
-        };
-        self.submit(&accesses, &mut staging, enqueue).map(drop)
+        self.check_eager("hold a closure that runs only once, unlike run_repeating's")?;
+        // SAFETY: the stream is open and is not capturing. `on_host` queues the function so that no
+        // conflicting work runs beside it, and the operands' borrows keep them from overlapping.
+        self.on_host(&operands, |device, handle, regions| unsafe {
+            device.launch_host_function(handle, once::<O::Shape>(regions, work))
+        })
+    }
+
+    /// Like [`Self::run`], but a [capture](crate::Device::capture) can hold it, and runs it on each launch.
+    pub fn run_repeating<O: Operands>(
+        &self,
+        operands: O,
+        work: impl for<'a> Fn(Slices<'a, O>) + Send + Sync + 'static,
+    ) -> Result<()> {
+        // SAFETY: as in `run`. A capture cannot end during `submit`, and its launches never overlap.
+        self.on_host(&operands, |device, handle, regions| unsafe {
+            device.launch_repeating_host_function(handle, repeating::<O::Shape>(regions, work))
+        })
     }
 
     /// Queues work of your own, such as a kernel or a library call, with the buffers that it uses.
@@ -174,20 +210,35 @@ impl Stream {
         operands.declare(&mut accesses);
         let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
         let pointers = O::Shape::pointers(&mut || regions.next().unwrap_or_default());
-        Ok(self.submit(&accesses, &mut [], |_| Ok(enqueue(self.handle(), pointers)))?.0)
+        self.submit(&accesses, |_| Ok(enqueue(self.handle(), pointers)))
     }
 }
 
-/// Wraps a closure so that it can be queued. The result must run only as the stream orders it.
-fn on_slices<S: Shape>(
+/// # Safety
+/// The regions are the operands' in the order of their declaration, in host memory. Until `'a` ends,
+/// nothing else writes any of them or reads one that is declared as written.
+unsafe fn slices<'a, S: Shape>(regions: &[Region]) -> S::Slices<'a> {
+    let mut regions = regions.iter().copied();
+    // SAFETY: as the caller says.
+    unsafe { S::slices(&mut || regions.next().unwrap_or_default()) }
+}
+
+/// # Safety
+/// What [`slices`] needs holds while the result runs.
+unsafe fn once<S: Shape>(
     regions: Vec<Region>,
     work: impl for<'a> FnOnce(S::Slices<'a>) + Send + 'static,
 ) -> clearway_driver::HostFunction {
-    Box::new(move || {
-        let mut regions = regions.into_iter();
-        // SAFETY: `run` lists the regions in the order of declaration, in host memory, and queues this
-        // function so that no conflicting work runs beside it. `work` accepts any lifetime, so it
-        // cannot keep the slices.
-        work(unsafe { S::slices(&mut || regions.next().unwrap_or_default()) });
-    })
+    // SAFETY: as the caller says. `work` accepts any lifetime, so it cannot keep the slices.
+    Box::new(move || work(unsafe { slices::<S>(&regions) }))
+}
+
+/// # Safety
+/// What [`slices`] needs holds whenever the result runs.
+unsafe fn repeating<S: Shape>(
+    regions: Vec<Region>,
+    work: impl for<'a> Fn(S::Slices<'a>) + Send + Sync + 'static,
+) -> clearway_driver::RepeatingHostFunction {
+    // SAFETY: as the caller says. `work` accepts any lifetime, so it cannot keep the slices.
+    Arc::new(move || work(unsafe { slices::<S>(&regions) }))
 }

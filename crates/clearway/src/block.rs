@@ -1,0 +1,211 @@
+//! Memory that knows which queued work uses it: what buffers of every kind are made of.
+//!
+//! Work first waits for a block's [dependencies](Block::dependencies), is then queued, and then has its
+//! end [noted](Block::note_use). Borrows keep a conflicting use from coming between those steps. A graph's
+//! launch borrows nothing, so a block that a graph uses is [shared](Block::share) and has a lock for that.
+
+use std::sync::{Arc, OnceLock};
+
+use crate::memory::{Chore, Class, Kind, Shard};
+use crate::order::{Fence, LaneId, Mark};
+use crate::pool::PoolState;
+use crate::sync::{DriverLock, Mutex, Rank};
+use crate::{Category, Device, Error, Result, Stream};
+
+#[derive(Debug)]
+pub(crate) struct Block {
+    /// 0 if it is empty.
+    pub address: u64,
+    pub bytes: u64,
+    pub home: Home,
+    usage: Mutex<Usage>,
+    /// Once this is set, under `usage`'s lock, it owns the memory and has the usage.
+    shared: OnceLock<Arc<Shared>>,
+}
+
+/// Where a block came from.
+#[derive(Debug, Clone)]
+pub(crate) enum Home {
+    /// A stream's heap, where that stream's own work is in order.
+    Stream(Stream),
+    /// A pool that serves captures.
+    Graph(Arc<PoolState>, Arc<Shard>),
+    Pinned(Device),
+    /// Another process's allocation, which starts at this address here.
+    Imported(Device, u64),
+}
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub block: Block,
+    /// Held while a use is ordered and queued: for writing by a graph's launch, for reading by the rest.
+    pub order: DriverLock<()>,
+}
+
+/// Whether a block has contents yet.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    #[default]
+    Ready,
+    /// It was allocated in the open capture on this stream.
+    InCapture(LaneId),
+    /// It was allocated in a capture, and no graph has written it.
+    Unlaunched,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Usage {
+    /// Until the first write, the memory may still be in use by earlier work on the home stream.
+    writer: Option<Mark>,
+    /// The last read since then on each stream.
+    readers: Vec<Mark>,
+    /// Work was queued but its end could not be marked, so the memory can never be used or reused.
+    lost: bool,
+    pub stage: Stage,
+    /// How many threads are reading it on the host, and how many writing.
+    pub on_host: [u32; 2],
+}
+
+impl Home {
+    pub(crate) fn device(&self) -> &Device {
+        match self {
+            Self::Stream(stream) => stream.device(),
+            Self::Graph(pool, _) => &pool.device,
+            Self::Pinned(device) | Self::Imported(device, _) => device,
+        }
+    }
+
+    pub(crate) fn pool(&self) -> Option<(&PoolState, &Shard)> {
+        match self {
+            Self::Stream(stream) => Some((stream.pool()?, stream.shard())),
+            Self::Graph(pool, shard) => Some((pool, shard)),
+            Self::Pinned(_) | Self::Imported(..) => None,
+        }
+    }
+}
+
+impl Block {
+    #[inline]
+    pub(crate) fn new(address: u64, bytes: u64, home: Home) -> Self {
+        Self {
+            address,
+            bytes,
+            home,
+            usage: Mutex::new(Rank::Leaf, Usage::default()),
+            shared: OnceLock::new(),
+        }
+    }
+
+    /// Pinned host memory that no queued work uses.
+    pub(crate) fn pinned(device: &Device, bytes: u64) -> Result<Self> {
+        device.driver().check()?;
+        let (memory, shard) = device.pinned_memory();
+        let address =
+            if bytes == 0 { 0 } else { memory.allocate(shard, bytes, Kind::Tracked, Category::Pinned)? };
+        Ok(Self::new(address, bytes, Home::Pinned(device.clone())))
+    }
+
+    pub(crate) fn with_usage<T>(&self, work: impl FnOnce(&mut Usage) -> T) -> T {
+        let mut usage = self.usage.lock();
+        match self.shared.get() {
+            None => work(&mut usage),
+            Some(shared) => {
+                drop(usage);
+                work(&mut shared.block.usage.lock())
+            }
+        }
+    }
+
+    pub(crate) fn shared(&self) -> Option<&Arc<Shared>> {
+        self.shared.get()
+    }
+
+    /// Hands the memory to an owner that a graph can hold too.
+    pub(crate) fn share(&self) -> &Arc<Shared> {
+        let mut usage = self.usage.lock();
+        self.shared.get_or_init(|| {
+            let mut block = Self::new(self.address, self.bytes, self.home.clone());
+            *block.usage.get_mut() = std::mem::take(&mut usage);
+            Arc::new(Shared { block, order: DriverLock::new(()) })
+        })
+    }
+
+    /// The marks that must pass before it is read or written.
+    pub(crate) fn conflicts(&self, writes: bool) -> Result<Vec<Mark>> {
+        self.with_usage(|usage| {
+            if usage.lost {
+                return Err(Error::InvalidArgument(format!(
+                    "the buffer at {:#x} is unusable, since the end of earlier work on it could not be \
+                     recorded: drop it and allocate another",
+                    self.address
+                )));
+            }
+            let readers = if writes { &usage.readers[..] } else { &[] };
+            Ok(usage.writer.iter().chain(readers).filter(|mark| !mark.known_passed()).cloned().collect())
+        })
+    }
+
+    /// Adds the marks that work on `stream` must wait for before it reads or writes.
+    pub(crate) fn dependencies(&self, stream: &Stream, writes: bool, marks: &mut Vec<Mark>) -> Result<()> {
+        // A buffer that outlives its readers' streams must not collect their events.
+        let (many, unwritten) = self.with_usage(|usage| {
+            ((usage.readers.len() > 16).then(|| usage.readers.clone()), usage.writer.is_none())
+        });
+        many.iter().flatten().try_for_each(|mark| mark.is_over().map(drop))?;
+        marks.extend(self.conflicts(writes)?.into_iter().filter(|mark| mark.lane() != stream.lane().id));
+        match &self.home {
+            Home::Stream(home) if unwritten && self.bytes > 0 && stream != home => {
+                marks.push(home.mark(false)?)
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Notes work that waited for its [dependencies](Self::dependencies). `None` if it has no mark.
+    pub(crate) fn note_use(&self, writes: bool, mark: Option<&Mark>) {
+        self.with_usage(|usage| {
+            let Some(mark) = mark else { return usage.lost = true };
+            let is_later = |other: &Mark| other.lane() == mark.lane() && other.ticket() > mark.ticket();
+            if writes {
+                usage.writer = Some(mark.clone());
+                usage.readers.clear();
+            } else if !usage.readers.iter().any(is_later) {
+                usage.readers.retain(|other| other.lane() != mark.lane() && !other.known_passed());
+                usage.readers.push(mark.clone());
+            }
+        });
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        let usage = self.usage.get_mut();
+        if self.bytes == 0 || usage.lost || self.shared.get().is_some() {
+            return;
+        }
+        let own = if let Home::Stream(stream) = &self.home { Some(stream.lane().id) } else { None };
+        let is_pending = |mark: &Mark| Some(mark.lane()) != own && !mark.known_passed();
+        let mut marks = std::mem::take(&mut usage.readers);
+        marks.retain(is_pending);
+        marks.extend(usage.writer.take().filter(is_pending));
+        let (memory, shard) = match &self.home {
+            Home::Stream(stream) => (stream.device().memory(), stream.shard()),
+            Home::Graph(pool, shard) => (pool.device.memory(), shard),
+            Home::Pinned(device) => device.pinned_memory(),
+            &Home::Imported(ref device, start) => {
+                // SAFETY: the import is this block's alone, and the chore follows all work on it.
+                let run = Box::new(move |device: &dyn clearway_driver::Device| unsafe {
+                    device.close_import(start)
+                });
+                return device.memory().add_chore(Chore { after: Fence::after(marks), blocks: true, run });
+            }
+        };
+        if marks.is_empty() {
+            memory.free(shard, Class::of(self.bytes), self.address, Kind::Tracked);
+        } else {
+            memory.free_after(shard, Class::of(self.bytes), self.address, marks);
+        }
+    }
+}

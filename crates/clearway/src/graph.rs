@@ -1,0 +1,245 @@
+//! Work that is recorded once and launched many times.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use clearway_driver::RawGraph;
+
+use crate::block::{Block, Shared, Stage};
+use crate::memory::Chore;
+use crate::order::{Fence, LaneId};
+use crate::stream::Access;
+use crate::sync::{DriverLock, Mutex, Rank};
+use crate::{Device, Error, Pool, PoolOptions, Result, Stream};
+
+/// Blocks, each with whether it is written, in the order in which their locks are taken.
+type Uses = BTreeMap<usize, (Arc<Shared>, bool)>;
+
+fn add(uses: &mut Uses, shared: &Arc<Shared>, writes: bool) {
+    uses.entry(Arc::as_ptr(shared).addr()).or_insert_with(|| (shared.clone(), false)).1 |= writes;
+}
+
+/// Recorded work that can be launched any number of times. [`Device::capture`] makes one.
+///
+/// It owns every buffer that it uses, at a fixed address, until it has been dropped and its last launch
+/// has ended. Dropping it never blocks.
+#[derive(Debug)]
+pub struct Graph {
+    raw: RawGraph,
+    uses: Uses,
+    pool: Pool,
+}
+
+/// One capture, as its stream sees it.
+#[derive(Debug)]
+pub(crate) struct Capture {
+    lane: LaneId,
+    /// Whether it is still open. It is read while work is recorded, and written to end it.
+    is_open: DriverLock<bool>,
+    /// The blocks from outside that it has used.
+    uses: Mutex<Uses>,
+    /// The blocks allocated in it. One that is dropped is free for later work in the capture.
+    born: Mutex<Vec<Weak<Shared>>>,
+}
+
+impl Capture {
+    /// Runs `work`, unless the capture has ended, and keeps it from ending meanwhile.
+    pub(crate) fn while_open<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let is_open = self.is_open.read();
+        if !*is_open {
+            return Err(Error::InvalidArgument(
+                "this stream's capture has ended: use another stream".to_owned(),
+            ));
+        }
+        work()
+    }
+
+    pub(crate) fn adopt(&self, block: &Block) {
+        block.with_usage(|usage| usage.stage = Stage::InCapture(self.lane));
+        let shared = Arc::downgrade(block.share());
+        self.born.lock().push(shared);
+    }
+
+    /// Has the graph own the blocks that recorded work uses.
+    pub(crate) fn declare(&self, accesses: &[Access<'_>]) -> Result<()> {
+        for Access { block, writes, .. } in accesses {
+            match block.with_usage(|usage| usage.stage) {
+                Stage::InCapture(lane) if lane == self.lane => {}
+                Stage::InCapture(_) => return Err(has_no_contents(block)),
+                Stage::Ready | Stage::Unlaunched => {
+                    let shared = block.share();
+                    add(&mut self.uses.lock(), shared, *writes);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn has_no_contents(block: &Block) -> Error {
+    Error::InvalidArgument(format!(
+        "the buffer at {:#x} was allocated in a capture, and has no contents yet: launch its graph first",
+        block.address
+    ))
+}
+
+/// Ends a capture, also if the user's closure panics.
+struct Recording<'a> {
+    pool: &'a Pool,
+    stream: &'a Stream,
+    capture: &'a Capture,
+}
+
+impl Recording<'_> {
+    /// `None` if it has ended already.
+    fn end(&self) -> Option<Result<Graph>> {
+        if !std::mem::replace(&mut *self.capture.is_open.write(), false) {
+            return None;
+        }
+        let handle = self.stream.lane().raw;
+        // SAFETY: `self.stream` holds the stream open.
+        let raw = self.stream.device().driver().call(|device| unsafe { device.end_capture(handle) });
+        let mut uses = std::mem::take(&mut *self.capture.uses.lock());
+        let born = std::mem::take(&mut *self.capture.born.lock());
+        let mut outputs = self.pool.0.outputs.write();
+        for shared in born.iter().filter_map(Weak::upgrade) {
+            shared.block.with_usage(|usage| usage.stage = Stage::Unlaunched);
+            add(&mut uses, &shared, true);
+            outputs.push(shared);
+        }
+        Some(raw.map(|raw| Graph { raw, uses, pool: self.pool.clone() }))
+    }
+}
+
+impl Drop for Recording<'_> {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+impl Device {
+    /// Records the work that `record` queues on the stream it is given, and runs none of it.
+    ///
+    /// ```
+    /// # let device = clearway::Device::open(0)?;
+    /// # let stream = device.new_stream()?;
+    /// let mut input = stream.upload(&[1, 2, 3])?;
+    /// let (graph, output) = device.capture(|stream| {
+    ///     let mut output = stream.zeros::<i32>(1)?;
+    ///     stream.run_repeating((&input, &mut output), |(input, output)| output[0] = input.iter().sum())?;
+    ///     Ok(output)
+    /// })?;
+    /// graph.launch(&stream)?;
+    /// assert_eq!(stream.download(&output)?, [6]);
+    /// stream.write(&mut input, &[4, 5, 6])?;
+    /// graph.launch(&stream)?;
+    /// assert_eq!(stream.download(&output)?, [15]);
+    /// # Ok::<(), clearway::Error>(())
+    /// ```
+    ///
+    /// What it allocates comes from a pool of the graph's own. A call that a capture cannot hold, such as
+    /// a download or an event, is an error that leaves the capture valid, and so is running out of memory.
+    ///
+    /// Fences and releases on the device pause during a capture, since they would invalidate it. So
+    /// this **blocks** until those in progress have ended, for at most
+    /// [`Builder::oom_wait`](crate::Builder::oom_wait).
+    pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
+        self.new_pool(PoolOptions::new())?.capture(record)
+    }
+}
+
+impl Pool {
+    /// Like [`Device::capture`], but allocates from this pool, and reuses what its earlier captures freed.
+    ///
+    /// The pool's graphs never run at the same time. Launching one may overwrite the buffers that a later
+    /// capture allocated, so launch them in the order of their capture.
+    pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
+        let (state, device) = (&self.0.state, self.device());
+        let shard = state.shard_for_captures()?;
+        self.0.outputs.write().retain(|shared| {
+            let is_quiet =
+                |marks: Vec<crate::order::Mark>| marks.iter().all(|mark| mark.is_over().unwrap_or(false));
+            Arc::strong_count(shared) > 1 || !shared.block.conflicts(true).is_ok_and(is_quiet)
+        });
+        let base = device.new_stream()?;
+        let capture = Arc::new(Capture {
+            lane: base.lane().id,
+            is_open: DriverLock::new(true),
+            uses: Mutex::new(Rank::Leaf, Uses::new()),
+            born: Mutex::new(Rank::Leaf, Vec::new()),
+        });
+        let stream = base.for_capture(state.clone(), shard, capture.clone());
+
+        let timeout = device.memory().config.oom_wait.max(Duration::from_secs(1));
+        let what =
+            || format!("a release or a device-wide wait on {}, which a capture must follow,", device.name());
+        let _closed = device
+            .memory()
+            .timeline
+            .gate
+            .close(timeout)
+            .ok_or_else(|| Error::Timeout { what: what(), timeout })?;
+        // SAFETY: `base` holds the stream open, and only `recording` ends the capture.
+        device.driver().call(|device| unsafe { device.begin_capture(base.lane().raw) })?;
+        let recording = Recording { pool: self, stream: &stream, capture: &capture };
+        let value = record(&stream)?;
+        Ok((recording.end().unwrap_or_else(|| unreachable!("only `recording` ends the capture"))?, value))
+    }
+}
+
+impl Graph {
+    /// Queues one run on `stream`. It follows all conflicting work on its buffers, on any stream, and
+    /// later work on them follows it. It is an error while the host is using a pinned buffer that conflicts.
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        let state = &self.pool.0.state;
+        stream.check_eager("launch a graph")?;
+        stream.check_device(&state.device, "graph")?;
+        let mut outputs = self.pool.0.outputs.write();
+        let abandoned: Vec<_> = outputs.iter().map(|shared| Arc::strong_count(shared) == 1).collect();
+        let mut uses = self.uses.clone();
+        outputs.iter().for_each(|shared| add(&mut uses, shared, true));
+        let _order: Vec<_> = uses.values().map(|(shared, _)| shared.order.write()).collect();
+
+        let mut accesses = vec![Access { block: &state.launches, writes: true, len: 0 }];
+        for (shared, writes) in uses.values() {
+            let [reading, writing] = shared.block.with_usage(|usage| usage.on_host);
+            if writing > 0 || (*writes && reading > 0) {
+                return Err(Error::InvalidArgument(format!(
+                    "the host is using the graph's pinned buffer at {:#x}: launch once that has ended",
+                    shared.block.address
+                )));
+            }
+            accesses.push(Access { block: &shared.block, writes: *writes, len: 0 });
+        }
+        // SAFETY: the graph lives as long as `self`, and `stream` is open. The launch is ordered with
+        // every use of the blocks that it was captured with, and with all launches in its pool.
+        stream.order_and_queue(&accesses, |handle| {
+            state.device.driver().call(|d| unsafe { d.launch_graph(self.raw, handle) })
+        })?;
+        for (shared, _) in self.uses.values().filter(|(_, writes)| *writes) {
+            shared.block.with_usage(|usage| usage.stage = Stage::Ready);
+        }
+        // This launch has waited for their last users, and later launches follow it.
+        let mut abandoned = abandoned.into_iter();
+        outputs.retain(|_| abandoned.next() != Some(true));
+        Ok(())
+    }
+
+    /// The pool that it allocated from, which later captures can share.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let (raw, state) = (self.raw, &self.pool.0.state);
+        if let Ok(launches) = state.launches.conflicts(true) {
+            // SAFETY: nobody else has the graph, and the chore follows its last launch.
+            let run =
+                Box::new(move |device: &dyn clearway_driver::Device| unsafe { device.destroy_graph(raw) });
+            state.device.memory().add_chore(Chore { after: Fence::after(launches), blocks: false, run });
+        }
+    }
+}

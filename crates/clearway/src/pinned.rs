@@ -1,0 +1,130 @@
+//! Host memory that devices copy to and from without blocking anyone.
+
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+
+use crate::block::Block;
+use crate::buffer::bytes_of;
+use crate::stream::slice_of;
+use crate::{Buffer, Device, Result};
+
+/// An array in pinned host memory, for [`Stream::copy_to_device`](crate::Stream::copy_to_device) and
+/// [`Stream::copy_to_host`](crate::Stream::copy_to_host).
+///
+/// It comes from a cache that takes at most 2 MiB more than a request. Dropping it never blocks: it is
+/// not reused under a pending copy, and only the reaper frees it, after a [trim](Device::trim).
+pub struct PinnedBuffer<T>(pub(crate) Buffer<T>);
+
+/// Keeps graphs off a block while the host uses it.
+struct OnHost<'a> {
+    block: &'a Block,
+    writes: bool,
+}
+
+impl<'a> OnHost<'a> {
+    /// Returns once no queued work conflicts.
+    fn begin(block: &'a Block, writes: bool, timeout: Option<Duration>) -> Result<Self> {
+        let order = block.shared().map(|shared| shared.order.read());
+        block.with_usage(|usage| usage.on_host[usize::from(writes)] += 1);
+        let this = Self { block, writes };
+        let marks = block.conflicts(writes)?;
+        drop(order);
+        let start = Instant::now();
+        marks.iter().try_for_each(|mark| mark.wait_since(start, timeout, "a copy of the pinned buffer"))?;
+        Ok(this)
+    }
+}
+
+impl Drop for OnHost<'_> {
+    fn drop(&mut self) {
+        self.block.with_usage(|usage| usage.on_host[usize::from(self.writes)] -= 1);
+    }
+}
+
+impl Device {
+    /// Allocates pinned memory that holds a copy of `data`.
+    pub fn pinned_from<T: Pod>(&self, data: &[T]) -> Result<PinnedBuffer<T>> {
+        // SAFETY: all of it is written next.
+        let mut buffer = unsafe { self.pinned_uninit(data.len()) }?;
+        buffer.write(|contents| contents.copy_from_slice(data))?;
+        Ok(buffer)
+    }
+
+    /// Allocates pinned memory that holds `len` zeros.
+    pub fn pinned_zeros<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        // SAFETY: all of it is written next.
+        let mut buffer = unsafe { self.pinned_uninit(len) }?;
+        buffer.write(bytemuck::fill_zeroes)?;
+        Ok(buffer)
+    }
+
+    /// Allocates pinned memory and leaves its contents as they are.
+    ///
+    /// # Safety
+    /// Each element is written before it is read. Until then it holds whatever an earlier buffer left.
+    pub unsafe fn pinned_uninit<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        Ok(PinnedBuffer(Buffer::new(Block::pinned(self, bytes_of::<T>(len))?, len)))
+    }
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Its address, which never changes, or 0 if it holds no bytes.
+    pub fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    /// Calls `read` on the contents. It **blocks** until the last copy into the buffer has ended.
+    pub fn read<R>(&self, read: impl FnOnce(&[T]) -> R) -> Result<R> {
+        self.read_within(None, read)
+    }
+
+    /// Like [`Self::read`], but gives up with [`Error::Timeout`](crate::Error::Timeout).
+    pub fn read_timeout<R>(&self, timeout: Duration, read: impl FnOnce(&[T]) -> R) -> Result<R> {
+        self.read_within(Some(timeout), read)
+    }
+
+    /// Calls `write` on the contents. It **blocks** until every copy to or from the buffer has ended.
+    pub fn write<R>(&mut self, write: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        self.write_within(None, write)
+    }
+
+    /// Like [`Self::write`], but gives up with [`Error::Timeout`](crate::Error::Timeout).
+    pub fn write_timeout<R>(&mut self, timeout: Duration, write: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        self.write_within(Some(timeout), write)
+    }
+
+    pub(crate) fn read_within<R>(
+        &self,
+        timeout: Option<Duration>,
+        read: impl FnOnce(&[T]) -> R,
+    ) -> Result<R> {
+        let _on_host = OnHost::begin(&self.0.block, false, timeout)?;
+        // SAFETY: it is host memory of this length, and any bytes are a valid `T`. No write is pending,
+        // `&self` keeps streams from queuing one, and `_on_host` keeps graphs from it.
+        Ok(read(unsafe { &*slice_of((self.address(), self.len())) }))
+    }
+
+    fn write_within<R>(&mut self, timeout: Option<Duration>, write: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        let _on_host = OnHost::begin(&self.0.block, true, timeout)?;
+        // SAFETY: it is host memory of this length, and any bytes are a valid `T`. No use is pending,
+        // `&mut self` keeps streams from queuing one, and `_on_host` keeps graphs from it.
+        Ok(write(unsafe { &mut *slice_of((self.address(), self.len())) }))
+    }
+}
+
+impl<T> std::fmt::Debug for PinnedBuffer<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Pinned{:?}", self.0)
+    }
+}
