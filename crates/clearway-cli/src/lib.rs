@@ -2,6 +2,7 @@
 //!
 //! Each subcommand is a module with its `Args` and a `run` that returns an exit status.
 
+mod doctor;
 mod output;
 mod replay;
 mod run;
@@ -11,6 +12,7 @@ use std::ffi::OsString;
 use clap::{Parser, Subcommand};
 
 const EXIT_FINE: u8 = 0;
+const EXIT_PROBLEMS: u8 = 1;
 const EXIT_BAD_INPUT: u8 = 2;
 
 /// The runtime under a GPU framework: memory, streams and their diagnosis.
@@ -27,6 +29,8 @@ enum Command {
     Run(run::Args),
     /// Run a PyTorch memory snapshot through Clearway's allocator, and compare the memory reserved
     Replay(replay::Args),
+    /// Show the libraries, devices and settings in force, and test each device's memory
+    Doctor(doctor::Args),
 }
 
 /// Why a subcommand could not do its job: a message with the cause and a next step.
@@ -40,6 +44,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
     let outcome = match Cli::try_parse_from(run::keep_separator(args)) {
         Ok(Cli { command: Command::Run(args) }) => run::run(args),
         Ok(Cli { command: Command::Replay(args) }) => replay::run(&args),
+        Ok(Cli { command: Command::Doctor(args) }) => doctor::run(&args),
         // Help and the version come this way too.
         Err(usage) => output::finish(usage.print())
             .map(|()| if usage.use_stderr() { EXIT_BAD_INPUT } else { EXIT_FINE }),

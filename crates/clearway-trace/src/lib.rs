@@ -1,4 +1,4 @@
-//! Reads and replays PyTorch memory snapshots.
+//! Reads and replays PyTorch memory snapshots, and [writes](write_snapshot) Clearway's own in their layout.
 //!
 //! ```no_run
 //! use clearway_trace::{Snapshot, replay};
@@ -23,4 +23,4 @@ mod snapshot;
 
 pub use error::ReadError;
 pub use replay::{Replay, ReplayError, replay};
-pub use snapshot::{Action, Allocation, Event, History, Segment, Snapshot, Timeline};
+pub use snapshot::{Action, Allocation, Event, History, Segment, Snapshot, Timeline, write_snapshot};

@@ -4,13 +4,15 @@
 //! All but the sample lie outside the repository, in `../shared`, since they are large or belong to
 //! other people. Without that folder their tests say that they were skipped.
 
+mod support;
+
 use std::collections::BTreeSet;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clearway::Runtime;
 use clearway_trace::History::{self, Complete, Partial};
 use clearway_trace::{ReadError, Snapshot, replay};
+use support::files::{in_repository, shared};
 
 /// File, device, history, peak requested and recorded peak reserved.
 type Row = (&'static str, usize, History, u64, u64);
@@ -44,19 +46,6 @@ const PUBLIC: &[Row] = &[
     ("three-gpu-expandable-oom", 1, Complete, 84063351764, 84202749952),
     ("three-gpu-expandable-oom", 2, Complete, 21564645800, 21883781120),
 ];
-
-fn in_repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
-}
-
-fn shared(folder: &str) -> Option<PathBuf> {
-    let path = in_repository("../shared").join(folder);
-    if !path.is_dir() {
-        // The test harness hides what `eprintln!` writes in a test that passes.
-        let _ = writeln!(std::io::stderr(), "skipped: ../shared/{folder} is absent");
-    }
-    path.is_dir().then_some(path)
-}
 
 fn assert_peaks(folder: &Path, rows: &[Row]) {
     let mut found = Vec::new();

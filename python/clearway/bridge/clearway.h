@@ -101,7 +101,7 @@ extern "C" {
 
 // Builds the runtime from the `CLEARWAY_*` variables, and touches no device.
 //
-// `backend` is "cuda" or "host", or null to leave the choice to `CLEARWAY_BACKEND`. Calling it again
+// `backend` is "cuda", "hip" or "host", or null to leave the choice to `CLEARWAY_BACKEND`. Calling it again
 // does nothing, and fails if it names another backend.
 //
 // # Safety

@@ -1,6 +1,6 @@
-//! A data-only reader for Python's pickle format, protocols 2 to 5.
+//! A data-only reader for Python's pickle format, protocols 2 to 5, and a writer.
 //!
-//! It builds containers and scalars, and refuses every opcode that would import or call anything.
+//! The reader builds containers and scalars, and refuses every opcode that would import or call anything.
 //!
 //! # Shared objects, depth and cycles
 //!
@@ -15,6 +15,8 @@ mod memo;
 mod opcode;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 pub(crate) use document::{Dict, Document, Sequence, Value};
 pub(crate) use machine::read;
+pub(crate) use writer::Writer;

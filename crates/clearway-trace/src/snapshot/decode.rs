@@ -8,7 +8,7 @@ use crate::ReadError;
 use crate::pickle::{Dict, Document, Sequence, Value};
 
 /// PyTorch itself numbers devices with a signed byte.
-const MAX_DEVICE: u64 = 255;
+pub(super) const MAX_DEVICE: u64 = 255;
 
 /// A snapshot shares stack frames, which are not walked here, but none of the records that are.
 /// This leaves room for a generated one that repeats its events, and stops one that nests shared

@@ -1,12 +1,14 @@
 //! A PyTorch memory snapshot: for each device, the final state and the events that led to it.
 
 mod decode;
+mod encode;
 mod rewind;
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+pub use self::encode::write_snapshot;
 use crate::input::Input;
 use crate::{ReadError, pickle};
 

@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
+pub(crate) mod files;
+
 use std::io::Write;
 
 use serde_json::{Value, json};
