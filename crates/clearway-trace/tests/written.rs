@@ -75,19 +75,25 @@ impl Program {
         }
     }
 
+    /// The device's snapshot as it reads back, which ends as the allocator does.
     #[track_caller]
     fn timeline(&self, case: &str) -> Timeline {
-        let snapshot = read_back(&[self.device.snapshot()]).unwrap_or_else(|error| panic!("{case}: {error}"));
-        snapshot.devices()[0].clone()
-    }
-
-    #[track_caller]
-    fn assert_ends_as_the_allocator_does(&self, timeline: &Timeline, case: &str) {
-        let (stats, segments) = (self.device.stats(), timeline.segments());
+        // The reaper may be releasing what a request that failed had asked it to.
+        let (snapshot, stats) = loop {
+            let (before, snapshot, stats) =
+                (self.device.stats(), self.device.snapshot(), self.device.stats());
+            if before.reserved_bytes == stats.reserved_bytes {
+                break (snapshot, stats);
+            }
+        };
+        let snapshot = read_back(&[snapshot]).unwrap_or_else(|error| panic!("{case}: {error}"));
+        let timeline = snapshot.devices()[0].clone();
+        let segments = timeline.segments();
         let requested = segments.iter().flat_map(|segment| &segment.live).map(|block| block.requested_bytes);
         let reserved = segments.iter().map(|segment| segment.size_bytes);
         let expected = (stats.requested_bytes.all.current, stats.reserved_bytes.all.current);
         assert_eq!((requested.sum(), reserved.sum()), expected, "{case}");
+        timeline
     }
 }
 
@@ -105,7 +111,6 @@ fn complete_history_has_the_allocators_peaks_through_moves_trims_and_deferred_fr
             assert_eq!(timeline.peak_requested_bytes(), stats.requested_bytes.all.peak, "{case}");
             assert_eq!(timeline.recorded_peak_reserved_bytes(), stats.reserved_bytes.all.peak, "{case}");
             assert_eq!(count(&timeline, Action::OutOfMemory) as u64, stats.out_of_memory_errors, "{case}");
-            program.assert_ends_as_the_allocator_does(&timeline, case);
             let replayed = replay(&timeline, Runtime::builder()).unwrap();
             assert_eq!(replayed.peak_requested_bytes, stats.requested_bytes.all.peak, "{case}");
 
@@ -130,7 +135,6 @@ fn bounded_history_stays_readable_wherever_it_is_cut() {
             let case = &format!("{mode:?}, {max_events} events, step {step}");
             program.step();
             let (timeline, stats) = (program.timeline(case), program.device.stats());
-            program.assert_ends_as_the_allocator_does(&timeline, case);
             assert!(timeline.events().len() <= max_events, "{case}");
             assert!(timeline.peak_requested_bytes() <= stats.requested_bytes.all.peak, "{case}");
             assert!(timeline.recorded_peak_reserved_bytes() <= stats.reserved_bytes.all.peak, "{case}");

@@ -62,10 +62,12 @@ pub(crate) struct Mutex<T> {
 }
 
 #[derive(Debug)]
-pub(crate) struct Guard<'a, T> {
-    inner: imp::MutexGuard<'a, T>,
+pub(crate) struct Ranked<G> {
+    inner: G,
     held: Held,
 }
+
+pub(crate) type Guard<'a, T> = Ranked<imp::MutexGuard<'a, T>>;
 
 #[derive(Debug)]
 struct Held(Rank);
@@ -94,18 +96,61 @@ impl<T> Mutex<T> {
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
+/// A ranked lock that is held only briefly, and mostly by one thread.
+///
+/// It is unlocked with a plain store and wakes nobody, which spares a cache hit and a free a third of
+/// their time. So a thread that finds it taken spins for a moment, and then sleeps between tries.
+#[cfg(not(loom))]
+#[derive(Debug)]
+pub(crate) struct BriefMutex<T> {
+    inner: spin::mutex::SpinMutex<T>,
+    rank: Rank,
+}
+
+#[cfg(loom)]
+pub(crate) type BriefMutex<T> = Mutex<T>;
+
+#[cfg(not(loom))]
+impl<T> BriefMutex<T> {
+    pub(crate) fn new(rank: Rank, value: T) -> Self {
+        Self { inner: spin::mutex::SpinMutex::new(value), rank }
+    }
 
     #[inline(always)]
-    fn deref(&self) -> &T {
+    pub(crate) fn lock(&self) -> impl DerefMut<Target = T> {
+        note_lock(self.rank, 1);
+        Ranked { inner: self.inner.try_lock().unwrap_or_else(|| self.contend()), held: Held(self.rank) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn contend(&self) -> spin::mutex::SpinMutexGuard<'_, T> {
+        let mut pause = Duration::from_micros(10);
+        loop {
+            for _ in 0..200 {
+                if let Some(guard) = (!self.inner.is_locked()).then(|| self.inner.try_lock()).flatten() {
+                    return guard;
+                }
+                std::hint::spin_loop();
+            }
+            thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_micros(500));
+        }
+    }
+}
+
+impl<G: Deref> Deref for Ranked<G> {
+    type Target = G::Target;
+
+    #[inline(always)]
+    fn deref(&self) -> &G::Target {
         &self.inner
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
+impl<G: DerefMut> DerefMut for Ranked<G> {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut T {
+    fn deref_mut(&mut self) -> &mut G::Target {
         &mut self.inner
     }
 }

@@ -56,8 +56,11 @@ impl Planner<'_> {
         // Mapping parked pages anew may not be needed either, if the heap's own can return.
         let to_map = window.bytes_to_map();
         let is_tight = to_map > 0 && reserved + to_map > policy::move_above(demand);
+        // A move at a new peak is not one that a loop keeps making.
+        let is_new_peak = demand > self.store.peak_demand;
         let allowance = &mut self.store.tenants[self.shard.index].moves;
-        let may_move = is_tight && *self.attempt.may_move.get_or_insert_with(|| allowance.spend(self.now));
+        let may_move = is_tight
+            && *self.attempt.may_move.get_or_insert_with(|| is_new_peak || allowance.spend(self.now));
         if may_move || window.gap_bytes() > self.room {
             let idle = self.store.idle_pages(self.shard.index, local, self.granule());
             let is_same = |offer: &Offer| self.store.table.payload(offer.page).class == self.request.class;

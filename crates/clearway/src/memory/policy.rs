@@ -96,7 +96,7 @@ impl Allowance {
 
     /// For moving a stream's own pages.
     pub(super) fn to_move() -> Self {
-        Self { paid_until: 0, price: 1024, burst: 256, pause: 1 << 18 }
+        Self { paid_until: 0, price: 512, burst: 64, pause: 1 << 18 }
     }
 
     /// The time after these allocations. A large block counts for many, since the work on it dwarfs

@@ -1,6 +1,7 @@
 //! One stream's heaps, under that stream's own lock: all that a cache hit and a free touch.
 
 use std::collections::HashMap;
+use std::ops::DerefMut;
 use std::sync::Arc;
 
 use clearway_heap::{Address, GRAIN, Heap};
@@ -10,7 +11,7 @@ use super::policy::SMALL_BYTES;
 use super::{Class, Kind, Request};
 use crate::ledger::Label;
 use crate::order::{Fence, Lane, LaneId};
-use crate::sync::{Guard, Mutex, Rank};
+use crate::sync::{BriefMutex, Rank};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Tag {
@@ -24,7 +25,7 @@ pub(super) struct Tag {
 #[derive(Debug)]
 #[repr(align(128))]
 pub(crate) struct Shard {
-    local: Mutex<Local>,
+    local: BriefMutex<Local>,
     /// Its place among the store's tenants.
     pub(super) index: usize,
     /// Its device's ordinal.
@@ -57,11 +58,11 @@ pub(super) struct Placed {
 
 impl Shard {
     pub(super) fn new(index: usize, device: usize) -> Self {
-        Self { local: Mutex::new(Rank::Shard, Local::default()), index, device }
+        Self { local: BriefMutex::new(Rank::Shard, Local::default()), index, device }
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self) -> Guard<'_, Local> {
+    pub(super) fn lock(&self) -> impl DerefMut<Target = Local> {
         self.local.lock()
     }
 

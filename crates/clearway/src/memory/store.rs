@@ -233,6 +233,7 @@ impl Store {
     /// Forgets a page that the driver has taken back.
     pub(super) fn remove_page(&mut self, page: PageId) {
         self.record_page(page, false);
+        self.tenants.iter_mut().for_each(|tenant| _ = tenant.strays.remove(&page));
         let bytes = self.table.bytes(page);
         self.accounts.remove_page(self.table.remove(page).class, bytes);
     }

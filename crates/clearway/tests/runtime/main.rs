@@ -1,12 +1,20 @@
-//! The runtime's promises, on the host backend and on the CUDA backend over the stand-in driver.
+//! The runtime's promises, on the host backend and on the CUDA and HIP backends over their stand-ins.
 
 #![cfg(not(loom))]
 
+mod budget;
 mod buffers;
+mod deterministic;
 mod full;
+mod graphs;
+mod ledger;
 mod model;
+mod moving;
+mod pinned;
+mod pools;
 mod release;
 mod reuse;
 mod rig;
 mod stats;
 mod streams;
+mod uncached;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clearway::{MemoryMode, Runtime};
 use clearway_testkit::{PATIENCE, eventually};
 
-use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold};
+use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold, off_hip};
 
 #[test]
 fn emptying_the_cache_waits_for_no_busy_neighbour_and_its_release_follows_by_itself() {
@@ -135,7 +135,7 @@ fn a_trim_keeps_live_data_and_releases_the_rest() {
 
 #[test]
 fn a_release_that_blocks_in_the_driver_holds_up_nobody_and_is_counted() {
-    everywhere_with(
+    off_hip(
         GIB,
         |builder| builder.context_events(false).empty_cache_wait(Duration::ZERO),
         |rig| {
@@ -178,7 +178,7 @@ fn dropping_a_runtime_waits_for_nothing_and_gives_everything_back_after_its_work
 #[test]
 fn a_device_that_the_program_has_not_used_is_never_touched() {
     Rig::new(Driver::cuda(GIB), MemoryMode::Mapped, |builder| builder).run(|rig| {
-        let Driver::Cuda(stand_in) = &rig.driver else { unreachable!() };
+        let Driver::StandIn(stand_in) = &rig.driver else { unreachable!() };
         rig.cache(&rig.device(1).default_stream(), MIB);
         rig.runtime.empty_cache(Some(0)).unwrap();
         assert_eq!([0, 1].map(|device| stand_in.counter(device, "context_retains")), [0, 1]);

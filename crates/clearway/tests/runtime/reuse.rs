@@ -121,7 +121,7 @@ fn without_context_events_the_fence_covers_every_stream_that_was_seen() {
     };
     everywhere_with(GIB, |builder| builder.context_events(false), test);
     let old_driver = StandIn::with(Switches { hidden_symbols: &["cuCtxRecordEvent"], ..Switches::default() });
-    Rig::new(Driver::Cuda(old_driver), MemoryMode::Mapped, |builder| builder).run(test);
+    Rig::new(Driver::StandIn(old_driver), MemoryMode::Mapped, |builder| builder).run(test);
 }
 
 #[test]

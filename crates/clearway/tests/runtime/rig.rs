@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use clearway::{Builder, Device, Error, MemoryMode, OutOfMemory, Runtime, Stream};
+use clearway::{Buffer, Builder, Device, Error, MemoryMode, OutOfMemory, Runtime, Stream};
 use clearway_driver::host::{Host, HostConfig};
 use clearway_driver::{Backend, RawStream, StreamOrdering};
 use clearway_testkit::{Gate, PATIENCE, StandIn, Switches};
@@ -14,7 +14,7 @@ pub(crate) const MODES: [MemoryMode; 2] = [MemoryMode::Mapped, MemoryMode::Segme
 
 pub(crate) enum Driver {
     Host(Host),
-    Cuda(StandIn),
+    StandIn(StandIn),
 }
 
 pub(crate) struct Rig {
@@ -31,6 +31,9 @@ pub(crate) struct Seen {
     pub maps: u64,
     /// Frees and unmaps.
     pub returned: u64,
+    pub pinned_frees: u64,
+    /// Reservations of addresses.
+    pub reserves: u64,
     pub events: u64,
     pub device_syncs: u64,
     pub misuses: u64,
@@ -44,13 +47,27 @@ impl Driver {
     }
 
     pub(crate) fn cuda(capacity: u64) -> Self {
-        Self::Cuda(StandIn::with(Switches { memory_mib: capacity / MIB, ..Switches::default() }))
+        Self::StandIn(StandIn::with(Switches { memory_mib: capacity / MIB, ..Switches::default() }))
+    }
+
+    /// Its streams share no queues, so that a gate holds only the stream that it is on.
+    pub(crate) fn hip(capacity: u64) -> Self {
+        let switches = Switches { memory_mib: capacity / MIB, shared_queues: false, ..Switches::default() };
+        Self::StandIn(StandIn::hip_with(switches))
+    }
+
+    /// One of a stand-in's counters on device 0. The host has none.
+    pub(crate) fn counter(&self, name: &str) -> Option<u64> {
+        match self {
+            Self::Host(_) => None,
+            Self::StandIn(stand_in) => Some(stand_in.counter(0, name)),
+        }
     }
 
     pub(crate) fn backend(&self) -> Arc<dyn Backend> {
         match self {
             Self::Host(host) => Arc::new(host.clone()),
-            Self::Cuda(stand_in) => Arc::new(stand_in.cuda()),
+            Self::StandIn(stand_in) => stand_in.backend(),
         }
     }
 
@@ -62,18 +79,22 @@ impl Driver {
                     made: c.page_creates + c.allocations,
                     maps: c.maps,
                     returned: c.frees + c.unmaps,
+                    pinned_frees: c.pinned_frees,
+                    reserves: c.address_reserves,
                     events: c.event_records + c.device_event_records + c.event_queries,
                     device_syncs: c.device_syncs,
                     misuses: c.misuses,
                     bytes: c.bytes_in_use,
                 }
             }
-            Self::Cuda(stand_in) => {
+            Self::StandIn(stand_in) => {
                 let sum = |names: &[&str]| names.iter().map(|name| stand_in.counter(device, name)).sum();
                 Seen {
                     made: sum(&["creates", "allocs"]),
                     maps: sum(&["maps"]),
                     returned: sum(&["frees", "unmaps"]),
+                    pinned_frees: sum(&["host_frees"]),
+                    reserves: sum(&["reserves"]),
                     events: sum(&["event_records", "event_queries"]),
                     device_syncs: sum(&["device_syncs"]),
                     misuses: sum(&["misuses"]),
@@ -84,8 +105,15 @@ impl Driver {
     }
 }
 
-/// Runs a test on both backends in both memory modes, with two devices of `capacity` each.
+/// Runs a test on the host and on CUDA in both memory modes, and on HIP in its default one, with two
+/// devices of `capacity` each.
 pub(crate) fn everywhere_with(capacity: u64, set_up: impl Fn(Builder) -> Builder, test: impl Fn(&Rig)) {
+    off_hip(capacity, &set_up, &test);
+    Rig::new(Driver::hip(capacity), MemoryMode::Segment, set_up).run(test);
+}
+
+/// Like [`everywhere_with`], for a test that needs what HIP's own rules forbid.
+pub(crate) fn off_hip(capacity: u64, set_up: impl Fn(Builder) -> Builder, test: impl Fn(&Rig)) {
     for mode in MODES {
         for driver in [Driver::host(capacity, None), Driver::cuda(capacity)] {
             Rig::new(driver, mode, &set_up).run(&test);
@@ -97,7 +125,7 @@ pub(crate) fn everywhere(test: impl Fn(&Rig)) {
     everywhere_with(8 * GIB, |builder| builder, test);
 }
 
-/// Runs a test on both backends in mapped mode.
+/// Runs a test on the host and on CUDA in mapped mode.
 pub(crate) fn mapped(capacity: u64, test: impl Fn(&Rig)) {
     for driver in [Driver::host(capacity, None), Driver::cuda(capacity)] {
         Rig::new(driver, MemoryMode::Mapped, |builder| builder).run(&test);
@@ -160,9 +188,13 @@ impl Rig {
         unsafe { Gate::hold(&*self.raw(stream.device().ordinal()), RawStream(stream.handle().addr())) }
     }
 
-    /// Keeps a device busy on a non-blocking stream that Clearway has never seen.
+    /// Keeps a device busy on a non-blocking stream that Clearway has never seen. On HIP, whose fences
+    /// would miss that, it has seen the stream but never allocated for it.
     pub(crate) fn hold_unseen(&self, device: usize) -> Gate {
         let raw = self.raw(device);
+        if !raw.info().has_device_events {
+            return self.hold(&self.device(device).new_stream().unwrap());
+        }
         // SAFETY: the stream has just been made.
         unsafe { Gate::hold(&*raw, raw.create_stream(StreamOrdering::NonBlocking, 0).unwrap()) }
     }
@@ -180,6 +212,21 @@ pub(crate) fn hold(stream: &Stream) -> Gate {
     let wait = gate.host_function();
     stream.run((), |()| wait()).unwrap();
     gate
+}
+
+/// A buffer of `bytes` whose contents are never read.
+pub(crate) fn blank(stream: &Stream, bytes: u64) -> Buffer<u8> {
+    // SAFETY: no test reads one before it has written it.
+    unsafe { stream.uninit(bytes as usize) }.unwrap()
+}
+
+/// The message of an error that says that an argument is wrong.
+#[track_caller]
+pub(crate) fn refusal<T: std::fmt::Debug>(result: clearway::Result<T>) -> String {
+    match result {
+        Err(Error::InvalidArgument(message)) => message,
+        other => panic!("expected a refusal, but got {other:?}"),
+    }
 }
 
 pub(crate) fn out_of_memory<T: std::fmt::Debug>(result: clearway::Result<T>) -> OutOfMemory {

@@ -4,7 +4,7 @@ use clearway::{Error, MemoryMode, StreamOptions};
 use clearway_driver::StreamOrdering;
 use clearway_testkit::PATIENCE;
 
-use crate::rig::{A_WHILE, Driver, GIB, MIB, Rig, everywhere, hold};
+use crate::rig::{A_WHILE, Driver, GIB, MIB, Rig, everywhere, hold, off_hip};
 
 #[test]
 fn every_blocking_call_has_a_form_that_gives_up() {
@@ -69,30 +69,35 @@ fn only_a_blocking_stream_orders_itself_with_the_default_stream() {
 
 #[test]
 fn an_adopted_stream_is_not_destroyed_and_its_handle_may_come_back_as_another_stream() {
-    everywhere(|rig| {
-        let raw = rig.raw(0);
-        let adopt = || {
-            let handle = raw.create_stream(StreamOrdering::NonBlocking, -1).unwrap();
-            // SAFETY: the handle is destroyed only after the stream has been dropped.
-            (
-                handle,
-                unsafe { rig.device(0).adopt_stream(std::ptr::without_provenance_mut(handle.0)) }.unwrap(),
-            )
-        };
-        let (handle, first) = adopt();
-        // SAFETY: as above.
-        assert_eq!(unsafe { rig.device(0).adopt_stream(first.handle()) }.unwrap(), first);
-        assert_eq!((first.is_blocking(), first.priority()), (false, -1));
-        let (id, _gate) = (first.id(), rig.hold(&first));
-        rig.cache(&first, 16 * MIB);
-        drop(first);
-        // SAFETY: Clearway has let go of it.
-        unsafe { raw.destroy_stream(handle) }.unwrap();
+    off_hip(
+        GIB,
+        |builder| builder,
+        |rig| {
+            let raw = rig.raw(0);
+            let adopt = || {
+                let handle = raw.create_stream(StreamOrdering::NonBlocking, -1).unwrap();
+                // SAFETY: the handle is destroyed only after the stream has been dropped.
+                (
+                    handle,
+                    unsafe { rig.device(0).adopt_stream(std::ptr::without_provenance_mut(handle.0)) }
+                        .unwrap(),
+                )
+            };
+            let (handle, first) = adopt();
+            // SAFETY: as above.
+            assert_eq!(unsafe { rig.device(0).adopt_stream(first.handle()) }.unwrap(), first);
+            assert_eq!((first.is_blocking(), first.priority()), (false, -1));
+            let (id, _gate) = (first.id(), rig.hold(&first));
+            rig.cache(&first, 16 * MIB);
+            drop(first);
+            // SAFETY: Clearway has let go of it.
+            unsafe { raw.destroy_stream(handle) }.unwrap();
 
-        let (_, second) = adopt();
-        second.alloc_raw(16 * MIB).unwrap();
-        assert!(second.id() != id && rig.reserved(0) == 32 * MIB, "busy memory went to a new stream");
-    });
+            let (_, second) = adopt();
+            second.alloc_raw(16 * MIB).unwrap();
+            assert!(second.id() != id && rig.reserved(0) == 32 * MIB, "busy memory went to a new stream");
+        },
+    );
 }
 
 #[test]
@@ -122,7 +127,22 @@ fn after_a_panic_in_a_closure_its_device_says_so_and_the_other_keeps_working() {
             assert!(matches!(outcome, Err(Error::DeviceFailed(_))), "{outcome:?}");
         }
         rig.free(block);
-        assert_eq!(rig.runtime.empty_cache(Some(1)).unwrap().released_bytes, 16 * MIB);
+        // The failed device's other work may still run, and nobody can tell when it ends.
+        assert_eq!(rig.runtime.empty_cache(Some(1)).unwrap().released_bytes, 0);
+        assert_eq!(rig.device(1).ledger().unwrap().pending_bytes, 16 * MIB);
         assert_eq!(sound.download(&sound.upload(&[3u8]).unwrap()).unwrap(), [3]);
+    });
+}
+
+#[test]
+fn a_device_that_the_driver_has_stopped_keeps_no_other_devices_block() {
+    Rig::new(Driver::cuda(GIB), MemoryMode::Mapped, |builder| builder).run(|rig| {
+        let [failing, sound] = [0, 1].map(|device| rig.device(device).new_stream().unwrap());
+        let block = sound.alloc_raw(16 * MIB).unwrap();
+        rig.runtime.record_stream(block, &failing).unwrap();
+        let Driver::StandIn(stand_in) = &rig.driver else { unreachable!() };
+        stand_in.inject_sticky_error(0);
+        rig.free(block);
+        assert_eq!(rig.runtime.empty_cache(Some(1)).unwrap().released_bytes, 16 * MIB);
     });
 }

@@ -1,0 +1,61 @@
+//! Pinned host memory: cached, tight, and never reused or freed under anyone.
+
+use clearway_testkit::{PATIENCE, eventually};
+
+use crate::rig::{A_WHILE, GIB, MIB, everywhere, everywhere_with, hold};
+
+#[test]
+fn a_huge_request_takes_at_most_two_mib_more_and_is_not_reused_under_a_pending_copy() {
+    everywhere(|rig| {
+        let (device, [stream]) = (rig.device(0), rig.streams());
+        let reserved = || device.pinned_stats().reserved_bytes.all.current;
+        let len = (20 * GIB + 2 * GIB / 5) as usize;
+        // SAFETY: neither is ever read.
+        let allocate = || unsafe { device.pinned_uninit::<u8>(len) }.unwrap();
+        let address = allocate().address();
+        assert_eq!(allocate().address(), address);
+        assert!((len as u64..=len as u64 + 2 * MIB).contains(&reserved()));
+
+        let (source, mut target) = (device.pinned_from(&[1u8; 4096]).unwrap(), stream.zeros(4096).unwrap());
+        let (address, gate) = (source.address(), hold(&stream));
+        stream.copy_to_device(&source, &mut target).unwrap();
+        drop(source);
+        assert_ne!(device.pinned_from(&[2u8; 4096]).unwrap().address(), address);
+        drop(gate);
+        assert_eq!(stream.download(&target).unwrap(), [1; 4096]);
+    });
+}
+
+#[test]
+fn the_host_waits_for_the_copies_that_conflict_with_it_and_can_give_up() {
+    everywhere(|rig| {
+        let (device, [stream]) = (rig.device(0), rig.streams());
+        let (mut pinned, mut buffer) = (device.pinned_from(&[1u8]).unwrap(), stream.zeros(1).unwrap());
+        let gate = hold(&stream);
+        stream.copy_to_device(&pinned, &mut buffer).unwrap();
+        assert_eq!(pinned.read(|contents| contents[0]).unwrap(), 1);
+        assert!(pinned.write_timeout(A_WHILE, |contents| contents[0] = 2).is_err());
+        stream.fill_bytes(&mut buffer, 3).unwrap();
+        stream.copy_to_host(&buffer, &mut pinned).unwrap();
+        assert!(pinned.read_timeout(A_WHILE, |_| ()).is_err());
+        drop(gate);
+        assert_eq!(pinned.read_timeout(PATIENCE, |contents| contents[0]).unwrap(), 3);
+    });
+}
+
+#[test]
+fn only_the_reaper_frees_it_even_with_caching_off() {
+    everywhere_with(
+        GIB,
+        |builder| builder.caching(false),
+        |rig| {
+            let (device, gate) = (rig.device(0), rig.hold_unseen(0));
+            drop(device.pinned_zeros::<u8>(5 << 20).unwrap());
+            assert_eq!(device.trim().unwrap().pending_bytes, 6 * MIB);
+            std::thread::sleep(A_WHILE);
+            assert_eq!(rig.seen(0).pinned_frees, 0);
+            drop(gate);
+            eventually("the release", || rig.seen(0).pinned_frees == 1);
+        },
+    );
+}

@@ -1,0 +1,144 @@
+//! Memory that is kept apart: named, user-supplied, shareable and checkpointed pools.
+
+use std::sync::{Arc, Mutex};
+
+use clearway::{Export, MemoryMode, PoolOptions, PoolSource, Stream};
+use clearway_testkit::{PATIENCE, eventually};
+
+use crate::rig::{
+    A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, out_of_memory, refusal,
+};
+
+#[test]
+fn dropping_one_models_pool_gives_its_bytes_back_and_leaves_the_others_alone() {
+    everywhere(|rig| {
+        let (device, [stream]) = (rig.device(0), rig.streams());
+        let pools = ["draft", "target"].map(|name| device.new_pool(PoolOptions::new().name(name)).unwrap());
+        let [draft, target] = pools.map(|pool| (blank(&stream.in_pool(&pool).unwrap(), 64 * MIB), pool));
+        assert_eq!(device.pool_named("draft").map(|pool| pool.id()), Some(draft.1.id()));
+        assert!(refusal(device.new_pool(PoolOptions::new().name("draft"))).contains("pool_named"));
+        rig.cache(&stream, 32 * MIB);
+        rig.cache(&stream.in_pool(&target.1).unwrap(), 16 * MIB);
+
+        let gate = rig.hold(&stream);
+        std::thread::spawn(move || drop(draft)).join().unwrap();
+        std::thread::sleep(A_WHILE);
+        assert_eq!((rig.seen(0).returned, device.pool_named("draft").is_none()), (0, true));
+        drop(gate);
+        eventually("the release", || device.stats().pending_release_bytes == 0);
+        assert_eq!(rig.seen(0).bytes, (64 + 32 + 16) * MIB);
+    });
+}
+
+#[test]
+fn a_pools_cache_serves_no_other_pool_but_is_released_for_one_on_a_full_device() {
+    everywhere_with(
+        GIB,
+        |builder| builder,
+        |rig| {
+            let (pool, [stream]) = (rig.device(0).new_pool(PoolOptions::new()).unwrap(), rig.streams());
+            let pooled = stream.in_pool(&pool).unwrap();
+            rig.cache(&pooled, 384 * MIB);
+            rig.cache(&stream, 384 * MIB);
+            assert_eq!((rig.seen(0).bytes, rig.seen(0).returned), (768 * MIB, 0));
+            rig.cache(&stream, GIB);
+            rig.cache(&pooled, GIB);
+        },
+    );
+}
+
+/// Plain driver allocations, up to a number of them.
+struct Source(Arc<dyn clearway_driver::Device>, Arc<Mutex<Vec<(u64, u64)>>>);
+
+// SAFETY: each address is a fresh allocation of the device's.
+unsafe impl PoolSource for Source {
+    fn allocate(&self, bytes: u64) -> Option<u64> {
+        let mut given = self.1.lock().unwrap();
+        let address = (given.len() < 2).then(|| self.0.allocate(bytes).unwrap())?;
+        given.push((address, bytes));
+        Some(address)
+    }
+
+    fn free(&self, address: u64, bytes: u64) {
+        // SAFETY: it came from `allocate`, and the pool has done with it.
+        unsafe { self.0.free(address) }.unwrap();
+        self.1.lock().unwrap().retain(|&given| given != (address, bytes));
+    }
+}
+
+#[test]
+fn a_pool_over_the_users_memory_works_beside_the_default_one_and_each_piece_returns_to_its_source() {
+    everywhere(|rig| {
+        let (device, [stream], given) = (rig.device(0), rig.streams(), Arc::default());
+        let pool =
+            device.new_pool(PoolOptions::new().source(Source(rig.raw(0), Arc::clone(&given)))).unwrap();
+        let pooled = stream.in_pool(&pool).unwrap();
+        let (mut theirs, ours) =
+            (pooled.zeros::<u8>(12 << 20).unwrap(), stream.upload(&vec![5; 12 << 20]).unwrap());
+        stream.copy(&ours, &mut theirs).unwrap();
+        assert_eq!(stream.download(&theirs).unwrap()[99], 5);
+        let second = blank(&pooled, 30 * MIB);
+        assert_eq!(*given.lock().unwrap(), [(theirs.address(), 12 * MIB), (second.address(), 30 * MIB)]);
+        assert!(out_of_memory(pooled.alloc_raw(MIB)).to_string().contains("source has no more memory"));
+
+        drop((theirs, ours, second));
+        device.trim_timeout(PATIENCE).unwrap();
+        assert_eq!((given.lock().unwrap().len(), rig.seen(0).bytes), (0, 0));
+    });
+}
+
+#[test]
+fn a_shareable_pools_buffer_can_be_exported_even_under_capture_and_any_other_says_why_not() {
+    for driver in [|| Driver::host(GIB, None), || Driver::cuda(GIB), || Driver::hip(GIB)] {
+        // A second driver stands in for the other process.
+        let [ours, theirs] = [(); 2].map(|()| Rig::new(driver(), MemoryMode::Mapped, |builder| builder));
+        let (device, [stream], [importer]) = (ours.device(0), ours.streams(), theirs.streams());
+        let message = refusal(stream.upload(&[1u32]).unwrap().export());
+        assert!(message.contains("only plain allocations") && message.contains("PoolOptions::shareable"));
+
+        let fill = |stream: &Stream| {
+            let (_earlier, buffer) = (stream.zeros::<u32>(1000)?, stream.upload(&[1u32, 2, 3])?);
+            Ok((buffer.export()?.to_bytes(), buffer))
+        };
+        let pools = [(); 2].map(|()| device.new_pool(PoolOptions::new().shareable(true)).unwrap());
+        let (graph, captured) = pools[0].capture(fill).unwrap();
+        graph.launch(&stream).unwrap();
+        for (bytes, buffer) in [&captured, &fill(&stream.in_pool(&pools[1]).unwrap()).unwrap()] {
+            stream.synchronize().unwrap();
+            // SAFETY: the exporter keeps the buffer, and uses it only after the importer's work has ended.
+            let mut imported =
+                unsafe { theirs.device(0).import::<u32>(&Export::from_bytes(bytes).unwrap()) }.unwrap();
+            importer.run(&mut imported, |numbers| numbers.reverse()).unwrap();
+            importer.synchronize().unwrap();
+            assert_eq!((stream.download(buffer).unwrap(), theirs.reserved(0)), (vec![3, 2, 1], 0));
+            drop(imported);
+            eventually("the import's end", || theirs.driver.counter("live_imports").unwrap_or(0) == 0);
+            refusal(Export::from_bytes(&bytes[1..]));
+        }
+    }
+}
+
+#[test]
+fn a_restore_brings_back_the_checkpoints_blocks_and_a_wrong_live_set_changes_nothing() {
+    everywhere(|rig| {
+        let (device, [stream]) = (rig.device(0), rig.streams());
+        let pool = device.new_pool(PoolOptions::new()).unwrap();
+        let pooled = stream.in_pool(&pool).unwrap();
+        let [small, gap, large] = [1000, 3 * MIB, 5 * MIB].map(|bytes| pooled.alloc_raw(bytes).unwrap());
+        rig.free(gap);
+        let (checkpoint, segments) = (pool.checkpoint().unwrap(), device.snapshot().segments);
+
+        [small, large].into_iter().for_each(|address| rig.free(address));
+        assert_eq!(device.trim_timeout(PATIENCE).unwrap().released_bytes, 0);
+        let branch = pooled.alloc_raw(7 * MIB).unwrap();
+        // SAFETY: no work is queued.
+        unsafe {
+            assert!(refusal(pool.restore(&checkpoint, &[])).contains(&format!("{branch:#x}")));
+            assert_eq!(device.stats().allocated_bytes.all.current, 7 * MIB);
+            pool.restore(&checkpoint, &[branch]).unwrap();
+        }
+        assert_eq!(device.snapshot().segments, segments);
+        checkpoint.addresses().for_each(|address| rig.free(address));
+        assert_eq!(device.stats().requested_bytes.all.current, 0);
+    });
+}
