@@ -1,10 +1,10 @@
 //! A device's statistics, budget, limit and peers.
 
-use clearway::{BySize, Device, Result, Stat, Stats};
+use clearway::{BySize, Device, Result, Stat, Stats, framework};
 
 use crate::memory::live;
-use crate::status::{guard, write_sized};
-use crate::{ClearwayStatus, ClearwayStream, runtime};
+use crate::status::{guard, write, write_sized};
+use crate::{ClearwayStatus, ClearwayStream, open, runtime};
 
 /// One figure over time.
 #[repr(C)]
@@ -113,7 +113,7 @@ impl From<Stats> for ClearwayStats {
 }
 
 /// The device if it is in use. Asking about one that is not must not put a context on it.
-fn if_in_use(device: u32) -> Result<Option<Device>> {
+pub(crate) fn if_in_use(device: u32) -> Result<Option<Device>> {
     let (runtime, ordinal) = (runtime()?, device as usize);
     let in_use = runtime.devices_in_use().any(|device| device.ordinal() == ordinal);
     (in_use || ordinal >= runtime.device_count()).then(|| runtime.device(ordinal)).transpose()
@@ -129,6 +129,23 @@ pub unsafe extern "C" fn clearway_stats(device: u32, out: *mut ClearwayStats, si
         let stats = if_in_use(device)?.map(|device| device.stats().into()).unwrap_or_default();
         // SAFETY: the caller vouches for `out`, and every field is a `u64`.
         unsafe { write_sized(stats, out, size) }
+    })
+}
+
+/// Reads what is allocated and what is reserved on a device, at less cost than `clearway_stats`.
+///
+/// # Safety
+/// `allocated` and `reserved` are writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_totals(
+    device: u32,
+    allocated: *mut u64,
+    reserved: *mut u64,
+) -> ClearwayStatus {
+    guard(|| {
+        let totals = if_in_use(device)?.map(|device| framework::totals(&device)).unwrap_or_default();
+        // SAFETY: the caller says that both are writable.
+        unsafe { write(totals.0, allocated).and(write(totals.1, reserved)) }
     })
 }
 
@@ -183,10 +200,10 @@ pub unsafe extern "C" fn clearway_memory_limit(
     total: *mut u64,
 ) -> ClearwayStatus {
     guard(|| {
-        let device = runtime()?.device(device as usize)?;
+        let device = open(device)?;
         let bytes = device.memory_limit().unwrap_or(u64::MAX).min(device.total_bytes());
         // SAFETY: the caller says that both are writable.
-        unsafe { write_sized(bytes, limit, 8).and(write_sized(device.total_bytes(), total, 8)) }
+        unsafe { write(bytes, limit).and(write(device.total_bytes(), total)) }
     })
 }
 
@@ -194,14 +211,11 @@ pub unsafe extern "C" fn clearway_memory_limit(
 #[unsafe(no_mangle)]
 pub extern "C" fn clearway_set_memory_limit(device: u32, bytes: u64) -> ClearwayStatus {
     let limit = (bytes != u64::MAX).then_some(bytes);
-    guard(|| runtime()?.device(device as usize).map(|device| device.set_memory_limit(limit)))
+    guard(|| open(device).map(|device| device.set_memory_limit(limit)))
 }
 
 /// Lets work on `device` use the memory of `owner` directly, and opens both.
 #[unsafe(no_mangle)]
 pub extern "C" fn clearway_enable_peer_access(device: u32, owner: u32) -> ClearwayStatus {
-    guard(|| {
-        let runtime = runtime()?;
-        runtime.device(device as usize)?.enable_peer_access(&runtime.device(owner as usize)?)
-    })
+    guard(|| open(device)?.enable_peer_access(&open(owner)?))
 }

@@ -2,10 +2,11 @@
 
 use std::ffi::c_void;
 
-use clearway::{Result, Stream};
+use clearway::{Result, Stream, framework};
 
-use crate::status::{guard, null};
-use crate::{ClearwayStatus, runtime};
+use crate::process::is_forked;
+use crate::status::{give, guard, null, take_back, write};
+use crate::{ClearwayStatus, open, runtime};
 
 /// A stream that Clearway allocates for.
 #[derive(Debug)]
@@ -32,29 +33,18 @@ pub unsafe extern "C" fn clearway_stream_adopt(
     handle: *mut c_void,
     out: *mut *mut ClearwayStream,
 ) -> ClearwayStatus {
-    guard(|| {
-        // SAFETY: the caller says that it is writable.
-        let out = unsafe { out.as_mut() }.ok_or_else(|| null("out"))?;
-        // SAFETY: the caller keeps the handle alive until this reference is released.
-        let stream = unsafe { runtime()?.device(device as usize)?.adopt_stream(handle) }?;
-        *out = Box::into_raw(Box::new(ClearwayStream(stream)));
-        Ok(())
-    })
+    // SAFETY: the caller vouches for `out`, and keeps the handle alive until this reference is released.
+    guard(|| unsafe { give(ClearwayStream(open(device)?.adopt_stream(handle)?), out) })
 }
 
 /// Drops a reference to a stream. Its blocks stay valid. Null is ignored.
 ///
 /// # Safety
-/// `stream` is null, or came from `clearway_stream_adopt` and is not used again.
+/// `stream` is null, or is live and is not used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_stream_release(stream: *mut ClearwayStream) -> ClearwayStatus {
-    guard(|| {
-        if !stream.is_null() {
-            // SAFETY: it came from `Box::into_raw`, and the caller gives it up.
-            drop(unsafe { Box::from_raw(stream) });
-        }
-        Ok(())
-    })
+    // SAFETY: the caller gives it up.
+    unsafe { take_back(stream) }
 }
 
 /// Allocates memory for work on a stream. Zero bytes give null.
@@ -70,10 +60,44 @@ pub unsafe extern "C" fn clearway_alloc(
     out: *mut *mut c_void,
 ) -> ClearwayStatus {
     guard(|| {
+        runtime()?;
         // SAFETY: the caller vouches for both.
         let (stream, out) = unsafe { (live(stream)?, out.as_mut().ok_or_else(|| null("out"))?) };
         *out = std::ptr::with_exposed_provenance_mut(stream.alloc_raw(bytes)? as usize);
         Ok(())
+    })
+}
+
+/// Like `clearway_alloc`, at an address that is free in the stream's heap.
+///
+/// # Safety
+/// `stream` is live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_alloc_at(
+    stream: *const ClearwayStream,
+    bytes: u64,
+    address: *mut c_void,
+) -> ClearwayStatus {
+    // SAFETY: the caller says that the stream is live.
+    guard(|| {
+        runtime().and_then(|_| framework::alloc_at(unsafe { live(stream) }?, bytes, address.addr() as u64))
+    })
+}
+
+/// Reads the device of a live block, and its size rounded up to 512.
+///
+/// # Safety
+/// `device` and `bytes` are writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_block(
+    address: *const c_void,
+    device: *mut u32,
+    bytes: *mut u64,
+) -> ClearwayStatus {
+    guard(|| {
+        let found = runtime()?.raw_allocation(address.addr() as u64)?;
+        // SAFETY: the caller says that both are writable.
+        unsafe { write(found.0.ordinal() as u32, device).and(write(found.1, bytes)) }
     })
 }
 
@@ -84,8 +108,12 @@ pub unsafe extern "C" fn clearway_alloc(
 /// recorded stream, or is ordered before later work on the stream that allocated it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_free(address: *mut c_void) -> ClearwayStatus {
-    // SAFETY: the caller makes the same promise.
-    guard(|| unsafe { runtime()?.free_raw(address.addr() as u64) })
+    guard(|| match runtime() {
+        // SAFETY: the caller makes the same promise.
+        Ok(runtime) => unsafe { runtime.free_raw(address.addr() as u64) },
+        Err(_) if is_forked() => Ok(()),
+        Err(error) => Err(error),
+    })
 }
 
 /// Notes that work on `stream` uses a block. Once freed, the block is not reused until the work that

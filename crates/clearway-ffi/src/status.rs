@@ -63,6 +63,36 @@ pub(crate) fn null(argument: &str) -> Error {
     Error::InvalidArgument(format!("`{argument}` is null"))
 }
 
+/// # Safety
+/// `out` is null or writable.
+pub(crate) unsafe fn write<T>(value: T, out: *mut T) -> Result<()> {
+    // SAFETY: as the caller says.
+    (!out.is_null()).then(|| unsafe { out.write(value) }).ok_or_else(|| null("out"))
+}
+
+/// Hands the caller a value, until [`take_back`].
+///
+/// # Safety
+/// `out` is null or writable.
+pub(crate) unsafe fn give<T>(value: T, out: *mut *mut T) -> Result<()> {
+    // SAFETY: as the caller says.
+    (!out.is_null()).then(|| unsafe { out.write(Box::into_raw(Box::new(value))) }).ok_or_else(|| null("out"))
+}
+
+/// Drops what [`give`] gave. A forked child leaks it, since its locks may be held by threads that are gone.
+///
+/// # Safety
+/// `value` is null, or came from `give` and is not used again.
+pub(crate) unsafe fn take_back<T>(value: *mut T) -> ClearwayStatus {
+    guard(|| {
+        if !value.is_null() && !crate::process::is_forked() {
+            // SAFETY: it came from `Box::into_raw`, and the caller gives it up.
+            drop(unsafe { Box::from_raw(value) });
+        }
+        Ok(())
+    })
+}
+
 /// Writes as much of `value` as the caller's version of the struct holds, and zeros in any rest.
 ///
 /// # Safety

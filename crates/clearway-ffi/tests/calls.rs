@@ -18,9 +18,9 @@ fn every_failure_is_a_status_with_a_message_and_leaves_the_allocator_usable() {
     unsafe {
         assert_eq!(clearway_stream_adopt(0, null_mut(), &mut stream), InvalidArgument);
         assert!(last_error().contains("clearway_start"));
-        assert_eq!(clearway_start(c"abacus".as_ptr()), InvalidArgument);
+        assert_eq!(clearway_start(c"abacus".as_ptr(), null()), InvalidArgument);
         assert_eq!(
-            [c"host".as_ptr(), null(), c"cuda".as_ptr()].map(|name| clearway_start(name)),
+            [c"host".as_ptr(), null(), c"cuda".as_ptr()].map(|name| clearway_start(name, null())),
             [Ok, Ok, InvalidArgument]
         );
 

@@ -83,11 +83,15 @@ impl<T: Copy + Default> Heap<T> {
         Some(address)
     }
 
-    /// Places a block at `range`, if that lies within one hole. It searches the holes.
+    /// Places a block at `range`, if that lies within one hole and on its grain. It searches the holes.
     #[must_use]
     pub fn allocate_at(&mut self, range: Range, tag: T) -> bool {
-        let holds =
-            |id: &NodeId| self.nodes[*id].address <= range.start && range.end <= self.nodes[*id].range().end;
+        let holds = |id: &NodeId| {
+            let hole = self.nodes[*id].range();
+            hole.start <= range.start
+                && range.end <= hole.end
+                && (range.start - hole.start).is_multiple_of(GRAIN)
+        };
         let Some(id) = self.bins.at_least(&self.nodes, range.end - range.start).find(holds) else {
             return false;
         };

@@ -151,6 +151,14 @@ impl<P> PageTable<P> {
         homes.filter(move |(address, offer)| *address + offer.bytes <= range.end).map(|(_, offer)| *offer)
     }
 
+    /// The pages that are at home in `space` and overlap `range`, each with its address.
+    pub fn pages_under(&self, space: SpaceId, range: Range) -> impl Iterator<Item = (Address, Offer)> {
+        let homes = &self.space(space).homes;
+        let first = homes.range(..=range.start).next_back().map_or(range.start, |(&address, _)| address);
+        let under = homes.range(first..range.end).map(|(&address, &offer)| (address, offer));
+        under.filter(move |(address, offer)| range.start < address + offer.bytes)
+    }
+
     /// The pages of a heap that no block touches. None is shorter than `granule`.
     pub fn idle_pages<T: Copy + Default>(
         &self,

@@ -10,8 +10,8 @@ use clearway_driver::{RawStream, StreamOrdering};
 
 use crate::history::Snapshot;
 use crate::ledger::Tally;
-use crate::memory::{Backing, Config, Directory, Memory, Patience, Shard};
-use crate::order::{Driver, Lane, Owner, Timeline};
+use crate::memory::{Backing, Config, Directory, Hooks, Memory, Patience, Shard};
+use crate::order::{Closed, Driver, Lane, Owner, Timeline};
 use crate::pool::Names;
 use crate::settings::Settings;
 use crate::stream::StreamState;
@@ -67,6 +67,7 @@ impl Device {
         device: Arc<dyn clearway_driver::Device>,
         settings: &Settings,
         directory: Arc<Directory>,
+        hooks: Arc<Hooks>,
     ) -> Result<Self> {
         let driver = Driver::new(backend, device);
         let info = driver.info();
@@ -89,11 +90,12 @@ impl Device {
             },
         };
         let timeline = Timeline::new(driver, settings.context_events);
-        let memory = Memory::new(timeline.clone(), backing, Some(directory.clone()), settings.allocator);
+        let memory =
+            Memory::new(timeline.clone(), backing, Some(directory.clone()), hooks, settings.allocator);
         memory.set_limit(settings.memory_limit);
         // Freeing pinned memory waits for the device, so it is cached whatever the settings say.
         let config = Config { keep_free: 0, deterministic: false, caching: true, ..settings.allocator };
-        let pinned = Memory::new(timeline, Backing::Pinned, None, config);
+        let pinned = Memory::new(timeline, Backing::Pinned, None, Arc::default(), config);
         Ok(Self(Arc::new(Shared {
             memory,
             pinned_shard: pinned.new_shard(&pinned.pool, None),
@@ -262,7 +264,7 @@ impl Device {
     /// **Blocks** until all work queued so far has ended, on every stream of the device.
     /// During a capture it is an error.
     pub fn synchronize(&self) -> Result<()> {
-        let _pass = self.memory().timeline.gate.pass().ok_or_else(|| self.is_capturing())?;
+        let _pass = self.driver().gate.pass().ok_or_else(|| self.is_capturing())?;
         self.driver().call(|device| device.synchronize())
     }
 
@@ -272,6 +274,15 @@ impl Device {
         let start = Instant::now();
         let marks = self.memory().timeline.marks()?.ok_or_else(|| self.is_capturing())?;
         marks.iter().try_for_each(|mark| mark.wait_since(start, Some(timeout), "the work"))
+    }
+
+    /// Pauses fences and releases for a capture. It **blocks** until those in progress have ended.
+    pub(crate) fn close_gate(&self) -> Result<Closed> {
+        let timeout = self.memory().config.oom_wait.max(Duration::from_secs(1));
+        self.driver().gate.close(timeout).ok_or_else(|| Error::Timeout {
+            what: format!("a release or a device-wide wait on {}, which a capture must follow,", self.name()),
+            timeout,
+        })
     }
 
     fn is_capturing(&self) -> Error {
@@ -385,7 +396,7 @@ impl Device {
 
     fn trim_until(&self, deadline: Option<Instant>) -> Result<Trimmed> {
         let (memory, pinned) = (self.memory(), &self.0.pinned);
-        let tickets = (memory.begin_trim()?, pinned.begin_trim()?);
+        let tickets = (memory.begin_trim(None)?, pinned.begin_trim(None)?);
         let trimmed = memory.finish_trim(&tickets.0, Patience::Until(deadline))?;
         Ok(trimmed.plus(pinned.finish_trim(&tickets.1, Patience::Until(deadline))?))
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use clearway_driver::RawGraph;
 
@@ -171,15 +170,7 @@ impl Pool {
         });
         let stream = base.for_capture(state.clone(), shard, capture.clone());
 
-        let timeout = device.memory().config.oom_wait.max(Duration::from_secs(1));
-        let what =
-            || format!("a release or a device-wide wait on {}, which a capture must follow,", device.name());
-        let _closed = device
-            .memory()
-            .timeline
-            .gate
-            .close(timeout)
-            .ok_or_else(|| Error::Timeout { what: what(), timeout })?;
+        let _closed = device.close_gate()?;
         // SAFETY: `base` holds the stream open, and only `recording` ends the capture.
         device.driver().call(|device| unsafe { device.begin_capture(base.lane().raw) })?;
         let recording = Recording { pool: self, stream: &stream, capture: &capture };

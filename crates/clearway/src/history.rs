@@ -35,6 +35,10 @@ pub struct Segment {
     pub is_mapped: bool,
     /// The [id](crate::Pool::id) of its pool, or 0 for the device's own.
     pub pool: u64,
+    #[doc(hidden)]
+    pub pool_label: crate::framework::PoolLabel,
+    /// Lower for a segment that was made earlier. For a run of pages, that of the first.
+    pub serial: u64,
     /// They cover it exactly, in address order.
     pub blocks: Vec<Block>,
 }

@@ -28,6 +28,8 @@ mod cannot_race;
 mod device;
 mod error;
 mod event;
+#[doc(hidden)]
+pub mod framework;
 mod graph;
 pub mod history;
 mod ledger;

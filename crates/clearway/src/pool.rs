@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use clearway_driver::ErrorKind;
 
 use crate::block::{Block, Home, Shared};
-use crate::memory::{Backing, PoolCore, Saved, Shard};
+use crate::memory::{Backing, PoolCore, PoolLabel, Saved, Shard};
 use crate::order::{Lane, LaneId};
 use crate::sync::{DriverLock, Mutex, Rank};
 use crate::{Device, Error, Result};
@@ -54,6 +54,8 @@ pub struct PoolOptions {
     name: Option<String>,
     is_shareable: bool,
     source: Option<Arc<dyn PoolSource>>,
+    pub(crate) label: PoolLabel,
+    pub(crate) is_uncached: bool,
 }
 
 /// Memory of your own, for a pool to hand out.
@@ -132,13 +134,16 @@ pub(crate) type Names = Mutex<BTreeMap<String, Weak<Handle>>>;
 
 impl Device {
     /// A new pool. It is an error if one of the same name is alive.
-    pub fn new_pool(&self, PoolOptions { name, is_shareable, source }: PoolOptions) -> Result<Pool> {
+    pub fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
+        let PoolOptions { name, is_shareable, source, label, is_uncached } = options;
         static IDS: AtomicU64 = AtomicU64::new(1);
         let state = Arc::new(PoolState {
             device: self.clone(),
             core: PoolCore::new(
                 IDS.fetch_add(1, Ordering::Relaxed),
+                label,
                 source.map_or(Backing::Segments, Backing::Custom),
+                !is_uncached,
             ),
             name,
             is_shareable,
@@ -261,7 +266,7 @@ impl Pool {
     }
 
     /// Saves which blocks are allocated, for frameworks that go back to an earlier graph's state to
-    /// capture another branch. All must be [raw](crate::Stream::alloc_raw), with no stream recorded.
+    /// capture another branch. All must be [raw](crate::Stream::alloc_raw).
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let pool = self.0.state.clone();
         Ok(Checkpoint { blocks: pool.device.memory().pool_blocks(&pool.core, true)?, pool })
@@ -269,6 +274,7 @@ impl Pool {
 
     /// Frees the pool's blocks, and allocates those of the checkpoint at their old addresses. `live`
     /// names the blocks that are allocated now: if it is wrong, nothing changes and that is an error.
+    /// It is also an error, halfway, if a recorded stream still uses memory that the checkpoint needs.
     ///
     /// # Safety
     /// As for [`Runtime::free_raw`](crate::Runtime::free_raw) on each block that is not in the checkpoint.

@@ -1,13 +1,13 @@
 //! One backend and its devices.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 use clearway_driver::host::Host;
 
-use crate::memory::{Class, Directory, Kind, Memory, Patience, Shard, unknown_address};
+use crate::memory::{Class, Directory, Hooks, Kind, Memory, Patience, Shard, unknown_address};
 use crate::settings::Settings;
 use crate::{Backend, Builder, Device, Error, Result, Stream, Trimmed};
 
@@ -24,6 +24,7 @@ struct Shared {
     backend: Arc<dyn clearway_driver::Backend>,
     settings: Settings,
     directory: Arc<Directory>,
+    hooks: Arc<Hooks>,
     devices: Box<[OnceLock<Device>]>,
 }
 
@@ -74,7 +75,16 @@ impl Runtime {
     pub(crate) fn new(settings: Settings) -> Result<Self> {
         let backend = load(&settings)?;
         let devices = (0..backend.device_count()).map(|_| OnceLock::new()).collect();
-        Ok(Self(Arc::new(Shared { backend, settings, directory: Arc::new(Directory::new()), devices })))
+        let (directory, hooks) = (Arc::new(Directory::new()), Arc::default());
+        Ok(Self(Arc::new(Shared { backend, settings, directory, hooks, devices })))
+    }
+
+    pub(crate) fn hooks(&self) -> &Hooks {
+        &self.0.hooks
+    }
+
+    pub(crate) fn empty_cache_wait(&self) -> Duration {
+        self.0.settings.empty_cache_wait
     }
 
     /// The prefix of its devices' names, such as `cuda`.
@@ -94,7 +104,7 @@ impl Runtime {
 
     /// Starts using one device, and touches no other.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
-        let Shared { backend, settings, directory, devices } = &*self.0;
+        let Shared { backend, settings, directory, hooks, devices } = &*self.0;
         let name = backend.name();
         let slot = devices.get(ordinal).ok_or_else(|| {
             let count = devices.len();
@@ -105,7 +115,7 @@ impl Runtime {
         }
         let driver =
             backend.open(ordinal).map_err(|e| Error::from_driver(&format!("{name}:{ordinal}"), e))?;
-        let device = Device::new(name, driver, settings, directory.clone())?;
+        let device = Device::new(name, driver, settings, directory.clone(), hooks.clone())?;
         Ok(slot.get_or_init(|| device).clone())
     }
 
@@ -140,7 +150,7 @@ impl Runtime {
         device.memory().free_raw(shard, class, address)
     }
 
-    fn find(&self, address: u64) -> Result<(&Device, &Shard, Class)> {
+    pub(crate) fn find(&self, address: u64) -> Result<(&Device, &Shard, Class)> {
         let (shard, class) = self.0.directory.find(address).ok_or_else(|| unknown_address(address))?;
         Ok((self.0.devices[shard.device].get().ok_or_else(|| unknown_address(address))?, shard, class))
     }
@@ -152,7 +162,8 @@ impl Runtime {
     }
 
     /// Notes that work on `stream` uses an address from [`Stream::alloc_raw`]. Once freed, the memory
-    /// is not reused until the work that `stream` had queued at the free has ended.
+    /// is not reused until the work that `stream` had queued at the free has ended. Until then, each raw
+    /// allocation on the device polls for that.
     pub fn record_stream(&self, address: u64, stream: &Stream) -> Result<()> {
         if address == 0 {
             return Ok(());
@@ -171,7 +182,7 @@ impl Runtime {
     pub fn empty_cache(&self, own: Option<usize>) -> Result<Trimmed> {
         let now = Instant::now();
         let trims: Vec<_> =
-            self.devices_in_use().map(|device| (device, device.memory().begin_trim())).collect();
+            self.devices_in_use().map(|device| (device, device.memory().begin_trim(None))).collect();
         let mut total = Trimmed::default();
         for (device, ticket) in trims {
             let is_own = own == Some(device.ordinal());

@@ -1,74 +1,94 @@
 // PyTorch's CUDAAllocator on Clearway's C ABI. It translates, and holds no policy.
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGuard.h>
+#include <pthread.h>
 
-#include <vector>
-
-#include "streams.h"
+#include "blocks.h"
+#include "sharing.h"
+#include "stats.h"
 
 namespace clearway {
 namespace {
 
-using namespace c10::cuda::CUDACachingAllocator;
-using c10::DeviceIndex;
-using c10::MempoolId_t;
+std::atomic<bool> started = false;
 
-[[noreturn]] void missing(const char* what) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      false, "Clearway does not support ", what, " yet. Run this program without Clearway to use it.");
+bool free_returned_segments() {
+  return !the<Pools>().is_capturing() && the<Sources>().free_returned();
 }
 
-void release(void* block) {
-  check(clearway_free(block));
+// PyTorch frees the tensors that other processes have done with only when it is asked to.
+bool reclaim(bool is_full) noexcept {
+  bool any = false;
+  try {
+    auto* const callbacks = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const std::string& name : callbacks->Keys()) any |= callbacks->Create(name)->Execute();
+    any |= is_full && free_returned_segments();
+  } catch (const std::exception& error) {
+    TORCH_WARN("Clearway could not take memory back: ", error.what());
+  }
+  return any;
 }
 
-c10::CachingAllocator::StatArray translate(const ClearwayBySize& figure) {
-  auto one = [](const ClearwayStat& from) {
-    c10::CachingAllocator::Stat to;
-    to.current = static_cast<int64_t>(from.current);
-    to.peak = static_cast<int64_t>(from.peak);
-    to.allocated = static_cast<int64_t>(from.added);
-    to.freed = static_cast<int64_t>(from.removed);
-    return to;
-  };
-  return {one(figure.all), one(figure.small), one(figure.large)};
+struct Checkpoint final : AllocatorState {
+  MempoolId_t pool;
+  std::shared_ptr<ClearwayCheckpoint> handle;
+};
+
+std::vector<void*> blocks_of(const ClearwayPool* pool) {
+  std::vector<void*> blocks;
+  auto visit = [&](void* block) { blocks.push_back(block); };
+  check(clearway_pool_blocks(pool, call<decltype(visit)>, &visit));
+  return blocks;
 }
 
 class Allocator final : public CUDAAllocator {
  public:
   std::string name() override { return "clearway"; }
-  bool initialized() override { return started_; }
+  bool initialized() override { return started; }
+  void init(int) override { start(); }
 
-  void init(int) override {
-    check(clearway_start("cuda"));
-    started_ = true;
-  }
+  // Blocks
 
   c10::DataPtr allocate(size_t bytes) override {
-    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-    void* block = take(bytes, stream);
-    return {block, block, release, stream.device()};
+    const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    void* block = blocks_.take(bytes, stream);
+    return {block, block, Blocks::release, stream.device()};
   }
 
-  void* raw_alloc(size_t bytes) override { return take(bytes, c10::cuda::getCurrentCUDAStream()); }
+#if CLEARWAY_TORCH_MINOR >= 13
+  c10::DataPtr allocateWithAddress(size_t bytes, void* address) override {
+    const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    TORCH_CHECK(address || bytes == 0, "a block cannot be placed at address 0");
+    void* block = bytes == 0 ? nullptr : blocks_.take_slowly(bytes, stream, address);
+    return {block, block, Blocks::release, stream.device()};
+  }
+#endif
+
+  void* raw_alloc(size_t bytes) override { return blocks_.take(bytes, c10::cuda::getCurrentCUDAStream()); }
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t handle) override {
-    return take(bytes, c10::cuda::getStreamFromExternal(handle, c10::cuda::current_device()));
+    return blocks_.take(bytes, c10::cuda::getStreamFromExternal(handle, c10::cuda::current_device()));
   }
 
-  void raw_delete(void* block) override { release(block); }
-  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void raw_delete(void* block) override { Blocks::release(block); }
+  c10::DeleterFnPtr raw_deleter() const override { return Blocks::release; }
 
-  void recordStream(const c10::DataPtr& block, c10::cuda::CUDAStream stream) override {
+  using CUDAAllocator::recordStream;
+  void recordStream(const c10::DataPtr& block, CUDAStream stream) override {
     // Memory from elsewhere, such as from_blob or DLPack, is its owner's to keep alive.
-    if (block.get() && block.get_deleter() == release)
-      check(clearway_record_stream(block.get_context(), streams_.of(stream)));
+    if (block.get() && block.get_deleter() == Blocks::release)
+      check(clearway_record_stream(block.get_context(), the<Streams>().of(stream)));
   }
 
   void emptyCache(MempoolId_t pool) override {
-    if (pool != MempoolId_t{0, 0}) missing("memory pools");
-    if (started_) check(clearway_empty_cache(c10::cuda::current_device()));
+    if (!started || detours & kForked) return;
+    const DeviceIndex own = c10::cuda::current_device();
+    check(pool == MempoolId_t{0, 0} ? clearway_empty_cache(own) : clearway_empty_pool(to_label(pool), own));
+    free_returned_segments();
   }
+
+  bool isEnabled() const override { return !(detours & kUncached); }
+  void enable(bool on) override { set_detour(kUncached, !on); }
+
+  // Copies and peers
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
     const cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
@@ -88,31 +108,20 @@ class Allocator final : public CUDAAllocator {
     check(clearway_enable_peer_access(device, owner));
   }
 
+  // Statistics and limits
+
   DeviceStats getDeviceStats(DeviceIndex device) override {
-    start();
-    ClearwayStats from;
-    check(clearway_stats(device, &from, sizeof from));
-    DeviceStats to;
-    to.allocation = translate(from.allocations);
-    to.segment = translate(from.pages);
-    to.active = translate(from.active_blocks);
-    to.inactive_split = translate(from.inactive_split_blocks);
-    to.allocated_bytes = translate(from.allocated_bytes);
-    to.reserved_bytes = translate(from.reserved_bytes);
-    to.active_bytes = translate(from.active_bytes);
-    to.inactive_split_bytes = translate(from.inactive_split_bytes);
-    to.requested_bytes = translate(from.requested_bytes);
-    to.num_alloc_retries = static_cast<int64_t>(from.waits);
-    to.num_ooms = static_cast<int64_t>(from.out_of_memory_errors);
-    to.num_device_alloc = static_cast<int64_t>(from.pages.all.added);
-    to.num_device_free = static_cast<int64_t>(from.pages.all.removed);
-    to.max_split_size = -1; // PyTorch's value for "any block may be split"
-    return to;
+    DeviceStats stats = read_stats(device);
+#if CLEARWAY_TORCH_MINOR >= 12
+    stats.num_oom_rejections = blocks_.rejections[device];
+#endif
+    return stats;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     start();
     check(clearway_reset_total_stats(device));
+    blocks_.rejections[device] = 0;
   }
 
   void resetPeakStats(DeviceIndex device) override {
@@ -131,113 +140,176 @@ class Allocator final : public CUDAAllocator {
   }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    TORCH_CHECK(0 <= fraction && fraction <= 1, "the memory fraction is ", fraction, ", but must be from 0 to 1");
-    const auto bytes = static_cast<uint64_t>(fraction * static_cast<double>(limit_and_total(device).second));
-    check(clearway_set_memory_limit(device, fraction < 1 ? bytes : UINT64_MAX));
+    start();
+    check(clearway_set_memory_fraction(device, fraction));
   }
 
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
-    std::lock_guard lock(mutex_);
-    observers_.push_back(std::move(observer));
+    blocks_.on_out_of_memory.attach(std::move(observer));
   }
 
-  bool isEnabled() const override { return true; }
-  void enable(bool on) override {
-    if (!on) missing("turning caching off");
+#if CLEARWAY_TORCH_MINOR >= 12
+  void attachOomRejectionObserver(OomRejectionObserver observer) override {
+    blocks_.on_rejection.attach(std::move(observer));
   }
+#endif
 
-  bool isHistoryEnabled() override { return false; }
-  void recordHistory(bool on, CreateContextFn, size_t, RecordContext, bool, const std::vector<std::string>&)
+  // History
+
+  SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override { return the<History>().snapshot(pool, with_traces); }
+  bool isHistoryEnabled() override { return detours & kEvents && the<History>().is_on(); }
+
+  void recordHistory(
+      bool on, CreateContextFn gather, size_t most, RecordContext level, bool clear, const std::vector<std::string>& skipped)
       override {
-    if (on) missing("memory history");
+    the<History>().configure(on, gather, most, level, clear, skipped);
   }
 
-  void attachOomRejectionObserver(OomRejectionObserver) override { missing("observers of rejected requests"); }
-  SnapshotInfo snapshot(MempoolId_t, bool) override { missing("memory snapshots"); }
-  void attachAllocatorTraceTracker(AllocatorTraceTracker) override { missing("allocator trace trackers"); }
-  std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override { missing("segment sizes"); }
-
-  void beginAllocateToPool(DeviceIndex, MempoolId_t, std::function<bool(cudaStream_t)>) override {
-    missing("CUDA graphs and memory pools");
-  }
-  void createOrIncrefPool(DeviceIndex, MempoolId_t, std::shared_ptr<CUDAAllocator>) override {
-    missing("CUDA graphs and memory pools");
-  }
-  // Destructors call these after one of the above has raised. No pool exists, so none is left to end.
-  void endAllocateToPool(DeviceIndex, MempoolId_t) override {}
-  void releasePool(DeviceIndex, MempoolId_t) override {}
-
-  std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex, MempoolId_t) override {
-    missing("pool checkpoints");
-  }
-  CheckpointDelta setCheckpointPoolState(DeviceIndex, std::shared_ptr<AllocatorState>) override {
-    missing("pool checkpoints");
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& pairs) override {
+    if (isHistoryEnabled() && !(detours & kForked)) the<History>().annotate(pairs);
   }
 
-  void* getBaseAllocation(void*, size_t*) override { missing("sharing tensors between processes"); }
-  ShareableHandle shareIpcHandle(void*) override { missing("sharing tensors between processes"); }
-  std::shared_ptr<void> getIpcDevPtr(std::string) override { missing("sharing tensors between processes"); }
+  void pushCompileContext(std::string& context) override {
+    if (isHistoryEnabled()) History::notes()->compile_contexts.push_back(context);
+  }
+
+  void popCompileContext() override {
+    std::vector<std::string>& contexts = History::notes()->compile_contexts;
+    if (!contexts.empty()) contexts.pop_back();
+  }
+
+  void setUserMetadata(const std::string& metadata) override { History::notes()->metadata = metadata; }
+  std::string getUserMetadata() override { return History::notes()->metadata; }
+
+#if CLEARWAY_TORCH_MINOR >= 12
+  std::shared_ptr<c10::GatheredContext> getContextForPointer(const void* block) override {
+    return the<History>().context_of(block);
+  }
+#endif
+
+#if CLEARWAY_TORCH_MINOR >= 14
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* block, const std::string& metadata) override { the<History>().annotate(block, metadata); }
+#endif
+
+  void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+    start();
+    the<Trackers>().attach(std::move(tracker));
+    the<History>().follow();
+  }
+
+  std::vector<StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    start();
+    std::map<std::pair<uint64_t, bool>, size_t> heaps;
+    auto visit = [&](const ClearwaySegment* segment, const ClearwayBlock* block) {
+      if (segment->is_mapped && segment->stream) heaps[{segment->stream, !segment->is_large}] += block->bytes;
+    };
+    check(clearway_snapshot(device, call<decltype(visit)>, &visit));
+    std::vector<StreamSegmentSize> sizes;
+    for (const auto& [heap, bytes] : heaps) sizes.emplace_back(reinterpret_cast<cudaStream_t>(heap.first), heap.second, bytes);
+    return sizes;
+  }
+
+  // Pools and graphs
+
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> source) override {
+    pools_.acquire(device, pool, std::move(source));
+  }
+
+  void releasePool(DeviceIndex device, MempoolId_t pool) override {
+    if (!(detours & kForked)) pools_.release(device, pool);
+  }
+
+  int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override { return pools_.uses(device, pool); }
+
+  void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Pools::Filter filter) override {
+    pools_.begin(device, pool, std::move(filter));
+  }
+
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override { pools_.end(device, pool); }
+
+#if CLEARWAY_TORCH_MINOR >= 16
+  bool isCaptureContext(DeviceIndex device) override { return detours & kPools && CUDAAllocator::isCaptureContext(device); }
+#endif
+
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
+    if (!(detours & kForked)) check(clearway_pool_set_lending(pools_.handle(device, pool).get(), lends));
+  }
+
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
+    check(clearway_pool_forbid_splitting(pools_.handle(device, pool).get()));
+  }
+
+  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected) override {
+    const std::vector<void*> live = blocks_of(pools_.handle(device, pool).get());
+    return std::unordered_set<void*>(live.begin(), live.end()) == expected;
+  }
+
+  std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool) override {
+    const auto checkpoint = std::make_shared<Checkpoint>();
+    checkpoint->pool = pool;
+    checkpoint->handle = own(clearway_checkpoint_release, [&](ClearwayCheckpoint** out) {
+      return clearway_checkpoint_new(pools_.handle(device, pool).get(), out);
+    });
+    return checkpoint;
+  }
+
+  CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
+    const auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
+    TORCH_CHECK(checkpoint, "this state is not one of Clearway's checkpoints");
+    const std::shared_ptr<ClearwayPool> pool = pools_.handle(device, checkpoint->pool);
+    CheckpointDelta delta{blocks_of(pool.get()), {}};
+    std::optional<History::Call> call;
+    if (detours & kEvents) call.emplace(RecordContext::STATE);
+    check(clearway_checkpoint_restore(pool.get(), checkpoint->handle.get()));
+    for (void* block : blocks_of(pool.get()))
+      delta.dataptrs_allocd.emplace_back(block, block, Blocks::release, c10::Device(c10::kCUDA, device));
+    return delta;
+  }
+
+  // Other processes
+
+  void* getBaseAllocation(void* block, size_t* size) override {
+    start();
+    void* base = nullptr;
+    uint64_t bytes = 0;
+    check(clearway_base(block, &base, &bytes));
+    if (size) *size = bytes;
+    return base;
+  }
+
+  ShareableHandle shareIpcHandle(void* block) override { return Sharing::share(block); }
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override { return the<Sharing>().receive(std::move(handle)); }
 
  private:
-  // C++ callers can reach the allocator before PyTorch has initialized it.
-  void start() {
-    if (!started_) [[unlikely]] init(0);
-  }
-
-  void* take(size_t bytes, c10::cuda::CUDAStream stream) {
-    void* block = nullptr;
-    if (bytes == 0) return block;
-    start();
-    const ClearwayStatus status = clearway_alloc(streams_.of(stream), bytes, &block);
-    if (status != CLEARWAY_STATUS_OK) [[unlikely]] fail(status, bytes, stream);
-    return block;
-  }
-
-  [[noreturn, gnu::cold, gnu::noinline]] void fail(
-      ClearwayStatus status, size_t bytes, c10::cuda::CUDAStream stream) {
-    try {
-      raise(status);
-    } catch (const c10::OutOfMemoryError&) {
-      // Observers run Python, so they get a copy of the list and no lock.
-      std::unique_lock lock(mutex_);
-      const std::vector<OutOfMemoryObserver> observers = observers_;
-      lock.unlock();
-      for (const OutOfMemoryObserver& observer : observers) {
-        const DeviceIndex device = stream.device_index();
-        observer(device, bytes, limit_and_total(device).first, budget(stream).driver_free_bytes);
-      }
-      throw;
-    }
-  }
-
-  ClearwayBudget budget(c10::cuda::CUDAStream stream) {
-    start();
-    ClearwayBudget budget;
-    check(clearway_budget(streams_.of(stream), &budget, sizeof budget));
-    return budget;
-  }
-
-  std::pair<uint64_t, uint64_t> limit_and_total(DeviceIndex device) {
-    start();
-    std::pair<uint64_t, uint64_t> bytes;
-    check(clearway_memory_limit(device, &bytes.first, &bytes.second));
-    return bytes;
-  }
-
-  std::atomic<bool> started_ = false;
-  Streams streams_;
-  std::mutex mutex_;
-  std::vector<OutOfMemoryObserver> observers_;
+  Blocks blocks_;
+  Pools& pools_ = the<Pools>();
 };
 
 } // namespace
+
+void start() {
+  static std::mutex starting;
+  if (started) return;
+  std::lock_guard lock(starting);
+  if (started) return;
+  check(clearway_start(kBackend, read_config()));
+  const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
+  for (DeviceIndex device = 0; fraction < 1 && device < c10::cuda::device_count(); device++)
+    check(clearway_set_memory_fraction(device, fraction));
+  const ClearwayObserver observer{History::on_event, History::on_range, reclaim};
+  check(clearway_observe(&observer));
+  pthread_atfork(nullptr, nullptr, [] { set_detour(kForked, true); });
+  started = true;
+}
+
 } // namespace clearway
 
 // Returns 0 once Clearway is the allocator, and 1 if another has started. It loads no driver and starts
 // no thread, so the process may still fork.
 extern "C" [[gnu::visibility("default")]] int clearway_bridge_install() {
   namespace torch = c10::cuda::CUDACachingAllocator;
-  static auto* const ours = new clearway::Allocator; // never destroyed: tensors outlive static destructors
+  auto* const ours = &clearway::the<clearway::Allocator>();
   if (torch::get() != ours && torch::get()->initialized()) return 1;
   torch::allocator.store(ours);
   c10::SetAllocator(c10::kCUDA, ours, /*priority=*/2); // what torch.accelerator asks; the native one has 1

@@ -1,28 +1,14 @@
-// From PyTorch's streams to Clearway's, and from Clearway's statuses to PyTorch's exceptions.
+// From PyTorch's streams to Clearway's.
 #pragma once
-
-#include <c10/cuda/CUDAStream.h>
 
 #include <array>
 #include <atomic>
 #include <map>
-#include <memory>
 #include <mutex>
 
-#include "clearway.h"
+#include "common.h"
 
 namespace clearway {
-
-[[noreturn, gnu::cold, gnu::noinline]] inline void raise(ClearwayStatus status) {
-  // Handlers in other libraries look for these first words.
-  TORCH_CHECK_WITH(
-      OutOfMemoryError, status != CLEARWAY_STATUS_OUT_OF_MEMORY, "CUDA out of memory. ", clearway_last_error());
-  TORCH_CHECK(false, "Clearway: ", clearway_last_error());
-}
-
-inline void check(ClearwayStatus status) {
-  if (status != CLEARWAY_STATUS_OK) [[unlikely]] raise(status);
-}
 
 // Streams are adopted once and never released: PyTorch keeps its own for good, and does not say when
 // an external one is destroyed.
@@ -53,6 +39,7 @@ class Streams {
       std::lock_guard lock(mutex_);
       if (auto known = all_.find(key); known != all_.end()) return known->second;
     }
+    start();
     // Adopting calls the driver, so the lock is not held. Of two references to one stream, one is kept.
     ClearwayStream* stream = nullptr;
     check(clearway_stream_adopt(key.first, handle, &stream));
@@ -71,6 +58,7 @@ class Streams {
     thread_local std::map<c10::DeviceIndex, std::shared_ptr<ClearwayStream>> own;
     std::shared_ptr<ClearwayStream>& kept = own[device];
     if (!kept) {
+      start();
       ClearwayStream* stream = nullptr;
       check(clearway_stream_adopt(device, cudaStreamPerThread, &stream));
       kept.reset(stream, clearway_stream_release);

@@ -1,5 +1,7 @@
 //! What could be allocated, released and waited for now.
 
+use clearway_heap::Offer;
+
 use super::gauges::{ACTIVE_BYTES, ALL, ALLOCATED_BYTES};
 use super::store::Parked;
 use super::{Backing, Class, Memory, Shard};
@@ -56,15 +58,16 @@ impl Memory {
             largest_hole: 0,
             is_asked_for: shard.is_none(),
         }];
+        let mut in_heaps = 0;
         for (index, tenant) in store.tenants.iter().enumerate() {
             let local = tenant.shard.lock();
-            let mut idle = store.idle_pages(index, &local, self.granule);
-            idle.retain(|_| !tenant.pool.is_retained());
+            let bytes = |pages: Vec<Offer>| pages.iter().map(|offer| offer.bytes).sum::<u64>();
+            in_heaps += if tenant.pool.is_retained() { 0 } else { bytes(store.idle_pages(&local)) };
             let is_open = tenant.pool.id == 0 && !local.is_closed();
             caches.push(Cache {
                 pool: tenant.pool.id,
                 lane: local.lane_id(),
-                idle_bytes: idle.iter().map(|offer| offer.bytes).sum(),
+                idle_bytes: bytes(store.movable_pages(&local)),
                 largest_hole: Class::BOTH
                     .into_iter()
                     .map(|class| local.largest_request(class))
@@ -73,7 +76,6 @@ impl Memory {
                 is_asked_for: shard.map_or(is_open, |shard| shard.index == index),
             });
         }
-        let in_heaps: u64 = caches.iter().map(|cache| cache.idle_bytes).sum();
         let releasable_bytes = in_heaps + store.offers(|_| true).map(|offer| offer.bytes).sum::<u64>();
         let room = store.room().min(info.free_bytes.saturating_sub(self.config.keep_free));
         let room = room / self.granule * self.granule;

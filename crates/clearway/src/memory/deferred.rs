@@ -6,9 +6,11 @@ use std::sync::Arc;
 use clearway_heap::Address;
 
 use super::gauges;
+use super::shard::User;
 use super::{Class, Kind, Memory, Shard};
 use crate::history::Action;
 use crate::order::{Lane, LaneId, Mark};
+use crate::sync::Ordering;
 use crate::{Error, Result};
 
 /// Counts the frees, so that it also orders them.
@@ -35,7 +37,7 @@ pub(super) struct Deferred {
     /// Per stream and in its order, so that polling stops at the first mark that has not passed.
     queues: BTreeMap<LaneId, VecDeque<(Mark, Serial)>>,
     /// Streams on which no mark could be recorded at the free. Each poll tries again.
-    unmarked: Vec<(Arc<Lane>, Serial)>,
+    unmarked: Vec<(User, Serial)>,
     /// The blocks that wait for nothing more.
     ended: Vec<Serial>,
 }
@@ -78,6 +80,14 @@ impl Deferred {
             block.unmarked -= 1;
             block.marks.extend(mark);
         });
+    }
+
+    /// Notes what [`end_of_use`] gave.
+    fn wait_for_user(&mut self, user: User, mark: Option<Option<Mark>>, serial: Serial) {
+        match mark {
+            Some(mark) => self.wait_for(mark, serial),
+            None => self.unmarked.push((user, serial)),
+        }
     }
 
     /// Stops a block from waiting for a mark.
@@ -132,6 +142,9 @@ impl Memory {
 
     /// Notes that `lane` uses a raw block.
     pub(crate) fn record_use(shard: &Shard, class: Class, address: Address, lane: &Arc<Lane>) -> Result<()> {
+        // SAFETY: the caller holds the stream open.
+        let capture = || lane.driver.call(|device| unsafe { device.capture_id(lane.raw) });
+        let is_captured = lane.driver.gate.is_closed() && matches!(capture(), Ok(Some(_)));
         let local = &mut *shard.lock();
         let is_own = local.lane_id() == lane.id;
         let block = local.heaps[class as usize].block(address).filter(|block| block.tag.kind.is_raw());
@@ -139,21 +152,16 @@ impl Memory {
         if !is_own {
             block.tag.kind = Kind::Shared;
             let users = local.users.entry(address).or_default();
-            if users.iter().all(|user| user.id != lane.id) {
-                users.push(lane.clone());
+            match users.iter_mut().find(|user| user.lane.id == lane.id) {
+                Some(user) => user.is_captured &= is_captured,
+                None => users.push(User { lane: lane.clone(), is_captured }),
             }
         }
         Ok(())
     }
 
     /// Ends the allocation of a block of this kind, but keeps it active. Returns its length and its users.
-    fn retire(
-        &self,
-        shard: &Shard,
-        class: Class,
-        address: Address,
-        kind: Kind,
-    ) -> Option<(u64, Vec<Arc<Lane>>)> {
+    fn retire(&self, shard: &Shard, class: Class, address: Address, kind: Kind) -> Option<(u64, Vec<User>)> {
         let store = &mut *self.store.lock();
         store.settle_if_watched();
         let local = &mut *shard.lock();
@@ -161,7 +169,7 @@ impl Memory {
         block.tag.kind = Kind::Deferred;
         let (bytes, tag) = (block.bytes, *block.tag);
         local.gauges.remove(class, gauges::split(tag.row(bytes)).0);
-        store.watch.block(Action::FreeRequested, address, bytes, tag, local.stream());
+        store.watch.block(Action::FreeRequested, address, bytes, tag, local);
         Some((bytes, local.users.remove(&address).unwrap_or_default()))
     }
 
@@ -173,15 +181,13 @@ impl Memory {
                 .then_some(())
                 .ok_or_else(|| unknown_address(address));
         };
-        let marks: Vec<_> = users.iter().map(|lane| live_mark(lane)).collect();
+        let marks: Vec<_> = users.iter().map(end_of_use).collect();
         let mut deferred = self.deferred.lock();
         let block = deferred.add(shard, class, address, bytes, marks.len());
-        for (lane, mark) in users.into_iter().zip(marks) {
-            match mark {
-                Ok(mark) => deferred.wait_for(mark, block),
-                Err(_) => deferred.unmarked.push((lane, block)),
-            }
+        for (user, mark) in users.into_iter().zip(marks) {
+            deferred.wait_for_user(user, mark, block);
         }
+        self.has_deferred.store(!self.config.deterministic, Ordering::Relaxed);
         drop(deferred);
         self.after_deferring(shard);
         Ok(())
@@ -208,9 +214,9 @@ impl Memory {
 
     /// Without caching, a block is released when it ends.
     fn after_deferring(self: &Arc<Self>, shard: &Shard) {
-        if !self.config.caching {
+        if shard.lock().needs_store {
             let store = &mut *self.store.lock();
-            if !self.caches(&store.tenants[shard.index].pool) {
+            if !store.tenants[shard.index].pool.caches {
                 store.reaper.deferred_bytes += self.deferred.lock().trim(|tenant| tenant == shard.index);
                 let _ = self.wake_reaper(store);
             }
@@ -224,20 +230,19 @@ impl Memory {
 
     /// Returns to their heaps the blocks whose work has ended.
     pub(super) fn collect(&self) -> Result<()> {
-        let (lanes, unmarked) = {
+        let Some(_pass) = self.timeline.driver.gate.pass() else { return Ok(()) };
+        let unmarked = {
             let mut deferred = self.deferred.lock();
             if deferred.blocks.is_empty() {
                 return Ok(());
             }
-            (deferred.queues.keys().copied().collect::<Vec<_>>(), std::mem::take(&mut deferred.unmarked))
+            std::mem::take(&mut deferred.unmarked)
         };
-        for (lane, block) in unmarked {
-            // A stream that still takes no mark, perhaps another device's, fails nobody else's allocation.
-            match live_mark(&lane) {
-                Ok(mark) => self.deferred.lock().wait_for(mark, block),
-                Err(_) => self.deferred.lock().unmarked.push((lane, block)),
-            }
+        for (user, block) in unmarked {
+            let mark = end_of_use(&user);
+            self.deferred.lock().wait_for_user(user, mark, block);
         }
+        let lanes: Vec<_> = self.deferred.lock().queues.keys().copied().collect();
         let polled = lanes.into_iter().try_for_each(|lane| self.poll_lane(lane));
         self.return_ended();
         polled
@@ -256,7 +261,8 @@ impl Memory {
     /// Returns a heap's oldest freed block to it, by making its stream wait for the block's other users.
     /// So what the stream gets does not depend on how far they are. Returns whether there was one.
     pub(super) fn reclaim_oldest(&self, shard: &Shard, class: Class) -> Result<bool> {
-        let Some(lane) = shard.lock().lane.clone() else { return Ok(false) };
+        let lane = shard.lock().lane.clone();
+        let (Some(lane), Some(_pass)) = (lane, self.timeline.driver.gate.pass()) else { return Ok(false) };
         let oldest = {
             let deferred = self.deferred.lock();
             let is_ours =
@@ -284,7 +290,11 @@ impl Memory {
         let store = &mut *self.store.lock();
         let ended: Vec<_> = {
             let deferred = &mut *self.deferred.lock();
-            deferred.ended.drain(..).filter_map(|block| deferred.blocks.remove(&block)).collect()
+            let ended = deferred.ended.drain(..).filter_map(|block| deferred.blocks.remove(&block)).collect();
+            if deferred.is_empty() {
+                self.has_deferred.store(false, Ordering::Relaxed);
+            }
+            ended
         };
         store.settle_if_watched();
         for Block { tenant, class, address, bytes, trimmed, .. } in ended {
@@ -292,7 +302,7 @@ impl Memory {
             let local = &mut *shard.lock();
             store.free(local, class, address, Kind::Deferred);
             if trimmed {
-                store.doom_around(tenant, local, class, address..address + bytes, self.granule);
+                store.doom_around(tenant, local, class, address..address + bytes);
                 store.reaper.deferred_bytes -= bytes;
                 self.changed.notify_all();
             }
@@ -300,10 +310,12 @@ impl Memory {
     }
 }
 
-/// A mark after a lane's work so far. A device that the driver has stopped has none left.
-fn live_mark(lane: &Lane) -> Result<Option<Mark>> {
-    match lane.mark() {
-        Err(error) if error.has_stopped_the_device() => Ok(None),
-        other => other,
+/// A mark after a user's work so far, if it has any: a device that the driver has stopped has none.
+/// It is `None` while no mark can be recorded, as during a capture. That fails nobody's call.
+fn end_of_use(User { lane, is_captured }: &User) -> Option<Option<Mark>> {
+    let _pass = lane.driver.gate.pass()?;
+    match if *is_captured { Ok(None) } else { lane.mark() } {
+        Ok(mark) => Some(mark),
+        Err(error) => error.has_stopped_the_device().then_some(None),
     }
 }

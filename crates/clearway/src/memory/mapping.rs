@@ -10,6 +10,7 @@ use super::store::{Handle, Parked, Shown};
 use super::supply::Outcome;
 use super::{Memory, Request, Shard};
 use crate::Result;
+use crate::history::Action;
 use crate::order::{Fence, LaneId};
 
 /// The part of an order that the driver has carried out.
@@ -37,6 +38,10 @@ impl Memory {
             }
         }
         let mut result = made.and_then(|()| self.map_pages(&order, &mut progress));
+        let is_new = |part: &&Part| result.is_ok() && matches!(part.source, Source::Gap | Source::Move(_));
+        for part in order.claim.parts.iter().filter(is_new) {
+            self.hooks.range(&self.notice(Action::SegmentMap, part.address, part.bytes, shard));
+        }
         let mut store = self.store.lock();
         // A peer that arrived meanwhile was given access to every mapping but those of this claim.
         while result.is_ok() && store.peers.len() != order.peers.len() {

@@ -16,7 +16,10 @@
 mod budget;
 mod deferred;
 mod directory;
+#[cfg(target_os = "linux")]
+mod exports;
 mod gauges;
+mod hooks;
 mod mapping;
 mod peers;
 mod plan;
@@ -42,6 +45,11 @@ use clearway_heap::{Address, GRAIN};
 pub use budget::Budget;
 pub(crate) use deferred::unknown_address;
 pub(crate) use directory::Directory;
+#[cfg(target_os = "linux")]
+pub(crate) use exports::Exported;
+pub(crate) use hooks::Hooks;
+pub use hooks::{Notice, Observer};
+pub use pools::PoolLabel;
 pub(crate) use pools::{Backing, PoolCore, Saved};
 pub(crate) use reaper::Chore;
 pub(crate) use shard::Shard;
@@ -51,11 +59,12 @@ pub use trim::Trimmed;
 
 use crate::ledger::Label;
 use crate::order::{Lane, Timeline};
-use crate::sync::{Condvar, DriverLock, Mutex, Rank};
+use crate::sync::{AtomicBool, Condvar, DriverLock, Mutex, Ordering, Rank};
 use crate::{Category, Result};
 use deferred::Deferred;
 use shard::Placed;
 use store::Store;
+use watch::Watch;
 
 /// Which of a stream's two heaps serves a block.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,7 +103,7 @@ impl Kind {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Request {
+pub(crate) struct Request {
     requested: u64,
     /// Rounded up.
     bytes: u64,
@@ -104,6 +113,10 @@ struct Request {
 }
 
 impl Request {
+    pub(crate) fn raw(requested: u64) -> Self {
+        Self::new(requested, Kind::Raw, Category::Buffer)
+    }
+
     #[inline(always)]
     fn new(requested: u64, kind: Kind, category: Category) -> Self {
         // No device has this much, so the request fails like any other that is too large.
@@ -129,8 +142,11 @@ pub(crate) struct Memory {
     /// The pool of streams that name no other.
     pub pool: Arc<PoolCore>,
     pub config: Config,
-    /// The smallest page or segment.
+    /// The smallest page.
     granule: u64,
+    hooks: Arc<Hooks>,
+    /// Whether a raw block waits for another stream. Raw allocations then poll for it, as PyTorch's do.
+    has_deferred: AtomicBool,
     directory: Option<Arc<Directory>>,
     store: Mutex<Store>,
     /// Tells the reaper of work, and those who wait for it of progress.
@@ -146,17 +162,20 @@ impl Memory {
         timeline: Arc<Timeline>,
         backing: Backing,
         directory: Option<Arc<Directory>>,
+        hooks: Arc<Hooks>,
         config: Config,
     ) -> Arc<Self> {
         let granularity =
             timeline.driver.info().page_granularity.filter(|_| matches!(backing, Backing::Pages));
         let granule = policy::GRANULE.next_multiple_of(granularity.unwrap_or(1).max(1));
         let mut store = Store::default();
-        store.watch.always = !config.caching;
+        store.watch = Watch::new(timeline.driver.info().ordinal, hooks.clone());
         Arc::new(Self {
-            granule: if config.caching { granule } else { GRAIN },
+            granule,
+            hooks,
+            has_deferred: AtomicBool::new(false),
             timeline,
-            pool: PoolCore::new(0, backing),
+            pool: PoolCore::new(0, PoolLabel::default(), backing, config.caching),
             config,
             directory,
             store: Mutex::new(Rank::Store, store),
@@ -166,16 +185,22 @@ impl Memory {
         })
     }
 
-    /// Whether a pool's freed memory is reused. A pool that the user made is a cache by its nature.
-    fn caches(&self, pool: &PoolCore) -> bool {
-        self.config.caching || pool.id != 0
+    /// What a pool's pages or segments are a multiple of.
+    fn granule_of(&self, pool: &PoolCore) -> u64 {
+        if pool.caches { self.granule } else { GRAIN }
+    }
+
+    /// Whether a request from this thread is part of a capture, and so cannot wait for one to end.
+    fn is_in_capture(&self, pool: &PoolCore) -> bool {
+        let gate = &self.timeline.driver.gate;
+        if pool.is_for_graphs() { gate.is_closed() } else { gate.is_closed_by_this_thread() }
     }
 
     /// The heaps for one stream in one pool.
     pub(crate) fn new_shard(&self, pool: &Arc<PoolCore>, lane: Option<Arc<Lane>>) -> Arc<Shard> {
         let ordinal = self.timeline.driver.info().ordinal;
         // The last tenant's pool may own the user's source, which is dropped with no lock held.
-        let (shard, _last_tenant) = self.store.lock().admit(pool, lane, ordinal, self.granule);
+        let (shard, _last_tenant) = self.store.lock().admit(pool, lane, ordinal);
         shard
     }
 
@@ -188,6 +213,9 @@ impl Memory {
         kind: Kind,
         category: Category,
     ) -> Result<Address> {
+        if kind == Kind::Raw && self.has_deferred.load(Ordering::Relaxed) {
+            return self.allocate_slowly(shard, bytes, kind, category, None);
+        }
         match shard.try_place(Request::new(bytes, kind, category)) {
             Some(placed) if !placed.overdrawn => Ok(placed.address),
             placed => self.allocate_slowly(shard, bytes, kind, category, placed),
@@ -205,7 +233,10 @@ impl Memory {
         placed: Option<Placed>,
     ) -> Result<Address> {
         let request = Request::new(bytes, kind, category);
-        let placed = placed.or_else(|| self.place(shard, request));
+        if placed.is_none() && self.has_deferred.load(Ordering::Relaxed) {
+            self.collect_if_timing_is_free()?;
+        }
+        let placed = placed.or_else(|| shard.try_place(request)).or_else(|| self.place(shard, request));
         let placed = placed.map_or_else(|| self.supply(shard, request), Ok)?;
         if placed.overdrawn {
             self.store.lock().with_gauges(|_| ());
@@ -234,8 +265,8 @@ impl Memory {
         store.settle_if_watched();
         let mut local = shard.lock();
         let Some(bytes) = store.free(&mut local, class, address, kind) else { return false };
-        if !self.caches(&store.tenants[shard.index].pool) {
-            store.doom_around(shard.index, &mut local, class, address..address + bytes, self.granule);
+        if !store.tenants[shard.index].pool.caches {
+            store.doom_around(shard.index, &mut local, class, address..address + bytes);
             // Without a thread the memory stays reserved, which is safe.
             let _ = self.wake_reaper(store);
         }

@@ -55,7 +55,7 @@ impl Memory {
             if !store.peer_ordinals().contains(&ordinal) {
                 store.peers.push(peer.clone());
             }
-            (store.peer_ordinals(), store.mapped_runs())
+            (store.peer_ordinals(), [store.mapped_runs(), store.imports.clone()].concat())
         };
         peer.driver.call(|device| device.enable_peer_access(owner))?;
         for run in runs {

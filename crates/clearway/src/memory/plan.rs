@@ -13,9 +13,10 @@ use super::plan_pages::Order;
 use super::policy::Allowance;
 use super::shard::Placed;
 use super::shortage::Shortage;
-use super::store::{Parked, Store};
+use super::store::{Parked, Store, Tenant};
 use super::{Backing, Memory, PoolCore, Request, Shard};
 use crate::order::{Fence, LaneId};
+use crate::sync::Ordering;
 
 /// What one miss has learned so far.
 #[derive(Debug, Default)]
@@ -72,7 +73,8 @@ impl Memory {
         attempt: &mut Attempt,
     ) -> Step {
         let store = &mut *self.store.lock();
-        let room = store.room().min(attempt.driver_room.unwrap_or(u64::MAX)) / self.granule * self.granule;
+        let granule = self.granule_of(&store.tenants[shard.index].pool);
+        let room = store.room().min(attempt.driver_room.unwrap_or(u64::MAX)) / granule * granule;
         let (active_bytes, now) = store.with_gauges(|all| {
             let added =
                 |figure| all.iter().map(|gauges| gauges.added(ALL, figure)).fold(0, u64::wrapping_add);
@@ -98,6 +100,7 @@ impl Memory {
                 // Other threads poll with no lock. Memory whose fence passed during this pass was
                 // counted neither as usable nor as pending.
                 Some(Step::Short(_)) if open.iter().any(|fence| fence.known_passed()) => {}
+                Some(step @ Step::Short(_)) => return planner.borrow().map_or(step, Step::Done),
                 Some(step) => return step,
                 None => {}
             }
@@ -107,12 +110,23 @@ impl Memory {
 
 impl Planner<'_> {
     pub(super) fn granule(&self) -> u64 {
-        self.memory.granule
+        self.memory.granule_of(&self.pool)
+    }
+
+    /// Places a block of the device's own pool in a hole that another pool lends to this stream.
+    fn borrow(&mut self) -> Option<Placed> {
+        let lends = |tenant: &&Tenant| self.pool.id == 0 && tenant.pool.lends.load(Ordering::Acquire);
+        let lenders: Vec<_> =
+            self.store.tenants.iter().filter(lends).map(|tenant| tenant.shard.clone()).collect();
+        lenders.iter().find_map(|shard| {
+            let local = &mut *shard.lock();
+            (local.lane_id() == self.lane).then(|| self.store.place(local, self.request)).flatten()
+        })
     }
 
     /// Whether this request may use a parked page now.
     pub(super) fn can_use(&self, parked: &Parked) -> bool {
-        if parked.pool != self.pool.id || !self.memory.caches(&self.pool) {
+        if parked.pool != self.pool.id || !self.pool.caches {
             return false;
         }
         if self.memory.config.deterministic {
@@ -155,9 +169,9 @@ impl Planner<'_> {
     pub(super) fn foreign_offers(&self) -> Vec<Offer> {
         let (mut closed, mut open) = (Vec::new(), Vec::new());
         for (index, tenant) in self.store.tenants.iter().enumerate() {
-            if index != self.shard.index && tenant.pool.id == self.pool.id && !tenant.pool.is_retained() {
+            if index != self.shard.index && tenant.pool.id == self.pool.id {
                 let local = tenant.shard.lock();
-                let idle = self.store.idle_pages(index, &local, self.granule());
+                let idle = self.store.movable_pages(&local);
                 if local.is_closed() { closed.extend(idle) } else { open.extend(idle) }
             }
         }
@@ -176,7 +190,7 @@ impl Planner<'_> {
             }
             let shard = tenant.shard.clone();
             let mut local = shard.lock();
-            let mut idle = self.store.idle_pages(index, &local, self.granule());
+            let mut idle = self.store.movable_pages(&local);
             idle.retain(|offer| wanted.contains(&offer.page));
             self.store.park_from(&mut local, &idle.iter().map(|offer| offer.page).collect::<Vec<_>>());
             let tenant = &mut self.store.tenants[index];

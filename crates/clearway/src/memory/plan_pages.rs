@@ -62,7 +62,7 @@ impl Planner<'_> {
         let may_move = is_tight
             && *self.attempt.may_move.get_or_insert_with(|| is_new_peak || allowance.spend(self.now));
         if may_move || window.gap_bytes() > self.room {
-            let idle = self.store.idle_pages(self.shard.index, local, self.granule());
+            let idle = self.store.movable_pages(local);
             let is_same = |offer: &Offer| self.store.table.payload(offer.page).class == self.request.class;
             let (same, other) = idle.into_iter().partition(is_same);
             tiers.push(same);

@@ -9,6 +9,7 @@ use super::policy;
 use super::shard::Local;
 use super::store::{Handle, Store};
 use super::{Backing, Class, Memory, Request, Shard};
+use crate::sync::Ordering;
 
 impl Planner<'_> {
     /// `None` asks for another pass.
@@ -22,8 +23,9 @@ impl Planner<'_> {
         let Request { bytes, class, .. } = self.request;
         let least = bytes.next_multiple_of(self.granule());
         let usual = match self.pool.backing {
-            _ if !self.memory.caches(&self.pool) => least,
+            _ if !self.pool.caches => least,
             Backing::Pinned => bytes.next_multiple_of(policy::GRANULE),
+            _ if !self.pool.splits.load(Ordering::Acquire) => least,
             _ => policy::segment_bytes(class, bytes),
         };
         let is_full = least > self.room;
@@ -46,7 +48,7 @@ impl Planner<'_> {
             return None;
         }
         let mut is_on_its_way = false;
-        if (is_full || !self.attempt.looked) && self.memory.caches(&self.pool) {
+        if (is_full || !self.attempt.looked) && self.pool.caches {
             is_on_its_way = best(self.parked(false)).is_some();
             let foreign = (!is_on_its_way && (is_full || may_take)).then(|| best(self.foreign_offers()));
             let took = foreign.flatten().is_some_and(|offer| self.take_from_others(&[offer.page].into()));

@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use clearway_heap::Address;
+use clearway_heap::{Address, GRAIN};
 
-use super::gauges;
 use super::shard::Tag;
 use super::store::Parked;
-use super::{Class, Kind, Memory};
-use crate::history::Action;
+use super::{Class, Kind, Memory, Request, Shard, policy};
 use crate::order::{Fence, Mark};
 use crate::sync::{AtomicBool, AtomicU64, Ordering};
 use crate::{Error, PoolSource, Result};
@@ -42,12 +40,22 @@ impl std::fmt::Debug for Backing {
     }
 }
 
+/// A framework's own name for a pool. Zeros for none.
+pub type PoolLabel = [u64; 2];
+
 /// Memory moves between the streams of one pool, and never between pools.
 #[derive(Debug)]
 pub(crate) struct PoolCore {
     /// 0 for the device's own.
     pub id: u64,
+    pub label: PoolLabel,
     pub backing: Backing,
+    /// Whether freed memory is reused. Otherwise each block is a segment, released after its free.
+    pub caches: bool,
+    /// Whether a segment may hold more than one block. It is set before the pool's first use.
+    pub splits: AtomicBool,
+    /// Whether its holes serve the device's own pool when the device is full.
+    pub lends: AtomicBool,
     /// Graphs use its free blocks too, so none may leave its heaps until it is closed.
     for_graphs: AtomicBool,
     /// Checkpoints name addresses in its heaps, so no memory may leave those.
@@ -56,9 +64,15 @@ pub(crate) struct PoolCore {
 }
 
 impl PoolCore {
-    pub(crate) fn new(id: u64, backing: Backing) -> Arc<Self> {
-        let (for_graphs, closed) = (AtomicBool::new(false), AtomicBool::new(false));
-        Arc::new(Self { id, backing, for_graphs, checkpoints: AtomicU64::new(0), closed })
+    pub(crate) fn new(id: u64, label: PoolLabel, backing: Backing, caches: bool) -> Arc<Self> {
+        let [splits, lends, for_graphs, closed] = [true, false, false, false].map(AtomicBool::new);
+        let checkpoints = AtomicU64::new(0);
+        Arc::new(Self { id, label, backing, caches, splits, lends, for_graphs, checkpoints, closed })
+    }
+
+    /// The least that one of its pages or segments can be.
+    pub(super) fn least_bytes(&self) -> u64 {
+        if self.caches { policy::GRANULE } else { GRAIN }
     }
 
     pub(crate) fn dedicate_to_graphs(&self) {
@@ -98,7 +112,7 @@ impl Memory {
     pub(crate) fn close_pool(self: &Arc<Self>, pool: &PoolCore, marks: Vec<Mark>) {
         let store = &mut *self.store.lock();
         pool.closed.store(true, Ordering::Release);
-        store.doom_idle(self.granule, |id| id == pool.id);
+        store.doom_idle(|id| id == pool.id);
         if !marks.is_empty() {
             let fence = Arc::new(Fence::over_device(marks));
             let pages = store.parked.values_mut().filter(|parked| parked.pool == pool.id);
@@ -112,20 +126,45 @@ impl Memory {
         }
     }
 
-    /// The pool's blocks, which must all be plain raw ones. With `retain`, it counts one more checkpoint.
+    /// The pool's blocks, which must all be raw ones. With `retain`, it counts one more checkpoint.
     pub(crate) fn pool_blocks(&self, pool: &PoolCore, retain: bool) -> Result<Vec<Saved>> {
-        self.collect_if_timing_is_free()?;
-        let store = self.store.lock();
-        let saved = store.pool_blocks(pool)?;
+        let (store, mut saved) = (self.store.lock(), Vec::new());
+        for (index, tenant) in
+            store.tenants.iter().enumerate().filter(|(_, tenant)| tenant.pool.id == pool.id)
+        {
+            let local = tenant.shard.lock();
+            for class in Class::BOTH {
+                let blocks =
+                    local.heaps[class as usize].blocks().filter(|(_, tag)| tag.kind != Kind::Deferred);
+                saved.extend(blocks.map(|(range, tag)| Saved {
+                    address: range.start,
+                    bytes: range.end - range.start,
+                    tenant: index,
+                    class,
+                    tag,
+                }));
+            }
+        }
+        if let Some(block) = saved.iter().find(|block| !block.tag.kind.is_raw()) {
+            return Err(Error::InvalidArgument(format!(
+                "the block at {:#x} is a buffer: a pool is saved and restored only while all its blocks are \
+                 raw allocations",
+                block.address
+            )));
+        }
+        saved.sort_unstable_by_key(|block| block.address);
         pool.checkpoints.fetch_add(retain.into(), Ordering::AcqRel);
         Ok(saved)
     }
 
     /// Makes `wanted` the pool's blocks, if `live` are its blocks now. Both are in address order.
-    pub(crate) fn restore(&self, pool: &PoolCore, wanted: &[Saved], live: &[Address]) -> Result<()> {
-        self.collect_if_timing_is_free()?;
-        let store = &mut *self.store.lock();
-        let present = store.pool_blocks(pool)?;
+    pub(crate) fn restore(
+        self: &Arc<Self>,
+        pool: &PoolCore,
+        wanted: &[Saved],
+        live: &[Address],
+    ) -> Result<()> {
+        let present = self.pool_blocks(pool, false)?;
         let addresses: Vec<_> = present.iter().map(|block| block.address).collect();
         if addresses != live {
             let odd = addresses.iter().chain(live).find(|at| !(addresses.contains(at) && live.contains(at)));
@@ -136,51 +175,41 @@ impl Memory {
                 odd.or(live.first()).unwrap_or(&0),
             )));
         }
-        for block in &present {
-            let shard = store.tenants[block.tenant].shard.clone();
-            store.free(&mut shard.lock(), block.class, block.address, Kind::Raw);
+        let is_among = |blocks: &[Saved], block: &Saved| {
+            let found = blocks.binary_search_by_key(&block.address, |other| other.address);
+            found.is_ok_and(|at| blocks[at].requested() == block.requested())
+        };
+        let shard_of = |block: &Saved| self.store.lock().tenants[block.tenant].shard.clone();
+        for block in present.iter().filter(|block| !is_among(wanted, block)) {
+            self.free_raw(&shard_of(block), block.class, block.address)?;
         }
-        for &Saved { address, bytes, tenant, class, tag } in wanted {
-            let shard = store.tenants[tenant].shard.clone();
-            let local = &mut *shard.lock();
-            if !local.heaps[class as usize].allocate_at(address..address + bytes, tag) {
-                return Err(Error::InvalidArgument(format!(
-                    "another thread allocated at {address:#x} during the restore: keep others off the pool"
-                )));
-            }
-            local.gauges.add(class, gauges::row(bytes, tag.requested(bytes)));
-            store.watch.block(Action::Alloc, address, bytes, tag, local.stream());
+        for block in wanted.iter().filter(|block| !is_among(&present, block)) {
+            let request = Request { label: block.tag.label, ..Request::raw(block.requested()) };
+            self.allocate_at(&shard_of(block), request, block.address)?;
         }
-        store.with_gauges(|_| ());
         Ok(())
+    }
+
+    /// Allocates a block at an address that is free in the shard's heap.
+    pub(crate) fn allocate_at(&self, shard: &Shard, request: Request, address: Address) -> Result<()> {
+        let place = || {
+            let store = &mut *self.store.lock();
+            let placed = store.place_at(&mut shard.lock(), request, address);
+            store.with_gauges(|_| placed)
+        };
+        if request.bytes > 0 && (place().is_some() || self.collect().map(|()| place())?.is_some()) {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(format!(
+            "the {} bytes at {address:#x} are not free in this stream's part of this pool: free what is \
+             there, and wait for the streams that were recorded for it",
+            request.bytes
+        )))
     }
 }
 
-impl super::store::Store {
-    fn pool_blocks(&self, pool: &PoolCore) -> Result<Vec<Saved>> {
-        let mut saved = Vec::new();
-        for (index, tenant) in self.tenants.iter().enumerate().filter(|(_, tenant)| tenant.pool.id == pool.id)
-        {
-            let local = tenant.shard.lock();
-            for class in Class::BOTH {
-                let save = |(range, tag): (clearway_heap::Range, Tag)| Saved {
-                    address: range.start,
-                    bytes: range.end - range.start,
-                    tenant: index,
-                    class,
-                    tag,
-                };
-                saved.extend(local.heaps[class as usize].blocks().map(save));
-            }
-        }
-        saved.sort_unstable_by_key(|block| block.address);
-        match saved.iter().find(|block| block.tag.kind != Kind::Raw) {
-            Some(block) => Err(Error::InvalidArgument(format!(
-                "the block at {:#x} is a buffer, or is in use by another stream: a pool is saved and restored \
-                 only while all its blocks are raw allocations that no other stream was recorded for",
-                block.address
-            ))),
-            None => Ok(saved),
-        }
+impl Saved {
+    fn requested(&self) -> u64 {
+        self.tag.requested(self.bytes)
     }
 }

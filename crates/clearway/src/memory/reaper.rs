@@ -11,7 +11,7 @@ use clearway_driver::Device;
 use clearway_heap::{Heap, PageId, Place};
 
 use super::store::{Handle, Parked, Store};
-use super::{Backing, Memory};
+use super::{Backing, Memory, Notice};
 use crate::order::{Activity, Fence, LaneId};
 use crate::sync::{self, Backoff};
 use crate::{Error, Result};
@@ -134,7 +134,7 @@ impl Memory {
         for tenant in &store.tenants {
             tenant.shard.lock().heaps = [Heap::default(), Heap::default()];
         }
-        store.doom_idle(self.granule, |_| true);
+        store.doom_idle(|_| true);
         (store.reaper.closing, store.reaper.deferred_bytes) = (true, 0);
         if store.reaper.started || store.doomed_bytes > 0 || !store.reservations.is_empty() {
             // Without a thread the memory stays with the process, which is safe.
@@ -205,11 +205,11 @@ impl Memory {
     /// Does the chores whose time has come. One that fails has nobody to tell, and leaks what it held.
     fn do_chores(&self, obstacle: &mut Option<Fence>) -> bool {
         let chores = std::mem::take(&mut self.store.lock().reaper.chores);
-        let (count, mut left) = (chores.len(), Vec::new());
+        let (count, mut left, peers) = (chores.len(), Vec::new(), self.store.lock().peers.clone());
         for chore in chores {
-            let is_due = self.timeline.driver.check().and_then(|()| chore.after.poll(&self.timeline, &[]));
+            let is_due = self.timeline.driver.check().and_then(|()| chore.after.poll(&self.timeline, &peers));
             let is_due = is_due.and_then(|due| Ok(due && (!chore.blocks || self.is_idle(obstacle, false)?)));
-            match (is_due, self.timeline.gate.pass()) {
+            match (is_due, self.timeline.driver.gate.pass()) {
                 (Ok(true), Some(_pass)) => _ = self.timeline.driver.call(chore.run),
                 (Ok(_), _) => left.push(chore),
                 (Err(_), _) => {}
@@ -246,7 +246,7 @@ impl Memory {
     }
 
     fn release_one(&self) -> Result<bool> {
-        let (_mappings, Some(_pass)) = (self.mappings.read(), self.timeline.gate.pass()) else {
+        let (_mappings, Some(_pass)) = (self.mappings.read(), self.timeline.driver.gate.pass()) else {
             return Ok(false);
         };
         let mut store = self.store.lock();
@@ -259,7 +259,11 @@ impl Memory {
         let (pool, start) = (store.table.payload(offer.page).pool.clone(), Instant::now());
         store.claimed_bytes += offer.bytes;
         store.reaper.releasing = Some((offer.bytes, start));
+        let notice = store.notice(offer.page, false);
         drop(store);
+        if matches!(handle, Handle::Segment(_)) {
+            self.hooks.range(&notice);
+        }
 
         // SAFETY: the page is in no heap and we have claimed it. Its fence has passed, so no queued work
         // uses it at any of its addresses. On success it leaves the table below.
@@ -298,7 +302,9 @@ impl Memory {
     /// # Safety
     /// No page can return to it, no queued work uses it, and the caller holds `mappings`.
     unsafe fn unmap(&self, page: PageId, place: Place) -> Result<()> {
-        let bytes = self.store.lock().table.bytes(page);
+        let notice @ Notice { bytes, .. } =
+            Notice { address: place.address, ..self.store.lock().notice(page, false) };
+        self.hooks.range(&notice);
         // SAFETY: it is one whole mapping of ours, which the caller says is out of use.
         self.timeline.driver.call(|device| unsafe { device.unmap(place.address, bytes) })?;
         self.store.lock().table.remove_old_mapping(page, place);
@@ -326,7 +332,7 @@ impl Memory {
                 return Ok(false);
             }
             let (_mappings, start) = (self.mappings.read(), Instant::now());
-            let Some(_pass) = self.timeline.gate.pass() else { return Ok(false) };
+            let Some(_pass) = self.timeline.driver.gate.pass() else { return Ok(false) };
             // SAFETY: the mapping was closed before `fence` was made, and that has passed, so all work that
             // was given its addresses has ended. Only this thread removes pages and closed mappings.
             unsafe { self.unmap(page, place) }?;

@@ -8,7 +8,7 @@ use clearway_heap::{Address, GRAIN, Heap};
 
 use super::gauges::{self, Gauges};
 use super::policy::SMALL_BYTES;
-use super::{Class, Kind, Request};
+use super::{Class, Kind, PoolLabel, Request};
 use crate::ledger::Label;
 use crate::order::{Fence, Lane, LaneId};
 use crate::sync::{BriefMutex, Rank};
@@ -38,14 +38,27 @@ pub(super) struct Local {
     pub gauges: Gauges,
     /// Whether allocating and freeing must go through the store.
     watched: bool,
+    /// Whether they must even when nobody watches.
+    pub needs_store: bool,
+    /// Its place among the store's tenants.
+    pub tenant: usize,
+    pub pool: PoolLabel,
     /// An allocation that finds fewer large bytes than this in use first has the store rewind.
     pub rewind_below: u64,
     /// Whether it has handed out raw addresses, whose users we cannot know.
     pub has_raw_users: bool,
     /// The other streams that were recorded for each block of kind [`Kind::Shared`].
-    pub users: HashMap<Address, Vec<Arc<Lane>>>,
+    pub users: HashMap<Address, Vec<User>>,
     /// `None` where the holders of blocks see to the order of their uses.
     pub lane: Option<Arc<Lane>>,
+}
+
+/// A stream that was recorded for a block.
+#[derive(Debug)]
+pub(super) struct User {
+    pub lane: Arc<Lane>,
+    /// Whether all its uses were captured. They are then over once the capture is.
+    pub is_captured: bool,
 }
 
 /// A block that was just placed.
@@ -58,7 +71,11 @@ pub(super) struct Placed {
 
 impl Shard {
     pub(super) fn new(index: usize, device: usize) -> Self {
-        Self { local: BriefMutex::new(Rank::Shard, Local::default()), index, device }
+        Self {
+            local: BriefMutex::new(Rank::Shard, Local { tenant: index, ..Local::default() }),
+            index,
+            device,
+        }
     }
 
     #[inline(always)]
@@ -104,9 +121,20 @@ impl Local {
     #[inline(always)]
     pub(super) fn place(&mut self, request: Request) -> Option<Placed> {
         let address = self.heaps[request.class as usize].allocate(request.bytes, Tag::of(request))?;
+        Some(self.count(request, address))
+    }
+
+    pub(super) fn place_at(&mut self, request: Request, address: Address) -> Option<Placed> {
+        let (heap, range) =
+            (&mut self.heaps[request.class as usize], address..address.checked_add(request.bytes)?);
+        heap.allocate_at(range, Tag::of(request)).then(|| self.count(request, address))
+    }
+
+    #[inline(always)]
+    fn count(&mut self, request: Request, address: Address) -> Placed {
         self.has_raw_users |= request.kind == Kind::Raw;
         let overdrawn = self.gauges.add(request.class, gauges::row(request.bytes, request.requested));
-        Some(Placed { address, overdrawn })
+        Placed { address, overdrawn }
     }
 
     /// Frees the block of this kind at `address`, and returns its length and tag.
@@ -122,7 +150,7 @@ impl Local {
     }
 
     pub(super) fn set_watched(&mut self, watched: bool) {
-        self.watched = watched;
+        self.watched = watched || self.needs_store;
     }
 
     #[inline(always)]

@@ -48,9 +48,9 @@ impl Planner<'_> {
         // Segments cannot be joined and pools share nothing, so such memory goes back to the driver to
         // make room. Nothing is released during a capture, for which it could not wait.
         let (pool, joins) = (self.pool.id, matches!(self.pool.backing, Backing::Pages));
-        let can_wait = could_fit && !self.pool.is_for_graphs();
+        let can_wait = could_fit && !self.memory.is_in_capture(&self.pool);
         if can_wait {
-            self.store.doom_idle(self.memory.granule, |other| other != pool || !joins);
+            self.store.doom_idle(|other| other != pool || !joins);
             if self.store.doomed_bytes > 0 {
                 // Without a reaper the pages stay doomed, and the wait ends in an error at its deadline.
                 let _ = self.memory.wake_reaper(self.store);

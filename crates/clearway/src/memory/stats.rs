@@ -1,8 +1,10 @@
 //! A device's statistics.
 
+use std::collections::BTreeMap;
+
 use super::gauges::{self, Gauges};
 use super::store::Store;
-use super::{Class, Memory};
+use super::{Class, Memory, PoolLabel};
 
 /// One figure over time.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -95,11 +97,16 @@ impl BySize {
     }
 }
 
+/// Past this many pools, the peaks and totals of those that hold nothing are forgotten.
+const POOLS_REMEMBERED: usize = 4096;
+
 /// The figures that are kept under the store's lock.
 #[derive(Debug, Default)]
 pub(super) struct Accounts {
     pub reserved_bytes: BySize,
     pub pages: BySize,
+    /// Of the pools that have a label.
+    reserved_by_pool: BTreeMap<PoolLabel, BySize>,
     split_blocks: BySize,
     split_bytes: BySize,
     /// The gauges' figures when the totals were last reset.
@@ -111,14 +118,16 @@ pub(super) struct Accounts {
 }
 
 impl Accounts {
-    pub(super) fn add_page(&mut self, class: Class, bytes: u64) {
-        self.reserved_bytes.change(class, bytes as i64);
-        self.pages.change(class, 1);
-    }
-
-    pub(super) fn remove_page(&mut self, class: Class, bytes: u64) {
-        self.reserved_bytes.change(class, -(bytes as i64));
-        self.pages.change(class, -1);
+    /// Counts one page more or one less.
+    pub(super) fn change_pages(&mut self, pool: PoolLabel, class: Class, count: i64, bytes: u64) {
+        self.reserved_bytes.change(class, count * bytes as i64);
+        self.pages.change(class, count);
+        if pool != PoolLabel::default() {
+            self.reserved_by_pool.entry(pool).or_default().change(class, count * bytes as i64);
+        }
+        if self.reserved_by_pool.len() > POOLS_REMEMBERED {
+            self.reserved_by_pool.retain(|_, reserved| reserved.all.current > 0);
+        }
     }
 
     pub(super) fn move_page(&mut self, from: Class, to: Class, bytes: u64) {
@@ -131,6 +140,7 @@ impl Accounts {
     fn stats(&mut self) -> impl Iterator<Item = &mut Stat> {
         [&mut self.reserved_bytes, &mut self.pages, &mut self.split_blocks, &mut self.split_bytes]
             .into_iter()
+            .chain(self.reserved_by_pool.values_mut())
             .flat_map(BySize::rows)
     }
 }
@@ -199,6 +209,17 @@ impl Memory {
             blocked_releases: accounts.blocked_releases,
             out_of_memory_errors: accounts.out_of_memory_errors,
         }
+    }
+
+    /// What is allocated and what is reserved, without the walk that [`Self::stats`] takes.
+    pub(crate) fn totals(&self) -> (u64, u64) {
+        let store = self.store.lock();
+        let allocated = |gauges: &&mut Gauges| gauges.current(gauges::ALL, gauges::ALLOCATED_BYTES);
+        (store.with_gauges(|all| all.iter().map(allocated).sum()), store.reserved_bytes())
+    }
+
+    pub(crate) fn reserved_by_pool(&self) -> BTreeMap<PoolLabel, BySize> {
+        self.store.lock().accounts.reserved_by_pool.clone()
     }
 
     pub(crate) fn reset_peaks(&self) {

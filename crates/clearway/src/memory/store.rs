@@ -12,9 +12,10 @@ use super::reaper::Reaper;
 use super::shard::{Local, Placed, Tag};
 use super::stats::Accounts;
 use super::watch::Watch;
-use super::{Backing, Class, Kind, PoolCore, Request, Shard};
+use super::{Backing, Class, Kind, Notice, PoolCore, Request, Shard};
 use crate::history::Action;
 use crate::order::{Fence, Lane, LaneId, Timeline};
+use crate::sync::Ordering;
 
 /// The driver's name for a page.
 #[derive(Debug, Clone, Copy)]
@@ -26,6 +27,10 @@ pub(super) enum Handle {
 #[derive(Debug)]
 pub(super) struct Page {
     pub handle: Handle,
+    /// Counts the device's pages in the order of their making.
+    pub serial: u64,
+    /// Whether another process may have it mapped, so that it never moves.
+    pub is_exported: bool,
     pub pool: Arc<PoolCore>,
     /// The class that it is counted under: that of its latest heap.
     pub class: Class,
@@ -40,6 +45,9 @@ pub(super) struct Shown {
     pub address: Address,
     pub stream: u64,
 }
+
+/// The pool that exported pages are parked under. Nobody allocates from it, so they can only be released.
+const EXPORTED: u64 = u64::MAX;
 
 #[derive(Debug, Clone)]
 pub(super) struct Parked {
@@ -89,6 +97,9 @@ pub(super) struct Store {
     pub parked: BTreeMap<PageId, Parked>,
     pub tenants: Vec<Tenant>,
     pub reservations: Vec<Range>,
+    /// Where other processes' pages are mapped.
+    pub imports: Vec<Range>,
+    pages_made: u64,
     pub limit: Option<u64>,
     /// The most that was active at any miss, that request included.
     pub peak_demand: u64,
@@ -115,7 +126,6 @@ impl Store {
         pool: &Arc<PoolCore>,
         lane: Option<Arc<Lane>>,
         device: usize,
-        granule: u64,
     ) -> (Arc<Shard>, Option<Tenant>) {
         let maps = |pool: &PoolCore| matches!(pool.backing, Backing::Pages);
         let vacant = self.tenants.iter().position(|tenant| {
@@ -143,9 +153,12 @@ impl Store {
             laid_out_for: 0,
             is_laid_out: false,
         };
-        let last = self.tenants.splice(index..(index + 1).min(self.tenants.len()), [tenant]).next();
         let mut local = shard.lock();
-        self.park_idle(index, &mut local, granule);
+        if vacant.is_some() {
+            self.park_idle(&mut local, |_| true);
+        }
+        let last = self.tenants.splice(index..(index + 1).min(self.tenants.len()), [tenant]).next();
+        (local.pool, local.needs_store) = (pool.label, !pool.caches || !pool.splits.load(Ordering::Acquire));
         (local.lane, local.has_raw_users, local.rewind_below) = (lane, false, 0);
         local.set_watched(self.watch.is_on());
         drop(local);
@@ -154,8 +167,26 @@ impl Store {
 
     /// Places a block if a hole fits, and tells those who watch.
     pub(super) fn place(&mut self, local: &mut Local, request: Request) -> Option<Placed> {
+        if !self.tenants[local.tenant].pool.splits.load(Ordering::Acquire) {
+            let page = |offer: &Offer| self.table.payload(offer.page);
+            let fits = |offer: &Offer| offer.bytes >= request.bytes && page(offer).class == request.class;
+            let best = self.idle_pages(local).into_iter().filter(fits).min_by_key(|offer| offer.bytes)?;
+            return self.place_at(local, request, page(&best).shown.address);
+        }
         let placed = local.place(request)?;
-        self.watch.block(Action::Alloc, placed.address, request.bytes, Tag::of(request), local.stream());
+        self.watch.block(Action::Alloc, placed.address, request.bytes, Tag::of(request), local);
+        Some(placed)
+    }
+
+    /// Like [`Self::place`], at a given address.
+    pub(super) fn place_at(
+        &mut self,
+        local: &mut Local,
+        request: Request,
+        address: Address,
+    ) -> Option<Placed> {
+        let placed = local.place_at(request, address)?;
+        self.watch.block(Action::Alloc, address, request.bytes, Tag::of(request), local);
         Some(placed)
     }
 
@@ -169,9 +200,9 @@ impl Store {
     ) -> Option<u64> {
         let (bytes, tag) = local.free(class, address, kind)?;
         if kind != Kind::Deferred {
-            self.watch.block(Action::FreeRequested, address, bytes, tag, local.stream());
+            self.watch.block(Action::FreeRequested, address, bytes, tag, local);
         }
-        self.watch.block(Action::FreeCompleted, address, bytes, tag, local.stream());
+        self.watch.block(Action::FreeCompleted, address, bytes, tag, local);
         Some(bytes)
     }
 
@@ -204,14 +235,20 @@ impl Store {
     }
 
     fn record_page(&mut self, page: PageId, arrives: bool) {
-        let Page { handle, shown, .. } = self.table.payload(page);
+        self.watch.record(self.notice(page, arrives), Default::default());
+    }
+
+    /// What to say of a page that arrives where it is shown, or leaves there.
+    pub(super) fn notice(&self, page: PageId, arrives: bool) -> Notice {
+        let Page { handle, shown, pool, .. } = self.table.payload(page);
         let action = match (handle, arrives) {
             (Handle::Page(_), true) => Action::SegmentMap,
             (Handle::Page(_), false) => Action::SegmentUnmap,
             (Handle::Segment(_), true) => Action::SegmentAlloc,
             (Handle::Segment(_), false) => Action::SegmentFree,
         };
-        self.watch.record(action, shown.address, self.table.bytes(page), shown.stream, Default::default());
+        let (&Shown { address, stream }, bytes) = (shown, self.table.bytes(page));
+        Notice { device: self.watch.device, action, address, bytes, stream, pool: pool.label }
     }
 
     /// Counts a page that the driver has just made for a tenant.
@@ -223,9 +260,11 @@ impl Store {
         class: Class,
         shown: Shown,
     ) -> PageId {
-        self.accounts.add_page(class, bytes);
-        let pool = self.tenants[tenant].pool.clone();
-        let page = self.table.insert(bytes, Page { handle, pool, class, shown, anchor: None });
+        let (pool, serial) = (self.tenants[tenant].pool.clone(), self.pages_made);
+        self.pages_made += 1;
+        self.accounts.change_pages(pool.label, class, 1, bytes);
+        let page = Page { handle, serial, is_exported: false, pool, class, shown, anchor: None };
+        let page = self.table.insert(bytes, page);
         self.record_page(page, true);
         page
     }
@@ -235,7 +274,8 @@ impl Store {
         self.record_page(page, false);
         self.tenants.iter_mut().for_each(|tenant| _ = tenant.strays.remove(&page));
         let bytes = self.table.bytes(page);
-        self.accounts.remove_page(self.table.remove(page).class, bytes);
+        let Page { pool, class, .. } = self.table.remove(page);
+        self.accounts.change_pages(pool.label, class, -1, bytes);
     }
 
     /// Counts and shows a page under the heap that it is joining.
@@ -252,9 +292,26 @@ impl Store {
     }
 
     /// The pages in a shard's heaps that no block touches.
-    pub(super) fn idle_pages(&self, tenant: usize, local: &Local, granule: u64) -> Vec<Offer> {
-        let heaps = self.tenants[tenant].spaces.into_iter().zip(&local.heaps);
-        heaps.flat_map(|(space, heap)| self.table.idle_pages(space, heap, granule)).collect()
+    pub(super) fn idle_pages(&self, local: &Local) -> Vec<Offer> {
+        let Tenant { spaces, pool, .. } = &self.tenants[local.tenant];
+        let heaps = spaces.iter().zip(&local.heaps);
+        heaps.flat_map(|(&space, heap)| self.table.idle_pages(space, heap, pool.least_bytes())).collect()
+    }
+
+    /// Those that may serve at another address, or another stream.
+    pub(super) fn movable_pages(&self, local: &Local) -> Vec<Offer> {
+        if self.tenants[local.tenant].pool.is_retained() {
+            return Vec::new();
+        }
+        let mut idle = self.idle_pages(local);
+        idle.retain(|offer| !self.table.payload(offer.page).is_exported);
+        idle
+    }
+
+    /// The pool that a page is parked under.
+    fn pool_of(&self, page: PageId) -> u64 {
+        let page = self.table.payload(page);
+        if page.is_exported { EXPORTED } else { page.pool.id }
     }
 
     /// Takes idle pages out of a shard's heaps.
@@ -268,15 +325,23 @@ impl Store {
 
     /// Takes idle pages out of a shard's heaps, and parks them behind a fence.
     pub(super) fn park_from(&mut self, local: &mut Local, pages: &[PageId]) {
-        let Some(&first) = pages.first() else { return };
+        if pages.is_empty() {
+            return;
+        }
         self.evict(local, pages);
-        let (pool, fence) = (self.table.payload(first).pool.id, Arc::new(local.fence()));
-        let parked = Parked { pool, origin: local.lane_id(), fence, doomed: false };
-        self.parked.extend(pages.iter().map(|&page| (page, parked.clone())));
+        let (origin, fence) = (local.lane_id(), Arc::new(local.fence()));
+        for &page in pages {
+            self.parked.insert(
+                page,
+                Parked { pool: self.pool_of(page), origin, fence: fence.clone(), doomed: false },
+            );
+        }
     }
 
-    pub(super) fn park_idle(&mut self, tenant: usize, local: &mut Local, granule: u64) {
-        let idle: Vec<_> = self.idle_pages(tenant, local, granule).iter().map(|offer| offer.page).collect();
+    /// Parks a shard's idle pages, of the chosen pools.
+    fn park_idle(&mut self, local: &mut Local, chosen: impl Fn(u64) -> bool) {
+        let idle = self.idle_pages(local).into_iter().map(|offer| offer.page);
+        let idle: Vec<_> = idle.filter(|&page| chosen(self.pool_of(page))).collect();
         self.park_from(local, &idle);
     }
 
@@ -297,11 +362,11 @@ impl Store {
     }
 
     /// Hands all that the chosen pools have cached to the reaper.
-    pub(super) fn doom_idle(&mut self, granule: u64, chosen: impl Fn(u64) -> bool) {
+    pub(super) fn doom_idle(&mut self, chosen: impl Fn(u64) -> bool) {
         for index in 0..self.tenants.len() {
             let Tenant { shard, pool, .. } = &self.tenants[index];
-            if chosen(pool.id) && !pool.is_retained() {
-                self.park_idle(index, &mut shard.clone().lock(), granule);
+            if !pool.is_retained() {
+                self.park_idle(&mut shard.clone().lock(), &chosen);
             }
         }
         self.parked.values_mut().for_each(|parked| parked.doomed |= chosen(parked.pool));
@@ -309,16 +374,10 @@ impl Store {
     }
 
     /// Hands the reaper the idle pages that a block, just freed, had touched.
-    pub(super) fn doom_around(
-        &mut self,
-        tenant: usize,
-        local: &mut Local,
-        class: Class,
-        block: Range,
-        granule: u64,
-    ) {
+    pub(super) fn doom_around(&mut self, tenant: usize, local: &mut Local, class: Class, block: Range) {
         let Tenant { spaces, pool, .. } = &self.tenants[tenant];
-        let idle = self.table.idle_pages(spaces[class as usize], &local.heaps[class as usize], granule);
+        let idle =
+            self.table.idle_pages(spaces[class as usize], &local.heaps[class as usize], pool.least_bytes());
         let touched = idle.filter(|offer| {
             let start = self.table.payload(offer.page).shown.address;
             start < block.end && block.start < start + offer.bytes && !pool.is_retained()

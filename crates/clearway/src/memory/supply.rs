@@ -9,7 +9,7 @@ use super::plan::{Attempt, Step};
 use super::shard::Placed;
 use super::shortage::Shortage;
 use super::store::{Handle, Shown};
-use super::{Backing, Memory, PoolCore, Request, Shard};
+use super::{Backing, Memory, Notice, PoolCore, Request, Shard};
 use crate::history::Action;
 use crate::order::Fence;
 use crate::sync::Backoff;
@@ -83,6 +83,7 @@ impl Memory {
 
     pub(super) fn supply(self: &Arc<Self>, shard: &Arc<Shard>, request: Request) -> Result<Placed> {
         self.timeline.driver.check()?;
+        self.hooks.reclaim(false);
         self.collect_if_timing_is_free()?;
         while self.config.deterministic && self.reclaim_oldest(shard, request.class)? {
             if let Some(placed) = self.place(shard, request) {
@@ -104,6 +105,10 @@ impl Memory {
                 Step::ReserveAddresses(bytes) => self.reserve_addresses(shard, request, bytes)?,
                 Step::Map(order) => self.map(shard, request, order)?,
                 Step::AllocateSegment(bytes) => self.allocate_segment(&pool, shard, request, bytes)?,
+                Step::Short(_) if self.hooks.reclaim(true) => {
+                    (attempt.could_fit, attempt.driver_room, attempt.looked) = (None, None, false);
+                    continue;
+                }
                 Step::Short(shortage) => {
                     let waited = waiting.as_ref().map(|waiting| waiting.since.elapsed()).unwrap_or_default();
                     let free = self.driver_room(&pool)?;
@@ -132,6 +137,11 @@ impl Memory {
         }
     }
 
+    pub(super) fn notice(&self, action: Action, address: u64, bytes: u64, shard: &Shard) -> Notice {
+        let local = shard.lock();
+        Notice { device: shard.device, action, address, bytes, stream: local.stream(), pool: local.pool }
+    }
+
     /// What the driver has free for a pool, beyond what it is to keep.
     fn driver_room(&self, pool: &PoolCore) -> Result<u64> {
         if !pool.backing.is_device_memory() {
@@ -156,8 +166,8 @@ impl Memory {
         let info = driver.call(|device| device.memory_info())?;
         let mut store = self.store.lock();
         store.accounts.out_of_memory_errors += 1;
-        let stream = shard.lock().stream();
-        store.watch.record(Action::OutOfMemory, info.free_bytes, request.requested, stream, request.label);
+        let notice = self.notice(Action::OutOfMemory, info.free_bytes, request.requested, shard);
+        store.watch.record(notice, request.label);
         let source = match store.tenants[shard.index].pool.backing {
             Backing::Pinned => Some("the host has no more memory to pin"),
             Backing::Custom(_) => Some("the pool's source has no more memory"),
@@ -175,7 +185,7 @@ impl Memory {
             limit_bytes: shortage.limit,
             waited,
             kept_free_bytes: self.config.keep_free,
-            in_capture: store.tenants[shard.index].pool.is_for_graphs(),
+            in_capture: self.is_in_capture(&store.tenants[shard.index].pool),
             source,
         })))
     }
@@ -203,6 +213,9 @@ impl Memory {
             Backing::Pages | Backing::Segments => device.allocate(bytes),
             Backing::Custom(source) => crate::pool::allocate_from(&**source, bytes),
         });
+        if let Ok(address) = made {
+            self.hooks.range(&self.notice(Action::SegmentAlloc, address, bytes, shard));
+        }
         let store = &mut *self.store.lock();
         store.promised_bytes -= bytes;
         match made {
@@ -215,8 +228,8 @@ impl Memory {
             }
             Err(error) if error.kind == ErrorKind::OutOfMemory => {
                 // Ask next for the least that will do, and after that for nothing.
-                let least = request.bytes.next_multiple_of(self.granule);
-                Ok(Outcome::Refused(least.min(bytes - self.granule)))
+                let granule = self.granule_of(pool);
+                Ok(Outcome::Refused(request.bytes.next_multiple_of(granule).min(bytes - granule)))
             }
             Err(error) => Err(driver.error(error)),
         }

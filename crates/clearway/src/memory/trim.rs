@@ -1,11 +1,12 @@
 //! Asking for the cache to be released, and waiting for that within bounds.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Memory;
 use super::reaper::{BLOCKED_AFTER, IDLE_WITHIN};
 use super::store::Store;
+use super::{Memory, PoolLabel};
 use crate::Result;
 use crate::order::Activity;
 use crate::sync::Backoff;
@@ -58,12 +59,21 @@ impl Ticket {
 }
 
 impl Memory {
-    /// Hands all that is cached, or waits for another stream, to the reaper. It makes no driver call.
-    pub(crate) fn begin_trim(self: &Arc<Self>) -> Result<Ticket> {
+    /// Hands all that is cached, or waits for another stream, to the reaper: of one pool, or of all.
+    /// It makes no driver call.
+    pub(crate) fn begin_trim(self: &Arc<Self>, only: Option<PoolLabel>) -> Result<Ticket> {
         self.timeline.driver.check()?;
         let store = &mut *self.store.lock();
-        store.doom_idle(self.granule, |_| true);
-        store.reaper.deferred_bytes += self.deferred.lock().trim(|_| true);
+        let pools = store.table.pages().map(|page| &store.table.payload(page).pool);
+        let labelled: BTreeSet<_> =
+            pools.filter(|pool| Some(pool.label) == only).map(|pool| pool.id).collect();
+        let chosen = |pool| only.is_none() || labelled.contains(&pool);
+        store.doom_idle(chosen);
+        let is_trimmed = |tenant: usize| {
+            let pool = &store.tenants[tenant].pool;
+            chosen(pool.id) && !pool.is_retained()
+        };
+        store.reaper.deferred_bytes += self.deferred.lock().trim(is_trimmed);
         if store.pending_release_bytes() > 0 {
             self.wake_reaper(store)?;
         }

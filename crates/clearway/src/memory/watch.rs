@@ -9,9 +9,9 @@ use std::time::SystemTime;
 
 use clearway_heap::Address;
 
-use super::shard::Tag;
+use super::shard::{Local, Tag};
 use super::store::{Handle, Store};
-use super::{Class, Kind, Memory};
+use super::{Class, Hooks, Kind, Memory, Notice};
 use crate::history::{Action, Block, BlockState, Event, Segment, Snapshot};
 use crate::ledger::{Label, Tally};
 use crate::sync::Mutex;
@@ -31,27 +31,34 @@ pub(super) struct Watch {
     trackers: Vec<Arc<Mutex<Tally>>>,
     history: VecDeque<Record>,
     max_events: usize,
-    /// Whether frees need the store's lock even when nobody watches.
-    pub always: bool,
+    pub device: usize,
+    hooks: Arc<Hooks>,
 }
 
 impl Watch {
-    pub(super) fn is_on(&self) -> bool {
-        self.always || self.max_events > 0 || !self.trackers.is_empty()
+    pub(super) fn new(device: usize, hooks: Arc<Hooks>) -> Self {
+        Self { device, hooks, ..Self::default() }
     }
 
-    pub(super) fn record(&mut self, action: Action, address: Address, bytes: u64, stream: u64, label: Label) {
+    pub(super) fn is_on(&self) -> bool {
+        self.max_events > 0 || !self.trackers.is_empty() || self.hooks.wants_events()
+    }
+
+    pub(super) fn record(&mut self, notice: Notice, label: Label) {
+        self.hooks.event(&notice);
         if self.max_events > 0 {
             if self.history.len() == self.max_events {
                 self.history.pop_front();
             }
+            let Notice { action, address, bytes, stream, .. } = notice;
             self.history.push_back(Record { action, address, bytes, stream, time: SystemTime::now(), label });
         }
     }
 
     /// Notes what happened to a block of `bytes`.
-    pub(super) fn block(&mut self, action: Action, address: Address, bytes: u64, tag: Tag, stream: u64) {
-        self.record(action, address, tag.requested(bytes), stream, tag.label);
+    pub(super) fn block(&mut self, action: Action, address: Address, bytes: u64, tag: Tag, local: &Local) {
+        let (device, stream, pool) = (self.device, local.stream(), local.pool);
+        self.record(Notice { device, action, address, bytes: tag.requested(bytes), stream, pool }, tag.label);
         let change = match action {
             Action::Alloc => bytes as i64,
             Action::FreeRequested => -(bytes as i64),
@@ -62,8 +69,12 @@ impl Watch {
 }
 
 impl Store {
-    /// Has every shard follow a change in who watches. `visit` sees each allocated block, at the
-    /// moment when its shard does.
+    /// Has every shard follow a change in who watches.
+    fn follow_watch(&self) {
+        self.tenants.iter().for_each(|tenant| tenant.shard.lock().set_watched(self.watch.is_on()));
+    }
+
+    /// Likewise, and `visit` sees each allocated block at the moment when its shard follows.
     fn rewatch(&self, mut visit: impl FnMut(Label, u64)) {
         for tenant in &self.tenants {
             let mut local = tenant.shard.lock();
@@ -99,7 +110,7 @@ impl Memory {
     pub(crate) fn remove_tracker(&self, tally: &Arc<Mutex<Tally>>) {
         let mut store = self.store.lock();
         store.watch.trackers.retain(|other| !Arc::ptr_eq(other, tally));
-        store.tenants.iter().for_each(|tenant| tenant.shard.lock().set_watched(store.watch.is_on()));
+        store.follow_watch();
     }
 
     /// Adds the allocated blocks to `tally`, and returns the active and the reserved bytes.
@@ -117,13 +128,17 @@ impl Memory {
         (active, store.reserved_bytes())
     }
 
+    pub(crate) fn follow_watch(&self) {
+        self.store.lock().follow_watch();
+    }
+
     pub(crate) fn record_history(&self, max_events: usize) {
         let store = &mut *self.store.lock();
         let history = &mut store.watch.history;
         history.drain(..history.len().saturating_sub(max_events));
         history.shrink_to(max_events);
         store.watch.max_events = max_events;
-        store.tenants.iter().for_each(|tenant| tenant.shard.lock().set_watched(store.watch.is_on()));
+        store.follow_watch();
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
@@ -148,6 +163,8 @@ impl Memory {
                         is_large,
                         is_mapped,
                         pool,
+                        pool_label: page.pool.label,
+                        serial: page.serial,
                         blocks: Vec::new(),
                     });
                 }
@@ -158,6 +175,7 @@ impl Memory {
             blocks.extend(tenant.shard.lock().heaps.iter().flat_map(|heap| heap.blocks()));
         }
         let history = store.watch.history.clone();
+        self.hooks.snapshot(store.watch.device);
         drop(store);
 
         blocks.sort_unstable_by_key(|(range, _)| range.start);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use clearway_driver::{Device, DeviceInfo, ErrorKind, RawEvent};
 
+use super::gate::Gate;
 use crate::sync::{Mutex, Rank, assert_no_lock_held};
 use crate::{Error, Result};
 
@@ -12,6 +13,7 @@ pub(crate) struct Driver {
     device: Arc<dyn Device>,
     /// Such as `cuda:0`.
     pub name: String,
+    pub gate: Arc<Gate>,
     /// Those without timing, and those with.
     spare_events: Mutex<[Vec<RawEvent>; 2]>,
 }
@@ -27,7 +29,12 @@ pub(crate) struct PooledEvent {
 impl Driver {
     pub(crate) fn new(backend: &str, device: Arc<dyn Device>) -> Arc<Self> {
         let name = format!("{backend}:{}", device.info().ordinal);
-        Arc::new(Self { device, name, spare_events: Mutex::new(Rank::Events, Default::default()) })
+        Arc::new(Self {
+            device,
+            name,
+            gate: Gate::new(),
+            spare_events: Mutex::new(Rank::Events, Default::default()),
+        })
     }
 
     pub(crate) fn info(&self) -> &DeviceInfo {

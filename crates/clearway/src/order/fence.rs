@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use clearway_driver::RawStream;
 
-use super::gate::Gate;
 use super::{Driver, Lane, Mark, Owner};
 use crate::sync::{AtomicBool, Mutex, Ordering, Rank};
 use crate::{Error, Result};
@@ -19,7 +18,6 @@ pub(crate) struct Timeline {
     pub driver: Arc<Driver>,
     /// Whether one event can cover streams that we have never seen.
     pub sees_everything: bool,
-    pub gate: Gate,
     lanes: Mutex<Vec<Arc<Lane>>>,
 }
 
@@ -56,12 +54,7 @@ fn all_over(marks: &[Mark], grace: Duration) -> Result<bool> {
 impl Timeline {
     pub(crate) fn new(driver: Arc<Driver>, context_events: bool) -> Arc<Self> {
         let sees_everything = context_events && driver.info().has_device_events;
-        Arc::new(Self {
-            driver,
-            sees_everything,
-            gate: Gate::new(),
-            lanes: Mutex::new(Rank::Leaf, Vec::new()),
-        })
+        Arc::new(Self { driver, sees_everything, lanes: Mutex::new(Rank::Leaf, Vec::new()) })
     }
 
     pub(crate) fn add_lane(&self, raw: RawStream, owner: Owner) -> Arc<Lane> {
@@ -72,7 +65,7 @@ impl Timeline {
 
     /// Forgets the lanes that are closed and idle.
     pub(crate) fn sweep(&self) -> Result<()> {
-        let Some(_pass) = self.gate.pass() else { return Ok(()) };
+        let Some(_pass) = self.driver.gate.pass() else { return Ok(()) };
         let closed: Vec<_> = self.lanes.lock().iter().filter(|lane| lane.is_closed()).cloned().collect();
         for lane in closed {
             if lane.try_retire()? {
@@ -84,7 +77,7 @@ impl Timeline {
 
     /// Marks that together follow all work so far. `None` during a capture.
     pub(crate) fn marks(&self) -> Result<Option<Vec<Mark>>> {
-        let Some(_pass) = self.gate.pass() else { return Ok(None) };
+        let Some(_pass) = self.driver.gate.pass() else { return Ok(None) };
         if self.sees_everything {
             return Ok(Some(vec![Mark::over_device(&self.driver)?]));
         }
@@ -156,6 +149,7 @@ impl Fence {
         if self.known_passed() {
             return Ok(true);
         }
+        let Some(_pass) = timeline.driver.gate.pass() else { return Ok(false) };
         let (mut marks, unrecorded) = self.state.lock().clone();
         if unrecorded {
             // Two threads may both get here. Either's marks come after the fence was made.

@@ -1,16 +1,21 @@
-//! Keeps fences and releases away from a capture, which they would invalidate.
+//! Keeps fences, polls and releases away from a capture, which they could invalidate.
+
+use std::sync::Arc;
+use std::thread::ThreadId;
+use std::time::{Duration, Instant};
 
 use crate::sync::{Condvar, Mutex, Rank};
 
 #[derive(Debug, Default)]
-struct Counts {
-    captures: u32,
+struct State {
+    /// The thread that began each open capture.
+    captures: Vec<ThreadId>,
     passes: u32,
 }
 
 #[derive(Debug)]
 pub(crate) struct Gate {
-    counts: Mutex<Counts>,
+    state: Mutex<State>,
     changed: Condvar,
 }
 
@@ -20,31 +25,40 @@ pub(crate) struct Pass<'a>(&'a Gate);
 
 /// While one exists, nobody gets a pass.
 #[derive(Debug)]
-pub(crate) struct Closed<'a>(&'a Gate);
+pub(crate) struct Closed(Arc<Gate>, ThreadId);
 
 impl Gate {
-    pub(super) fn new() -> Self {
-        Self { counts: Mutex::new(Rank::Leaf, Counts::default()), changed: Condvar::default() }
+    pub(super) fn new() -> Arc<Self> {
+        Arc::new(Self { state: Mutex::new(Rank::Leaf, State::default()), changed: Condvar::default() })
     }
 
     /// `None` during a capture. It never waits.
     pub(crate) fn pass(&self) -> Option<Pass<'_>> {
-        let mut counts = self.counts.lock();
-        (counts.captures == 0).then(|| {
-            counts.passes += 1;
+        let mut state = self.state.lock();
+        state.captures.is_empty().then(|| {
+            state.passes += 1;
             Pass(self)
         })
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        !self.state.lock().captures.is_empty()
+    }
+
+    /// Whether a wait for it to open could never end, since this thread is the one to open it.
+    pub(crate) fn is_closed_by_this_thread(&self) -> bool {
+        self.state.lock().captures.iter().any(|&thread| thread == std::thread::current().id())
+    }
+
     /// Closes the gate, and waits for the calls that have passed it to end. `None` if they have not
     /// by the deadline.
-    pub(crate) fn close(&self, timeout: std::time::Duration) -> Option<Closed<'_>> {
-        let start = std::time::Instant::now();
-        self.counts.lock().captures += 1;
-        let closed = Closed(self);
-        let mut counts = self.counts.lock();
-        while counts.passes > 0 {
-            counts = self.changed.wait_timeout(counts, timeout.checked_sub(start.elapsed())?);
+    pub(crate) fn close(self: &Arc<Self>, timeout: Duration) -> Option<Closed> {
+        let (start, thread) = (Instant::now(), std::thread::current().id());
+        self.state.lock().captures.push(thread);
+        let closed = Closed(self.clone(), thread);
+        let mut state = self.state.lock();
+        while state.passes > 0 {
+            state = self.changed.wait_timeout(state, timeout.checked_sub(start.elapsed())?);
         }
         Some(closed)
     }
@@ -52,16 +66,17 @@ impl Gate {
 
 impl Drop for Pass<'_> {
     fn drop(&mut self) {
-        let mut counts = self.0.counts.lock();
-        counts.passes -= 1;
-        if counts.captures > 0 {
+        let mut state = self.0.state.lock();
+        state.passes -= 1;
+        if !state.captures.is_empty() {
             self.0.changed.notify_all();
         }
     }
 }
 
-impl Drop for Closed<'_> {
+impl Drop for Closed {
     fn drop(&mut self) {
-        self.0.counts.lock().captures -= 1;
+        let captures = &mut self.0.state.lock().captures;
+        captures.iter().position(|&thread| thread == self.1).map(|at| captures.swap_remove(at));
     }
 }

@@ -1,0 +1,208 @@
+//! Events as they happen, and snapshots.
+
+use std::ffi::c_void;
+
+use clearway::framework::{self, Notice, Observer};
+use clearway::history::{Action, Block, BlockState};
+
+use crate::device::if_in_use;
+use crate::status::{guard, null};
+use crate::{ClearwayLabel, ClearwayStatus, runtime};
+
+/// What an event is. Later versions may add values.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ClearwayAction {
+    /// A block was handed out.
+    Alloc = 0,
+    /// Its holder freed it.
+    FreeRequested = 1,
+    /// It can be reused.
+    FreeCompleted = 2,
+    /// A plain allocation arrives.
+    SegmentAlloc = 3,
+    /// It leaves.
+    SegmentFree = 4,
+    /// A page arrives at an address.
+    SegmentMap = 5,
+    /// It leaves there.
+    SegmentUnmap = 6,
+    /// The instant of a `clearway_snapshot`, on that call's thread.
+    Snapshot = 7,
+    /// A request did not fit. The address is what the driver had free.
+    OutOfMemory = 8,
+}
+
+/// One thing that the allocator does.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ClearwayEvent {
+    /// What it is.
+    pub action: ClearwayAction,
+    /// On which device.
+    pub device: u32,
+    /// Where.
+    pub address: u64,
+    /// A block's size as it was asked for, or the length of a segment or page.
+    pub bytes: u64,
+    /// The vendor's handle of the stream.
+    pub stream: u64,
+    /// In which pool.
+    pub pool: ClearwayLabel,
+}
+
+/// Callbacks that any thread may call, Clearway's own included. None may throw.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ClearwayObserver {
+    /// Each snapshot, and each event while `clearway_report_events` is on, in one order per device. A page
+    /// or segment that changes place or stream leaves and arrives. It is called **under the device's lock**,
+    /// so it only takes notes.
+    pub event: unsafe extern "C" fn(event: *const ClearwayEvent),
+    /// A segment or a mapping, before its first use and again before its release. It may call the driver.
+    pub range: unsafe extern "C" fn(event: *const ClearwayEvent),
+    /// A chance to free blocks when a request misses the cache, and again if the device is full. It may
+    /// call Clearway, and returns whether it gave any memory back.
+    pub reclaim: unsafe extern "C" fn(is_full: bool) -> bool,
+}
+
+fn tell(callback: unsafe extern "C" fn(*const ClearwayEvent), notice: &Notice) {
+    let &Notice { device, action, address, bytes, stream, pool } = notice;
+    let action = match action {
+        Action::Alloc => ClearwayAction::Alloc,
+        Action::FreeRequested => ClearwayAction::FreeRequested,
+        Action::FreeCompleted => ClearwayAction::FreeCompleted,
+        Action::SegmentAlloc => ClearwayAction::SegmentAlloc,
+        Action::SegmentFree => ClearwayAction::SegmentFree,
+        Action::SegmentMap => ClearwayAction::SegmentMap,
+        Action::SegmentUnmap => ClearwayAction::SegmentUnmap,
+        Action::OutOfMemory => ClearwayAction::OutOfMemory,
+        _ => return,
+    };
+    // SAFETY: the caller of `clearway_observe` vouches for the callback.
+    unsafe {
+        callback(&ClearwayEvent { action, device: device as u32, address, bytes, stream, pool: pool.into() })
+    }
+}
+
+impl Observer for ClearwayObserver {
+    fn event(&self, notice: &Notice) {
+        tell(self.event, notice);
+    }
+
+    fn snapshot(&self, device: usize) {
+        let (action, device, pool) = (ClearwayAction::Snapshot, device as u32, ClearwayLabel::default());
+        // SAFETY: the caller of `clearway_observe` vouches for the callback.
+        unsafe { (self.event)(&ClearwayEvent { action, device, address: 0, bytes: 0, stream: 0, pool }) }
+    }
+
+    fn range(&self, notice: &Notice) {
+        tell(self.range, notice);
+    }
+
+    fn reclaim(&self, is_full: bool) -> bool {
+        // SAFETY: the caller of `clearway_observe` vouches for the callback.
+        unsafe { (self.reclaim)(is_full) }
+    }
+}
+
+/// Sets the process's one observer.
+///
+/// # Safety
+/// Its functions are as its fields say, for as long as the process lives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_observe(observer: *const ClearwayObserver) -> ClearwayStatus {
+    // SAFETY: the caller says that it is an observer.
+    guard(|| {
+        framework::observe(
+            runtime()?,
+            Box::new(*unsafe { observer.as_ref() }.ok_or_else(|| null("observer"))?),
+        )
+    })
+}
+
+/// Sets whether the observer hears of each event. While it does, allocations and frees take one lock per device.
+#[unsafe(no_mangle)]
+pub extern "C" fn clearway_report_events(on: bool) -> ClearwayStatus {
+    guard(|| runtime().map(|runtime| framework::report_events(runtime, on)))
+}
+
+/// A plain allocation, or a run of adjacent pages.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ClearwaySegment {
+    /// Its first address.
+    pub address: u64,
+    /// Its length.
+    pub bytes: u64,
+    /// The vendor's handle of the stream whose heap it is in.
+    pub stream: u64,
+    /// Lower for a segment that was made earlier.
+    pub serial: u64,
+    /// Its pool.
+    pub pool: ClearwayLabel,
+    /// Whether it serves blocks of over 1 MiB.
+    pub is_large: bool,
+    /// Whether it is made of mapped pages.
+    pub is_mapped: bool,
+}
+
+/// One stretch of a segment.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ClearwayBlock {
+    /// Its first address.
+    pub address: u64,
+    /// Its length.
+    pub bytes: u64,
+    /// What was asked for, or 0 if it is free.
+    pub requested_bytes: u64,
+    /// Whether it has not been freed.
+    pub is_allocated: bool,
+    /// Whether it is allocated, or waits for work on another stream.
+    pub is_active: bool,
+}
+
+/// Calls `visit` with each stretch of a device's memory at one instant, in the order of their addresses, and
+/// with no lock held. A device that is not in use has none.
+///
+/// # Safety
+/// `visit` takes `context`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_snapshot(
+    device: u32,
+    visit: unsafe extern "C" fn(
+        context: *mut c_void,
+        segment: *const ClearwaySegment,
+        block: *const ClearwayBlock,
+    ),
+    context: *mut c_void,
+) -> ClearwayStatus {
+    guard(|| {
+        for segment in if_in_use(device)?.iter().flat_map(|device| device.snapshot().segments) {
+            let clearway::history::Segment { address, bytes, stream, serial, is_large, is_mapped, .. } =
+                segment;
+            let whole = ClearwaySegment {
+                address,
+                bytes,
+                stream,
+                serial,
+                pool: segment.pool_label.into(),
+                is_large,
+                is_mapped,
+            };
+            for Block { address, bytes, requested_bytes, state, .. } in segment.blocks {
+                let (is_allocated, is_active) = (state == BlockState::Allocated, state != BlockState::Free);
+                // SAFETY: the caller vouches for `visit`.
+                unsafe {
+                    visit(
+                        context,
+                        &whole,
+                        &ClearwayBlock { address, bytes, requested_bytes, is_allocated, is_active },
+                    )
+                };
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,284 @@
+//! Pools, their checkpoints, and the caller's own captures.
+
+use std::ffi::c_void;
+
+use clearway::{Category, Checkpoint, Pool, PoolOptions, PoolSource, Result, framework};
+
+use crate::device::if_in_use;
+use crate::memory::live;
+use crate::status::{give, guard, null, take_back};
+use crate::{ClearwayBySize, ClearwayStatus, ClearwayStream, open, runtime};
+
+/// Memory that is kept apart from a device's own cache.
+#[derive(Debug)]
+pub struct ClearwayPool(Pool);
+
+/// The blocks that a pool had at one moment.
+#[derive(Debug)]
+pub struct ClearwayCheckpoint(Checkpoint);
+
+/// A capture that the caller makes.
+#[derive(Debug)]
+pub struct ClearwayCapture(#[expect(dead_code, reason = "it acts by being held")] framework::Capture);
+
+/// The caller's own name for a pool, which events, snapshots and statistics repeat. Zeros for no pool.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ClearwayLabel {
+    /// Any number.
+    pub first: u64,
+    /// Any number.
+    pub second: u64,
+}
+
+impl From<framework::PoolLabel> for ClearwayLabel {
+    fn from([first, second]: framework::PoolLabel) -> Self {
+        Self { first, second }
+    }
+}
+
+/// Memory of the caller's, for a pool to hand out. No function is called under one of Clearway's locks.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub struct ClearwaySource {
+    /// The first argument of each function.
+    pub context: *mut c_void,
+    /// Gives device memory that is aligned to 256 bytes, or null. It runs on the thread that allocates.
+    pub allocate: unsafe extern "C" fn(context: *mut c_void, bytes: u64) -> *mut c_void,
+    /// Takes back one allocation, on which all work has ended. It runs on a thread of Clearway's.
+    pub free: unsafe extern "C" fn(context: *mut c_void, address: *mut c_void, bytes: u64),
+    /// The last call, on any thread.
+    pub release: unsafe extern "C" fn(context: *mut c_void),
+}
+
+struct Source(ClearwaySource);
+
+// SAFETY: the caller of `clearway_pool_new` says that any thread may call the functions.
+unsafe impl Send for Source {}
+// SAFETY: likewise.
+unsafe impl Sync for Source {}
+
+// SAFETY: the caller of `clearway_pool_new` makes this trait's promises.
+unsafe impl PoolSource for Source {
+    fn allocate(&self, bytes: u64) -> Option<u64> {
+        // SAFETY: the context is live until `release`.
+        Some(unsafe { (self.0.allocate)(self.0.context, bytes) }.expose_provenance() as u64)
+            .filter(|&at| at != 0)
+    }
+
+    fn free(&self, address: u64, bytes: u64) {
+        // SAFETY: the context is live until `release`, and the memory came from `allocate`.
+        unsafe {
+            (self.0.free)(self.0.context, std::ptr::with_exposed_provenance_mut(address as usize), bytes)
+        }
+    }
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        // SAFETY: this is the last call.
+        unsafe { (self.0.release)(self.0.context) }
+    }
+}
+
+/// # Safety
+/// `pool` is null or live.
+unsafe fn live_pool<'a>(pool: *const ClearwayPool) -> Result<&'a Pool> {
+    // SAFETY: as the caller says.
+    runtime().and_then(|_| unsafe { pool.as_ref() }.map(|pool| &pool.0).ok_or_else(|| null("pool")))
+}
+
+/// Makes a pool that streams may capture in. None of its memory changes streams or is released until it,
+/// its streams and its checkpoints have been. `source` is null for the driver's memory.
+///
+/// # Safety
+/// `out` is writable. A source is as its fields say, and its `release` is called even if this fails.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_new(
+    device: u32,
+    label: ClearwayLabel,
+    source: *const ClearwaySource,
+    out: *mut *mut ClearwayPool,
+) -> ClearwayStatus {
+    guard(|| {
+        // SAFETY: the caller says that it is null or a source.
+        let source = unsafe { source.as_ref() }.copied().map(Source);
+        let options = source.into_iter().fold(PoolOptions::new(), PoolOptions::source);
+        let pool = framework::new_pool(&open(device)?, options, [label.first, label.second])?;
+        // SAFETY: the caller says that it is writable.
+        unsafe { give(ClearwayPool(pool), out) }
+    })
+}
+
+/// Makes a pool whose blocks behave as all do under `CLEARWAY_NO_CACHING`.
+///
+/// # Safety
+/// `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_new_uncached(
+    device: u32,
+    out: *mut *mut ClearwayPool,
+) -> ClearwayStatus {
+    // SAFETY: the caller says that it is writable.
+    guard(|| unsafe { give(ClearwayPool(framework::new_uncached_pool(&open(device)?)?), out) })
+}
+
+/// Drops a pool. Its blocks stay valid, and the rest of its memory is released once the device is idle.
+///
+/// # Safety
+/// `pool` is null, or is live and is not used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_release(pool: *mut ClearwayPool) -> ClearwayStatus {
+    // SAFETY: the caller gives it up.
+    unsafe { take_back(pool) }
+}
+
+/// Gives each of a pool's blocks a segment of its own, and its start. Call it before any stream uses the pool.
+///
+/// # Safety
+/// `pool` is live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_forbid_splitting(pool: *const ClearwayPool) -> ClearwayStatus {
+    // SAFETY: the caller says that it is live.
+    guard(|| unsafe { live_pool(pool) }.map(framework::forbid_splitting))
+}
+
+/// Sets whether a pool's free memory serves other requests of the same stream when the device is full.
+///
+/// # Safety
+/// `pool` is live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_set_lending(pool: *const ClearwayPool, lends: bool) -> ClearwayStatus {
+    // SAFETY: the caller says that it is live.
+    guard(|| unsafe { live_pool(pool) }.map(|pool| framework::set_lending(pool, lends)))
+}
+
+/// Gives the same stream, allocating from a pool. With `is_captured`, its blocks count as a graph's.
+///
+/// # Safety
+/// `stream` and `pool` are live, and `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_stream_in_pool(
+    stream: *const ClearwayStream,
+    pool: *const ClearwayPool,
+    is_captured: bool,
+    out: *mut *mut ClearwayStream,
+) -> ClearwayStatus {
+    let category = if is_captured { Category::Graph } else { Category::Buffer };
+    // SAFETY: the caller vouches for all three.
+    guard(|| unsafe {
+        give(ClearwayStream(live(stream)?.in_pool(live_pool(pool)?)?.in_category(category)), out)
+    })
+}
+
+/// Calls `visit` with each of a pool's live blocks, in the order of their addresses.
+///
+/// # Safety
+/// `pool` is live, and `visit` takes `context`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_blocks(
+    pool: *const ClearwayPool,
+    visit: unsafe extern "C" fn(context: *mut c_void, block: *mut c_void),
+    context: *mut c_void,
+) -> ClearwayStatus {
+    // SAFETY: the caller vouches for the pool and for `visit`.
+    guard(|| unsafe {
+        let blocks = framework::pool_blocks(live_pool(pool)?)?;
+        blocks.into_iter().for_each(|at| visit(context, std::ptr::with_exposed_provenance_mut(at as usize)));
+        Ok(())
+    })
+}
+
+/// Calls `visit` with the reserved bytes of each label that a device's pools have had.
+///
+/// # Safety
+/// `visit` takes `context`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_stats(
+    device: u32,
+    visit: unsafe extern "C" fn(context: *mut c_void, label: ClearwayLabel, reserved: *const ClearwayBySize),
+    context: *mut c_void,
+) -> ClearwayStatus {
+    guard(|| {
+        for (label, reserved) in if_in_use(device)?.iter().flat_map(framework::reserved_by_pool) {
+            // SAFETY: the caller vouches for `visit`.
+            unsafe { visit(context, label.into(), &reserved.into()) };
+        }
+        Ok(())
+    })
+}
+
+/// Like `clearway_empty_cache`, for the released pools that had one label.
+#[unsafe(no_mangle)]
+pub extern "C" fn clearway_empty_pool(label: ClearwayLabel, own_device: i32) -> ClearwayStatus {
+    guard(|| {
+        let runtime = runtime()?;
+        runtime.devices_in_use().try_for_each(|device| {
+            let is_own = own_device.try_into() == Ok(device.ordinal());
+            framework::empty_pool(runtime, device, [label.first, label.second], is_own)
+        })
+    })
+}
+
+/// Saves which of a pool's blocks are allocated.
+///
+/// # Safety
+/// `pool` is live, and `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_checkpoint_new(
+    pool: *const ClearwayPool,
+    out: *mut *mut ClearwayCheckpoint,
+) -> ClearwayStatus {
+    // SAFETY: the caller vouches for both.
+    guard(|| unsafe { give(ClearwayCheckpoint(live_pool(pool)?.checkpoint()?), out) })
+}
+
+/// Frees a pool's blocks, and allocates those of its checkpoint at their old addresses.
+///
+/// # Safety
+/// Both are live, and each block that is not in the checkpoint may be passed to `clearway_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_checkpoint_restore(
+    pool: *const ClearwayPool,
+    checkpoint: *const ClearwayCheckpoint,
+) -> ClearwayStatus {
+    // SAFETY: the caller vouches for both, and for the blocks.
+    guard(|| unsafe {
+        let (pool, checkpoint) = (live_pool(pool)?, checkpoint.as_ref().ok_or_else(|| null("checkpoint"))?);
+        pool.restore(&checkpoint.0, &framework::pool_blocks(pool)?)
+    })
+}
+
+/// Drops a checkpoint.
+///
+/// # Safety
+/// `checkpoint` is null, or is live and is not used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_checkpoint_release(checkpoint: *mut ClearwayCheckpoint) -> ClearwayStatus {
+    // SAFETY: the caller gives it up.
+    unsafe { take_back(checkpoint) }
+}
+
+/// Pauses all of Clearway's calls on a device that could invalidate a capture. Call it before the capture
+/// begins. It **blocks** until those in progress have ended, for at most `CLEARWAY_OOM_WAIT`.
+///
+/// # Safety
+/// `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_capture_begin(
+    device: u32,
+    out: *mut *mut ClearwayCapture,
+) -> ClearwayStatus {
+    // SAFETY: the caller says that it is writable.
+    guard(|| unsafe { give(ClearwayCapture(framework::begin_capture(&open(device)?)?), out) })
+}
+
+/// Ends that pause, once the capture has ended.
+///
+/// # Safety
+/// `capture` is null, or is live and is not used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_capture_end(capture: *mut ClearwayCapture) -> ClearwayStatus {
+    // SAFETY: the caller gives it up.
+    unsafe { take_back(capture) }
+}

@@ -1,0 +1,103 @@
+//! What the C ABI needs in order to stand in for a framework's allocator.
+//!
+//! It is for `clearway-ffi` alone, and not stable. The C ABI is.
+
+#![allow(missing_docs)]
+
+#[cfg(target_os = "linux")]
+mod courier;
+#[cfg(target_os = "linux")]
+mod sharing;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+#[cfg(target_os = "linux")]
+pub use sharing::{Import, base_of, export, import};
+
+pub use crate::memory::{Notice, Observer, PoolLabel};
+use crate::memory::{Patience, Request};
+use crate::order::Closed;
+use crate::{BySize, Device, Error, Pool, PoolOptions, Result, Runtime, Stream};
+
+/// Gives a runtime its one observer.
+pub fn observe(runtime: &Runtime, observer: Box<dyn Observer>) -> Result<()> {
+    let taken = |_| Error::InvalidArgument("Clearway has an observer already, and takes only one".to_owned());
+    runtime.hooks().observer.set(observer).map_err(taken)
+}
+
+/// Whether the observer hears of each event. While it does, allocations and frees take one lock per device.
+pub fn report_events(runtime: &Runtime, on: bool) {
+    runtime.hooks().events.store(on, Ordering::SeqCst);
+    runtime.devices_in_use().for_each(|device| device.memory().follow_watch());
+}
+
+/// A capture that the framework makes. Until it is dropped, Clearway does nothing that could invalidate one.
+#[derive(Debug)]
+pub struct Capture {
+    _gate: Closed,
+}
+
+/// It **blocks** as [`Device::capture`] does.
+pub fn begin_capture(device: &Device) -> Result<Capture> {
+    Ok(Capture { _gate: device.close_gate()? })
+}
+
+/// Ends all driver calls in the background for good, as the process exits and the driver shuts down.
+/// It **blocks** for those in progress, for at most a second per device.
+pub fn stop(runtime: &Runtime) {
+    runtime
+        .devices_in_use()
+        .for_each(|device| std::mem::forget(device.driver().gate.close(Duration::from_secs(1))));
+}
+
+/// A pool that streams may capture in. No memory leaves one of its streams until it has been dropped.
+pub fn new_pool(device: &Device, mut options: PoolOptions, label: PoolLabel) -> Result<Pool> {
+    options.label = label;
+    device.new_pool(options).inspect(|pool| pool.0.state.core.dedicate_to_graphs())
+}
+
+/// A pool whose blocks behave as all do with [caching](crate::Builder::caching) off.
+pub fn new_uncached_pool(device: &Device) -> Result<Pool> {
+    let mut options = PoolOptions::new();
+    options.is_uncached = true;
+    device.new_pool(options)
+}
+
+/// Gives each block a segment of its own, and its start. Call it before any stream uses the pool.
+pub fn forbid_splitting(pool: &Pool) {
+    pool.0.state.core.splits.store(false, Ordering::Release);
+}
+
+/// Whether the pool's holes serve the device's own pool, on the same stream, when the device is full.
+pub fn set_lending(pool: &Pool, lends: bool) {
+    pool.0.state.core.lends.store(lends, Ordering::Release);
+}
+
+/// The addresses of a pool's live blocks, in order.
+pub fn pool_blocks(pool: &Pool) -> Result<Vec<u64>> {
+    let blocks = pool.device().memory().pool_blocks(&pool.0.state.core, false)?;
+    Ok(blocks.iter().map(|block| block.address).collect())
+}
+
+/// [`Runtime::empty_cache`] for the dropped pools of one label on one device.
+pub fn empty_pool(runtime: &Runtime, device: &Device, label: PoolLabel, is_own: bool) -> Result<()> {
+    let wait = if is_own { runtime.empty_cache_wait() } else { Duration::ZERO };
+    let ticket = device.memory().begin_trim(Some(label))?;
+    device.memory().finish_trim(&ticket, Patience::WhileIdle(Instant::now().checked_add(wait))).map(drop)
+}
+
+/// [`Stream::alloc_raw`] at an address that is free in the stream's heap.
+pub fn alloc_at(stream: &Stream, bytes: u64, address: u64) -> Result<()> {
+    stream.device().memory().allocate_at(stream.shard(), Request::raw(bytes), address)
+}
+
+/// The allocated and the reserved bytes.
+pub fn totals(device: &Device) -> (u64, u64) {
+    device.memory().totals()
+}
+
+pub fn reserved_by_pool(device: &Device) -> BTreeMap<PoolLabel, BySize> {
+    device.memory().reserved_by_pool()
+}

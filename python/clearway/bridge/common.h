@@ -1,0 +1,68 @@
+// What every part of the bridge needs: PyTorch's names, and Clearway's statuses as PyTorch's exceptions.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "clearway.h"
+#include "vendor.h"
+
+namespace clearway {
+
+using namespace c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::cuda::CUDAStream;
+
+// Starts Clearway unless it has started. C++ callers can reach the allocator before PyTorch initializes it.
+void start();
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void raise(ClearwayStatus status) {
+  // Handlers in other libraries look for these first words.
+  TORCH_CHECK_WITH(
+      OutOfMemoryError, status != CLEARWAY_STATUS_OUT_OF_MEMORY, "CUDA out of memory. ", clearway_last_error());
+  TORCH_CHECK(false, "Clearway: ", clearway_last_error());
+}
+
+inline void check(ClearwayStatus status) {
+  if (status != CLEARWAY_STATUS_OK) [[unlikely]] raise(status);
+}
+
+// Owns what `make` writes to its argument.
+template <class T, class Make>
+std::shared_ptr<T> own(ClearwayStatus (*release)(T*), Make make) {
+  T* made = nullptr;
+  check(make(&made));
+  return {made, release};
+}
+
+// A lambda in the form of a C callback whose first argument is `&lambda`.
+template <class Lambda, class... Arguments>
+void call(void* lambda, Arguments... arguments) noexcept {
+  (*static_cast<Lambda*>(lambda))(arguments...);
+}
+
+// Never destroyed, since tensors and Clearway's threads outlive static destructors.
+template <class T>
+T& the() {
+  static T* const only = new T;
+  return *only;
+}
+
+// Why allocating and freeing must do more than call Clearway.
+enum Detour : unsigned { kPools = 1, kUncached = 2, kEvents = 4, kForked = 8 };
+inline std::atomic<unsigned> detours = 0;
+
+inline void set_detour(Detour detour, bool on) {
+  on ? detours.fetch_or(detour) : detours.fetch_and(~detour);
+}
+
+inline ClearwayLabel to_label(MempoolId_t pool) {
+  return {pool.first, pool.second};
+}
+
+inline MempoolId_t to_pool(ClearwayLabel label) {
+  return {label.first, label.second};
+}
+
+} // namespace clearway

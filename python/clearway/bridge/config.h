@@ -1,0 +1,58 @@
+// PYTORCH_ALLOC_CONF and its older names, as PyTorch has parsed them.
+#pragma once
+
+#include <c10/util/env.h>
+
+#include <string>
+
+#include "common.h"
+
+namespace clearway {
+
+using c10::CachingAllocator::AcceleratorAllocatorConfig;
+
+// The memory mode that the program's settings ask for, or null. It warns of the keys that mean nothing here.
+inline const char* read_config() {
+  CUDAAllocatorConfig::instance(); // which raises PyTorch's own error for a bad value
+  const c10::CachingAllocator::ConfigTokenizer tokens(AcceleratorAllocatorConfig::last_allocator_settings());
+  const char* mode = nullptr;
+  std::string ignored;
+  for (size_t at = 0; at + 2 < tokens.size(); at = tokens.skipKey(at) + 2) {
+    const std::string &key = tokens[at], &value = tokens[at + 2];
+    // PyTorch's own allocator still serves pinned memory, and Clearway never calls the driver under a lock.
+    const bool holds = key.starts_with("pinned_") || key.starts_with("release_lock_on_") ||
+        key.starts_with("throw_on_") || key == "per_process_memory_fraction" || (key == "backend" && value == "native");
+    if (key == "expandable_segments") {
+      mode = value == "True" ? "mapped" : "segment";
+    } else if (!holds) {
+      ignored += (ignored.empty() ? "" : ", ") + key;
+    }
+  }
+  if (!ignored.empty()) TORCH_WARN("Clearway has no use for these keys of PYTORCH_ALLOC_CONF, and ignores them: ", ignored);
+  // With this hook NCCL registers every segment, and it mishandles mapped ranges.
+  for (const char* hook : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+    const std::string value = c10::utils::get_env(hook).value_or("");
+    if (!value.empty() && std::string_view("1yYtT").find(value[0]) != std::string_view::npos) mode = "segment";
+  }
+  return mode;
+}
+
+inline AllocatorConfigInfo describe_config() {
+  AllocatorConfigInfo config{};
+  config.garbage_collection_threshold = AcceleratorAllocatorConfig::garbage_collection_threshold();
+  config.max_split_size = AcceleratorAllocatorConfig::max_split_size();
+  config.expandable_segments = AcceleratorAllocatorConfig::use_expandable_segments();
+  config.last_allocator_settings = AcceleratorAllocatorConfig::last_allocator_settings();
+  config.roundup_power2_divisions = AcceleratorAllocatorConfig::roundup_power2_divisions();
+  config.pinned_num_register_threads = CUDAAllocatorConfig::pinned_num_register_threads();
+  config.release_lock_on_malloc = CUDAAllocatorConfig::release_lock_on_cudamalloc();
+  config.pinned_use_host_register = CUDAAllocatorConfig::pinned_use_cuda_host_register();
+  config.graph_capture_record_stream_reuse = CUDAAllocatorConfig::graph_capture_record_stream_reuse();
+#if CLEARWAY_TORCH_MINOR >= 13
+  config.max_round_threshold = AcceleratorAllocatorConfig::pinned_max_round_threshold();
+  config.max_cached_size = AcceleratorAllocatorConfig::pinned_max_cached_size();
+#endif
+  return config;
+}
+
+} // namespace clearway

@@ -1,0 +1,173 @@
+// PyTorch's private pools: their reference counts, and which allocations go to which.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "sources.h"
+#include "streams.h"
+
+namespace clearway {
+
+// Nothing is called, made or dropped under its lock, which therefore never waits for the driver or for Python.
+class Pools {
+ public:
+  using Filter = std::function<bool(cudaStream_t)>;
+
+  void acquire(DeviceIndex device, MempoolId_t id, std::shared_ptr<CUDAAllocator> allocator) {
+    start();
+    std::shared_ptr<Pool> made;
+    for (;;) {
+      {
+        std::lock_guard lock(mutex_);
+        const auto pool = made ? pools_.try_emplace({device, id}, made).first : pools_.find({device, id});
+        if (pool != pools_.end()) return void(pool->second->uses++);
+      }
+      made = std::make_shared<Pool>(own(clearway_pool_release, [&](ClearwayPool** out) {
+        const ClearwaySource source = allocator ? Sources::wrap(device, allocator) : ClearwaySource{};
+        return clearway_pool_new(device, to_label(id), allocator ? &source : nullptr, out);
+      }));
+    }
+  }
+
+  void release(DeviceIndex device, MempoolId_t id) {
+    const std::shared_ptr<Pool> pool = find(device, id);
+    std::lock_guard lock(mutex_);
+    if (--pool->uses == 0) pools_.erase({device, id});
+  }
+
+  int uses(DeviceIndex device, MempoolId_t id) {
+    const std::shared_ptr<Pool> pool = find(device, id);
+    std::lock_guard lock(mutex_);
+    return pool->uses;
+  }
+
+  std::shared_ptr<ClearwayPool> handle(DeviceIndex device, MempoolId_t id) { return find(device, id)->handle; }
+
+  void begin(DeviceIndex device, MempoolId_t id, Filter filter) {
+    // PyTorch calls this before a capture begins, when its filter accepts no stream yet. A filter that
+    // accepts the current one is use_mem_pool's, under which memory can still be released.
+    const bool is_capture = !filter(c10::cuda::getCurrentCUDAStream(device));
+    std::shared_ptr<ClearwayCapture> pause = is_capture ? pause_for_capture(device) : nullptr;
+    acquire(device, id, nullptr);
+    const auto route = std::make_shared<Route>(device, id, find(device, id), std::move(filter), std::move(pause));
+    std::lock_guard lock(mutex_);
+    routes_.push_back(route);
+    set_detour(kPools, true);
+  }
+
+  void end(DeviceIndex device, MempoolId_t id) {
+    std::shared_ptr<Route> ended;
+    std::lock_guard lock(mutex_);
+    const auto is_it = [&](const auto& route) { return route->device == device && route->id == id; };
+    // Threads may use one pool at once, and each ends its own use.
+    const auto is_ours = [&](const auto& route) { return is_it(route) && route->thread == std::this_thread::get_id(); };
+    auto route = std::find_if(routes_.rbegin(), routes_.rend(), is_ours);
+    if (route == routes_.rend()) route = std::find_if(routes_.rbegin(), routes_.rend(), is_it);
+    TORCH_CHECK(route != routes_.rend(), "endAllocatePool: not currently recording to mempool_id");
+    ended = std::move(*route);
+    routes_.erase(std::next(route).base());
+    set_detour(kPools, !routes_.empty());
+  }
+
+  bool is_capturing() {
+    std::lock_guard lock(mutex_);
+    return std::ranges::any_of(routes_, [](const auto& route) { return route->pause != nullptr; });
+  }
+
+  // The stream in the pool that is to serve it now, or null for the device's own.
+  std::shared_ptr<ClearwayStream> route(CUDAStream stream) {
+    const DeviceIndex device = stream.device_index();
+    std::unique_lock lock(mutex_);
+    const std::vector<std::shared_ptr<Route>> routes = routes_;
+    lock.unlock();
+    for (auto latest = routes.rbegin(); latest != routes.rend(); latest++) {
+      Route& route = **latest;
+      if (route.device != device || !route.filter(stream)) continue;
+      cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+      if (stream.stream()) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
+      const bool is_captured = status != cudaStreamCaptureStatusNone;
+      if (is_captured && !is_capturing()) {
+        // The program began this capture by other means.
+        std::shared_ptr<ClearwayCapture> pause = pause_for_capture(device);
+        std::lock_guard relock(mutex_);
+        route.pause.swap(pause);
+      }
+      return in_pool(*route.pool, stream, is_captured);
+    }
+    return detours & kUncached ? in_pool(*uncached(device), stream, false) : nullptr;
+  }
+
+ private:
+  struct Pool {
+    explicit Pool(std::shared_ptr<ClearwayPool> handle) : handle(std::move(handle)) {}
+    const std::shared_ptr<ClearwayPool> handle;
+    int uses = 0;
+    std::map<std::pair<ClearwayStream*, bool>, std::shared_ptr<ClearwayStream>> streams;
+  };
+
+  struct Route {
+    Route(DeviceIndex device, MempoolId_t id, std::shared_ptr<Pool> pool, Filter filter, std::shared_ptr<ClearwayCapture> pause)
+        : device(device), id(id), pool(std::move(pool)), filter(std::move(filter)), pause(std::move(pause)) {}
+    const DeviceIndex device;
+    const MempoolId_t id;
+    const std::shared_ptr<Pool> pool;
+    const Filter filter;
+    const std::thread::id thread = std::this_thread::get_id();
+    std::shared_ptr<ClearwayCapture> pause;
+  };
+
+  static std::shared_ptr<ClearwayCapture> pause_for_capture(DeviceIndex device) {
+    start();
+    return own(clearway_capture_end, [&](ClearwayCapture** out) { return clearway_capture_begin(device, out); });
+  }
+
+  std::shared_ptr<Pool> find(DeviceIndex device, MempoolId_t id) {
+    std::lock_guard lock(mutex_);
+    const auto pool = pools_.find({device, id});
+    TORCH_CHECK(pool != pools_.end(), "Could not find pool of id (", id.first, ", ", id.second, ") on device ", int{device});
+    return pool->second;
+  }
+
+  // The entry of `key`. If there is none, `make` makes one with the lock released.
+  template <class Map, class Make>
+  Map::mapped_type remembered(Map& map, const Map::key_type& key, Make make) {
+    {
+      std::lock_guard lock(mutex_);
+      if (const auto known = map.find(key); known != map.end()) return known->second;
+    }
+    const auto made = make();
+    std::lock_guard lock(mutex_);
+    return map.try_emplace(key, made).first->second;
+  }
+
+  std::shared_ptr<Pool> uncached(DeviceIndex device) {
+    start();
+    return remembered(uncached_, device, [&] {
+      return std::make_shared<Pool>(
+          own(clearway_pool_release, [&](ClearwayPool** out) { return clearway_pool_new_uncached(device, out); }));
+    });
+  }
+
+  std::shared_ptr<ClearwayStream> in_pool(Pool& pool, CUDAStream stream, bool is_captured) {
+    ClearwayStream* const base = the<Streams>().of(stream);
+    const auto make = [&] {
+      return own(clearway_stream_release, [&](ClearwayStream** out) {
+        return clearway_stream_in_pool(base, pool.handle.get(), is_captured, out);
+      });
+    };
+    // The per-thread stream ends with its thread, after which another may get its address.
+    return stream.stream() == cudaStreamPerThread ? make() : remembered(pool.streams, {base, is_captured}, make);
+  }
+
+  std::mutex mutex_;
+  std::map<std::pair<DeviceIndex, MempoolId_t>, std::shared_ptr<Pool>> pools_;
+  std::map<DeviceIndex, std::shared_ptr<Pool>> uncached_;
+  std::vector<std::shared_ptr<Route>> routes_;
+};
+
+} // namespace clearway

@@ -1,0 +1,80 @@
+// A MemPool's custom allocator as a source of Clearway's.
+//
+// Such an allocator may run Python, and Clearway's reaper must never wait for the GIL: the thread that holds
+// it may be waiting for the reaper. So what the reaper gives back is queued, and freed by the next of the
+// program's own threads that empties a cache, drops a pool or finds the device full.
+#pragma once
+
+#include <exception>
+#include <mutex>
+#include <vector>
+
+#include "common.h"
+
+namespace clearway {
+
+class Sources {
+ public:
+  static ClearwaySource wrap(DeviceIndex device, std::shared_ptr<CUDAAllocator> allocator) {
+    return {new Source{device, std::move(allocator)}, allocate, give_back, release};
+  }
+
+  // Raises what a custom allocator raised during this thread's latest allocation.
+  static void rethrow() {
+    if (thrown_) std::rethrow_exception(std::exchange(thrown_, nullptr));
+  }
+
+  // Returns whether it freed any memory. A free would invalidate a capture, so the caller rules one out.
+  bool free_returned() {
+    std::unique_lock lock(mutex_);
+    const std::vector<Returned> returned = std::exchange(returned_, {});
+    lock.unlock();
+    bool any = false;
+    for (const auto& [source, segment] : returned) {
+      if (!segment) continue;
+      const c10::cuda::CUDAGuard guard(source.device);
+      source.allocator->raw_delete(segment);
+      any = true;
+    }
+    return any;
+  }
+
+ private:
+  struct Source {
+    DeviceIndex device;
+    std::shared_ptr<CUDAAllocator> allocator;
+  };
+  // With no segment, it only holds the last reference to the allocator.
+  using Returned = std::pair<Source, void*>;
+
+  static void* allocate(void* context, uint64_t bytes) noexcept {
+    const Source& source = *static_cast<Source*>(context);
+    try {
+      const c10::cuda::CUDAGuard guard(source.device);
+      const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+      return thrown_ ? nullptr : source.allocator->raw_alloc(bytes);
+    } catch (...) {
+      thrown_ = std::current_exception();
+      return nullptr;
+    }
+  }
+
+  static void give_back(void* context, void* segment, uint64_t) noexcept {
+    Sources& sources = the<Sources>();
+    std::lock_guard lock(sources.mutex_);
+    sources.returned_.emplace_back(*static_cast<Source*>(context), segment);
+  }
+
+  static void release(void* context) noexcept {
+    const std::unique_ptr<Source> source(static_cast<Source*>(context));
+    Sources& sources = the<Sources>();
+    std::lock_guard lock(sources.mutex_);
+    sources.returned_.emplace_back(std::move(*source), nullptr);
+  }
+
+  static inline thread_local std::exception_ptr thrown_;
+  std::mutex mutex_;
+  std::vector<Returned> returned_;
+};
+
+} // namespace clearway
