@@ -121,6 +121,8 @@ macro_rules! with_cases {
                 ipc::each_plain_allocation_exports_a_handle_of_its_own [];
                 ipc::a_mapped_range_cannot_be_exported [Mapping];
                 ipc::a_handle_that_nobody_exported_is_an_error [];
+                ipc::a_page_can_be_exported_many_times_and_keeps_its_bytes [Mapping];
+                ipc::a_descriptor_that_nobody_exported_is_an_error [Mapping];
                 errors::running_out_of_memory_leaves_the_device_usable [];
                 errors::an_empty_allocation_is_an_error [];
                 errors::a_bad_mapping_call_leaves_the_device_usable [Mapping];

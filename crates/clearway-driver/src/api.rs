@@ -1,6 +1,7 @@
 //! The traits that every backend implements.
 
 use std::fmt::Debug;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -253,6 +254,20 @@ pub trait Device: Debug + Send + Sync {
     /// Creates physical memory, exportable and RDMA-capable where the device allows.
     /// `bytes` is a multiple of the page granularity.
     fn create_page(&self, bytes: u64) -> Result<RawPage>;
+
+    /// A descriptor from which another process can import the page. A page that this device created may
+    /// be exported many times, and an imported one not at all. Each descriptor keeps the memory alive
+    /// while it is open, and is closed on `exec`.
+    ///
+    /// # Safety
+    /// The handle is live.
+    unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd>;
+
+    /// A page of `bytes` that another process exported. It takes none of this device's budget, is mapped,
+    /// granted, unmapped and released like any other, and keeps its memory alive after the exporter has
+    /// released it. The descriptor may be closed at once. If the page has another size, the host refuses
+    /// it here, and a GPU at the earliest in [`Self::map`].
+    fn import_page(&self, descriptor: BorrowedFd<'_>, bytes: u64) -> Result<RawPage>;
 
     /// Releases a page. Its memory goes back once it has no mapping either.
     ///

@@ -39,6 +39,7 @@ static PROFILE: Profile = Profile {
     find,
     maps_by_default: true,
     event_waits_block_queries: false,
+    descriptor_by_value_since: 0,
     classify,
     format_version: |version| format!("{}.{}", version / 1000, version % 1000 / 10),
     product: "NVIDIA's driver for CUDA 12 or later",

@@ -43,6 +43,8 @@ static PROFILE: Profile = Profile {
     // AMD calls the mapping calls beta, and they have lost data on some targets.
     maps_by_default: false,
     event_waits_block_queries: true,
+    // ROCm 7.1 changed this, and kept the symbol and its signature.
+    descriptor_by_value_since: 70_100_000,
     classify: |status| match status {
         INVALID_DEVICE_POINTER => ErrorKind::Invalid,
         INSUFFICIENT_DRIVER => ErrorKind::Unsupported,

@@ -36,8 +36,8 @@ pub struct Switches {
     /// Graphs replay their copies, fills and host functions, and a call that a capture forbids
     /// invalidates it. Otherwise graphs are empty, and fewer calls fail.
     pub real_graphs: bool,
-    /// Plain allocations can be exported, and imported by another stand-in. An exported page cannot be
-    /// mapped at a second address. Otherwise exporting is not supported.
+    /// Plain allocations and pages can be exported, and imported by another stand-in. An exported page
+    /// cannot be mapped at a second address in its own. Otherwise neither is supported.
     pub sharing: bool,
     /// On HIP, a device's streams of one priority share four hardware queues. CUDA ignores it.
     pub shared_queues: bool,
@@ -203,6 +203,14 @@ impl StandIn {
             assert_eq!(export(&mut descriptor, page.0, AS_DESCRIPTOR, 0), 0, "{page:?} cannot be exported");
             drop(OwnedFd::from_raw_fd(descriptor));
         }
+    }
+
+    /// Makes a HIP stand-in report a version such as `60342134`, and take descriptors as that version
+    /// does. Call it before [`Self::backend`].
+    #[track_caller]
+    pub fn set_hip_version(&self, version: i32) {
+        // SAFETY: that is its signature.
+        unsafe { self.symbol::<unsafe extern "C" fn(c_int)>("nullgpu_set_hip_version")(version) }
     }
 
     /// One device's counter. `COUNTERS` in `tests/nullgpu/src/nullgpu.h` lists the names.

@@ -5,7 +5,12 @@
  */
 #include "../src/nullgpu.h"
 
-enum { HIP_VERSION = 70125424, CAN_MAP = 89, CUDA_CAN_MAP = 102 };
+enum { ROCM_7_1 = 70100000, CAN_MAP = 89, CUDA_CAN_MAP = 102 };
+
+static int hip_version = 70125424;
+
+/* Sets the version that the runtime reports, and whose way of importing a descriptor it follows. */
+API void nullgpu_set_hip_version(int version) { hip_version = version; }
 
 API int hipPeekAtLastError(void) { return cudaPeekAtLastError(); }
 API int hipGetLastError(void) { return cudaGetLastError(); }
@@ -50,7 +55,7 @@ API const char *hipGetErrorString(int status) {
 #define ON(ordinal, call) (valid_device(ordinal) ? (call) : INVALID_DEVICE)
 
 HIP_CALL(Init, (unsigned flags), cuInit(flags))
-HIP_CALL(RuntimeGetVersion, (int *version), (*version = HIP_VERSION, OK))
+HIP_CALL(RuntimeGetVersion, (int *version), (*version = hip_version, OK))
 HIP_CALL(GetDeviceCount, (int *count), (*count = device_count, OK))
 HIP_CALL(GetDevice, (int *d), (*d = current->ordinal, OK))
 HIP_CALL(SetDevice, (int d), ON(d, (current = &devices[d], OK)))
@@ -128,3 +133,6 @@ HIP_CALL(MemSetAccess, (DevicePtr start, size_t size, const AccessDesc *access, 
 HIP_CALL(MemUnmap, (DevicePtr start, size_t size), cuMemUnmap(start, size))
 HIP_CALL(MemExportToShareableHandle, (int *descriptor, uint64_t handle, int type, uint64_t flags),
          cuMemExportToShareableHandle(descriptor, handle, type, flags))
+/* Before ROCm 7.1 the argument points to the descriptor. */
+HIP_CALL(MemImportFromShareableHandle, (uint64_t *handle, void *from, int type),
+         cuMemImportFromShareableHandle(handle, hip_version < ROCM_7_1 ? (void *)(intptr_t)*(int *)from : from, type))

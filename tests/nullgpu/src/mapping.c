@@ -3,7 +3,13 @@
 
 enum { ALLOCATION_PINNED = 1, LOCATION_DEVICE = 1, HANDLE_FABRIC = 8 };
 
-static uintptr_t next_handle = 1;
+uint64_t add_physical(Range physical) {
+    static uintptr_t next_handle = 1;
+    physical.start = next_handle++;
+    physical.size = physical.handles = 1;
+    physical.kind = PHYSICAL;
+    return insert(&physicals, physical)->start;
+}
 
 API int cuMemGetAllocationGranularity(size_t *granularity, const AllocationProp *prop, int option) {
     (void)option;
@@ -45,17 +51,17 @@ API int cuMemCreate(uint64_t *handle, size_t size, const AllocationProp *prop, u
     Device *device = &devices[prop->location.id];
     LOCKED;
     TRY(charge(device, size));
-    *handle = next_handle++;
-    insert(&physicals, (Range){*handle, 1, PHYSICAL, device, .bytes = size, .handles = 1,
-                               .offset = take_file_range(size), .handle_types = prop->handle_types});
+    *handle = add_physical((Range){.device = device, .bytes = size, .offset = take_file_range(size),
+                                   .handle_types = prop->handle_types});
     device->count.creates++;
     return OK;
 }
 
 static void free_if_unused(Range *physical) {
     if (physical->handles || physical->mappings) return;
-    wipe(physical);
-    physical->device->count.bytes_in_use -= physical->bytes;
+    if (!(physical->exported || physical->imported) || leave_shared(physical)) wipe(physical);
+    if (physical->imported) close(physical->file), physical->device->count.live_imports--;
+    else physical->device->count.bytes_in_use -= physical->bytes;
     erase(&physicals, physical);
 }
 
@@ -104,7 +110,7 @@ API int cuMemMap(DevicePtr start, size_t size, size_t offset, uint64_t handle, u
     if (physical->exported && physical->home && physical->home != start)
         return misuse(INVALID_VALUE, __func__, "an exported handle is mapped at a second address");
     if (switches.blank_remap && physical->home) back_range(start, size, -1, 0);
-    else back_range(start, size, memory_file, physical->offset);
+    else back_range(start, size, file_of(physical), physical->offset);
     physical->home = start;
     insert(&mappings, (Range){start, size, MAPPING, physical->device, .physical = physical});
     physical->mappings++;

@@ -209,6 +209,7 @@ API int cuMemMap(DevicePtr start, size_t size, size_t offset, uint64_t handle, u
 API int cuMemSetAccess(DevicePtr start, size_t size, const AccessDesc *access, size_t count);
 API int cuMemUnmap(DevicePtr start, size_t size);
 API int cuMemExportToShareableHandle(int *descriptor, uint64_t handle, int type, uint64_t flags);
+API int cuMemImportFromShareableHandle(uint64_t *handle, void *descriptor, int type);
 API int cuIpcGetMemHandle(IpcHandle *handle, DevicePtr address);
 API int cuIpcOpenMemHandle_v2(DevicePtr *out, IpcHandle handle, unsigned flags);
 API int cuIpcCloseMemHandle(DevicePtr address);

@@ -75,18 +75,19 @@ void make_accessible(uintptr_t start, size_t size, bool accessible) {
 }
 
 /* Takes room in the file of real memory. Offsets are never reused. */
-off_t take_file_range(size_t size) {
-    if (!switches.real_memory) return 0;
+off_t extend_file(size_t size) {
     size = round_up(size, 4096);
     if (memory_file < 0) memory_file = memfd_create("nullgpu", MFD_CLOEXEC);
     require(memory_file >= 0 && !ftruncate(memory_file, file_size += size), "nullgpu: memfd");
     return file_size - size;
 }
 
+off_t take_file_range(size_t size) { return switches.real_memory ? extend_file(size) : 0; }
+
 /* Zeroes an ALLOCATION or PHYSICAL range, which gives its RAM back. */
 void wipe(const Range *range) {
     if (switches.real_memory)
-        fallocate(memory_file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, range->offset, round_up(range->bytes, 4096));
+        fallocate(file_of(range), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, range->offset, round_up(range->bytes, 4096));
 }
 
 /* Puts a part of a file, or with -1 fresh zeros, behind a range, which is left inaccessible. */

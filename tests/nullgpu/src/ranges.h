@@ -23,6 +23,8 @@ typedef struct Range {
     int handles, mappings;  /* PHYSICAL: it lives while either is non-zero */
     int handle_types;       /* PHYSICAL: how it may be exported */
     bool exported;          /* PHYSICAL: it may no longer move */
+    bool imported;          /* PHYSICAL: another process made it, and it takes nothing from the device */
+    int file;               /* PHYSICAL, if imported: that process's file of real memory */
     uintptr_t home;         /* PHYSICAL: where it was last mapped, or 0 */
     struct Range *physical; /* MAPPING: what backs it */
     bool accessible;        /* MAPPING: cuMemSetAccess has been called */
@@ -48,10 +50,19 @@ void erase(void **tree, Range *range);
 int charge(Device *device, size_t bytes);
 uintptr_t take_space(size_t size, size_t alignment, uintptr_t hint);
 void make_accessible(uintptr_t start, size_t size, bool accessible);
+off_t extend_file(size_t size);
 off_t take_file_range(size_t size);
 void wipe(const Range *range);
 void back_range(uintptr_t start, size_t size, int file, off_t offset);
 void implicit_sync(Device *device);
+
+static inline int file_of(const Range *range) { return range->imported ? range->file : memory_file; }
+
+/* mapping.c, with the lock held. */
+uint64_t add_physical(Range physical);
+
+/* sharing.c, with the lock held. */
+bool leave_shared(const Range *physical);
 
 /* memory.c */
 int free_range(uintptr_t start, Kind kind, const char *call);

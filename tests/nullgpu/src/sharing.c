@@ -3,12 +3,53 @@
  * Each copy of the library counts as a process of its own.
  */
 #include "ranges.h"
+#include <sys/stat.h>
 
 enum { HANDLE_DESCRIPTOR = 1, IPC_MAGIC = 0x4e49504b };
 /* The words of an IpcHandle. */
 enum { MAGIC, PROCESS, LIBRARY, DESCRIPTOR, OFFSET, SIZE };
 
-/* The descriptor stands for the handle, and cannot be imported. */
+static bool is_memory_file(const char *path) {
+    char target[64] = "";
+    return readlink(path, target, sizeof target - 1) >= 0 && !strcmp(target, "/memfd:nullgpu (deleted)");
+}
+
+/* ---- Physical handles ----
+ *
+ * An exported descriptor is the file of real memory opened anew, and positioned at the handle's range.
+ * The exporter, each descriptor and each importer lock that range for reading, and the last to leave
+ * wipes it. A lock leaves out the last byte, so that it never merges with its neighbour.
+ */
+
+/* Opens a file of real memory anew, with a position and locks of its own; or gives -1. */
+static int reopen(int file) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    return is_memory_file(path) ? open(path, O_RDWR | O_CLOEXEC) : -1;
+}
+
+static bool set_lock(int file, short type, off_t offset, size_t bytes) {
+    return !fcntl(file, F_OFD_SETLK, &(struct flock){.l_type = type, .l_start = offset, .l_len = bytes - 1});
+}
+
+/* The size of the range at `offset` that is locked through another opening of the file, or 0. */
+static size_t held_by_others(int file, off_t offset) {
+    struct flock found = {.l_type = F_WRLCK, .l_start = offset, .l_len = 1};
+    if (fcntl(file, F_OFD_GETLK, &found) || found.l_type == F_UNLCK || found.l_start != offset) return 0;
+    return found.l_len + 1;
+}
+
+/* Lets go of an exported or imported handle's range, and tells whether nobody else holds it. */
+bool leave_shared(const Range *physical) {
+    set_lock(file_of(physical), F_UNLCK, physical->offset, physical->bytes);
+    return !held_by_others(file_of(physical), physical->offset);
+}
+
+static bool is_our_file(int file) {
+    struct stat theirs, ours;
+    return !fstat(file, &theirs) && !fstat(memory_file, &ours) && theirs.st_ino == ours.st_ino;
+}
+
 API int cuMemExportToShareableHandle(int *descriptor, uint64_t handle, int type, uint64_t flags) {
     if (!switches.sharing) return NOT_SUPPORTED;
     LOCKED;
@@ -16,11 +57,40 @@ API int cuMemExportToShareableHandle(int *descriptor, uint64_t handle, int type,
     if (!physical || !physical->handles) return misuse(INVALID_VALUE, __func__, "not a live handle");
     if (flags || type != HANDLE_DESCRIPTOR || !(physical->handle_types & type))
         return misuse(INVALID_VALUE, __func__, "not created for this kind of export");
-    if ((*descriptor = memfd_create("nullgpu-export", MFD_CLOEXEC)) < 0) return OUT_OF_MEMORY;
+    if (!switches.real_memory && !physical->exported) physical->offset = extend_file(physical->bytes);
+    int file = reopen(memory_file);
+    if (file < 0) return OUT_OF_MEMORY;
+    if (lseek(file, physical->offset, SEEK_SET) < 0 || !set_lock(file, F_RDLCK, physical->offset, physical->bytes) ||
+        !set_lock(memory_file, F_RDLCK, physical->offset, physical->bytes))
+        return close(file), OUT_OF_MEMORY;
+    /* No vendor promises to close it on exec. */
+    fcntl(file, F_SETFD, 0);
+    *descriptor = file;
     physical->exported = true;
     return OK;
 }
-RETURNS(cuMemImportFromShareableHandle, NOT_SUPPORTED)
+
+/* The descriptor is given in place of the pointer, and stays the caller's. */
+API int cuMemImportFromShareableHandle(uint64_t *handle, void *descriptor, int type) {
+    if (!switches.sharing) return NOT_SUPPORTED;
+    CHECK_FAULT(current);
+    if (type != HANDLE_DESCRIPTOR || (uintptr_t)descriptor > INT32_MAX)
+        return misuse(INVALID_VALUE, __func__, "not a descriptor");
+    LOCKED;
+    int given = (uintptr_t)descriptor, file = reopen(given);
+    if (file < 0) return misuse(INVALID_VALUE, __func__, "not an exported descriptor, or too many are open");
+    off_t offset = lseek(given, 0, SEEK_CUR);
+    size_t bytes = held_by_others(file, offset);
+    const char *why = !bytes ? "not an exported descriptor" : is_our_file(file) ? "exported by this process" : NULL;
+    if (why) return close(file), misuse(INVALID_VALUE, __func__, why);
+    if (!set_lock(file, F_RDLCK, offset, bytes)) return close(file), OUT_OF_MEMORY;
+    Device *device = current ? current : devices;
+    *handle = add_physical((Range){.device = device, .bytes = bytes, .offset = offset, .imported = true, .file = file});
+    device->count.live_imports++;
+    return OK;
+}
+
+/* ---- Plain allocations ---- */
 
 API int cuIpcGetMemHandle(IpcHandle *handle, DevicePtr address) {
     if (!switches.sharing) return NOT_SUPPORTED;
@@ -35,10 +105,9 @@ API int cuIpcGetMemHandle(IpcHandle *handle, DevicePtr address) {
 
 /* The exporter's file of real memory, or -1. */
 static int open_memory_file(const IpcHandle *handle) {
-    char path[64], target[64] = "";
+    char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)handle->words[PROCESS], (int)handle->words[DESCRIPTOR]);
-    if (readlink(path, target, sizeof target - 1) < 0 || strcmp(target, "/memfd:nullgpu (deleted)")) return -1;
-    return open(path, O_RDWR | O_CLOEXEC);
+    return is_memory_file(path) ? open(path, O_RDWR | O_CLOEXEC) : -1;
 }
 
 API int cuIpcOpenMemHandle_v2(DevicePtr *out, IpcHandle handle, unsigned flags) {

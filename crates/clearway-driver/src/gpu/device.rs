@@ -4,9 +4,12 @@
 //! notes below call that "a local".
 
 use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, ptr, thread};
+
+use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::context::Context;
 use super::driver::Driver;
@@ -64,6 +67,17 @@ impl GpuDevice {
 
     fn ipc(&self, call: &'static str) -> Result<&Ipc> {
         self.context.table(call, &self.context.driver.ipc, "share memory with other processes")
+    }
+
+    fn page_sharing(&self, call: &'static str) -> Result<&PageSharing> {
+        self.mapping(call)?;
+        if self.page_properties.handle_types & HANDLE_DESCRIPTOR == 0 {
+            let message = format!(
+                "{self:?} cannot share pages: the device has no file descriptors for them. Share plain allocations"
+            );
+            return Err(unsupported(call, message));
+        }
+        self.context.table(call, &self.context.driver.page_sharing, "share pages with other processes")
     }
 
     fn invalid(&self, call: &'static str, message: String) -> Error {
@@ -384,6 +398,48 @@ impl Device for GpuDevice {
         self.context.call(self.mapping("create_page")?.create, what, |create| unsafe {
             create(&mut page, bytes as usize, &self.page_properties, 0)
         })?;
+        Ok(RawPage(page))
+    }
+
+    unsafe fn export_page(&self, RawPage(page): RawPage) -> Result<OwnedFd> {
+        let what = format_args!("exporting page {page:#x}, which this process must have created,");
+        let (export, mut raw) = (self.page_sharing("export_page")?.export, -1);
+        // SAFETY: the caller's handle is live, and for this type of handle it writes a local `int`.
+        self.context.call(export, what, |export| unsafe {
+            export((&raw mut raw).cast(), page, HANDLE_DESCRIPTOR, 0)
+        })?;
+        let unusable = |cause: &dyn fmt::Display| {
+            let message = format!("{what} on {self:?} gave descriptor {raw}: {cause}. Update the driver");
+            Error::new(ErrorKind::Other, export.name, message)
+        };
+        if raw < 0 {
+            return Err(unusable(&"it names no file"));
+        }
+        // SAFETY: each export opens a new descriptor, which is the caller's to close.
+        let descriptor = unsafe { OwnedFd::from_raw_fd(raw) };
+        // Neither vendor promises this, and a child that inherited it would keep the memory alive.
+        fcntl_setfd(&descriptor, FdFlags::CLOEXEC).map_err(|error| unusable(&error))?;
+        Ok(descriptor)
+    }
+
+    fn import_page(&self, descriptor: BorrowedFd<'_>, bytes: u64) -> Result<RawPage> {
+        let (driver, import) = (&self.context.driver, self.page_sharing("import_page")?.import);
+        let unit = self.info.page_granularity.unwrap_or(0);
+        if bytes == 0 || !bytes.is_multiple_of(unit) {
+            let message =
+                format!("no page has {bytes} bytes. Give its exporter's size, a positive multiple of {unit}");
+            return Err(self.invalid(import.name, message));
+        }
+        let (mut raw, mut page) = (descriptor.as_raw_fd(), 0);
+        let argument = if driver.version >= driver.profile.descriptor_by_value_since {
+            ptr::without_provenance_mut(raw as usize)
+        } else {
+            (&raw mut raw).cast()
+        };
+        let what =
+            format_args!("importing a page of {bytes} bytes, which another process must have exported,");
+        // SAFETY: it writes a local, and gets the open descriptor in the form that its version reads.
+        self.context.call(import, what, |open| unsafe { open(&mut page, argument, HANDLE_DESCRIPTOR) })?;
         Ok(RawPage(page))
     }
 

@@ -27,6 +27,9 @@ pub(crate) struct Driver {
     pub(super) mapping: Optional<Mapping>,
     pub(super) graphs: Optional<Graphs>,
     pub(super) ipc: Optional<Ipc>,
+    pub(super) page_sharing: Optional<PageSharing>,
+    /// The number behind [`Library::version`].
+    pub(super) version: c_int,
     /// One for all devices, since a capture can spread from one to another.
     pub(super) registry: Registry,
     /// The context of each device that has been opened.
@@ -51,6 +54,8 @@ impl Driver {
                 mapping: Mapping::find(&library, profile.names),
                 graphs: Graphs::find(&library, profile.names),
                 ipc: Ipc::find(&library, profile.names),
+                page_sharing: PageSharing::find(&library, profile.names),
+                version: 0,
                 registry: Registry::default(),
                 contexts: Vec::new(),
             }
@@ -64,6 +69,7 @@ impl Driver {
         // SAFETY: as above.
         driver.call(driver.core.version, what, |read| unsafe { read(&mut version) })?;
         driver.contexts = (0..count).map(|_| OnceLock::new()).collect();
+        driver.version = version;
         driver.library.version = (profile.format_version)(version);
         Ok(driver)
     }

@@ -13,7 +13,8 @@ pub(crate) type Constant = (&'static [&'static str], i64);
 /// A function's names, parameters and result.
 pub(crate) type Signature = (&'static [&'static str], &'static [&'static str], &'static str);
 
-const SHARED: &[&[Signature]] = &[Core::SIGNATURES, Mapping::SIGNATURES, Graphs::SIGNATURES, Ipc::SIGNATURES];
+const SHARED: &[&[Signature]] =
+    &[Core::SIGNATURES, Mapping::SIGNATURES, Graphs::SIGNATURES, Ipc::SIGNATURES, PageSharing::SIGNATURES];
 
 macro_rules! types {
     ($($ours:ident = $cuda:literal | $hip:literal;)*) => {
@@ -38,6 +39,7 @@ const TYPES: &[(&str, usize, [&str; 2])] = types! {
     CaptureStatus = "CUstreamCaptureStatus" | "hipStreamCaptureStatus";
     CaptureId = "cuuint64_t" | "unsigned long long";
     GranularityOption = "CUmemAllocationGranularity_flags" | "hipMemAllocationGranularity_flags";
+    HandleType = "CUmemAllocationHandleType" | "hipMemAllocationHandleType";
     HostFn = "CUhostFn" | "hipHostFn_t";
     Location = "CUmemLocation" | "hipMemLocation";
     PageProperties = "CUmemAllocationProp" | "hipMemAllocationProp";
@@ -152,9 +154,10 @@ fn every_hip_symbol_resolves_in_the_real_library() {
                 Mapping::find(&library, Names::Hip).err(),
                 Graphs::find(&library, Names::Hip).err(),
                 Ipc::find(&library, Names::Hip).err(),
+                PageSharing::find(&library, Names::Hip).err(),
                 hip::find(&library).err(),
             ]
         };
-        assert_eq!(missing, [None; 5], "in {}", path.display());
+        assert_eq!(missing, [None; 6], "in {}", path.display());
     }
 }

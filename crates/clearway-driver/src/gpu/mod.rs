@@ -34,6 +34,8 @@ pub(crate) struct Profile {
     pub(crate) maps_by_default: bool,
     /// Whether a thread that blocks on an event keeps others from querying it.
     pub(crate) event_waits_block_queries: bool,
+    /// The first version whose import takes a descriptor in place of a pointer, not through one.
+    pub(crate) descriptor_by_value_since: c_int,
     /// The kind of a status that the vendors do not share.
     pub(crate) classify: fn(Status) -> ErrorKind,
     pub(crate) format_version: fn(c_int) -> String,

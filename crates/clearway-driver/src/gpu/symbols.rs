@@ -24,6 +24,7 @@ pub(crate) type CaptureMode = c_int;
 pub(crate) type CaptureStatus = c_int;
 pub(crate) type CaptureId = u64;
 pub(crate) type GranularityOption = c_int;
+pub(crate) type HandleType = c_int;
 pub(crate) type HostFn = unsafe extern "C" fn(*mut c_void);
 
 #[repr(C)]
@@ -163,7 +164,7 @@ constants! {
     PINNED_PORTABLE: c_uint = 1, CU_MEMHOSTALLOC_PORTABLE | hipHostMallocPortable;
     IPC_LAZY_PEERS: c_uint = 1, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS | hipIpcMemLazyEnablePeerAccess;
     PAGE_PINNED: c_int = 1, CU_MEM_ALLOCATION_TYPE_PINNED | hipMemAllocationTypePinned;
-    HANDLE_DESCRIPTOR: c_int = 1,
+    HANDLE_DESCRIPTOR: HandleType = 1,
         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | hipMemHandleTypePosixFileDescriptor;
     LOCATION_DEVICE: c_int = 1, CU_MEM_LOCATION_TYPE_DEVICE | hipMemLocationTypeDevice;
     READ_WRITE: c_int = 3, CU_MEM_ACCESS_FLAGS_PROT_READWRITE | hipMemAccessFlagsProtReadWrite;
@@ -255,5 +256,15 @@ table! {
         fn export(*mut IpcHandle, DevicePtr) -> Status = cuIpcGetMemHandle | hipIpcGetMemHandle;
         fn import(*mut DevicePtr, IpcHandle, c_uint) -> Status = cuIpcOpenMemHandle_v2 | hipIpcOpenMemHandle;
         fn close(DevicePtr) -> Status = cuIpcCloseMemHandle | hipIpcCloseMemHandle;
+    }
+}
+
+table! {
+    /// Sharing pages between processes.
+    PageSharing {
+        fn export(*mut c_void, PageHandle, HandleType, c_ulonglong) -> Status
+            = cuMemExportToShareableHandle | hipMemExportToShareableHandle;
+        fn import(*mut PageHandle, *mut c_void, HandleType) -> Status
+            = cuMemImportFromShareableHandle | hipMemImportFromShareableHandle;
     }
 }

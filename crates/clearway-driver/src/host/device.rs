@@ -1,6 +1,7 @@
 //! One host device: checks and counts each call, then hands it to the scheduler or the memory.
 
 use std::ops::RangeInclusive;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, ptr};
@@ -468,6 +469,15 @@ impl Device for HostDevice {
     fn create_page(&self, bytes: u64) -> Result<RawPage> {
         let create = |call| self.machine.memory.create_page(call, self.info.ordinal, bytes);
         self.call("create_page", |n| n.page_creates += 1, create)
+    }
+
+    unsafe fn export_page(&self, page: RawPage) -> Result<OwnedFd> {
+        self.call("export_page", uncounted, |call| self.machine.memory.export_page(call, page))
+    }
+
+    fn import_page(&self, descriptor: BorrowedFd<'_>, bytes: u64) -> Result<RawPage> {
+        let import = |call| self.machine.memory.import_page(call, self.info.ordinal, descriptor, bytes);
+        self.call("import_page", uncounted, import)
     }
 
     unsafe fn release_page(&self, page: RawPage) -> Result<()> {

@@ -6,36 +6,20 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
 use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 use slab::Slab;
 
 use super::ipc::{self, Export};
 use super::os::{self, Region, SparseFile};
+use super::page::{FILE_PREFIX, Page};
 use super::status::Status;
 use super::{invalid, lock};
 use crate::{Address, Error, ErrorKind, IpcHandle, RawPage, Result};
 
 /// The unit of pages and mappings, as on NVIDIA's devices.
 pub(super) const GRANULE: u64 = 2 << 20;
-
-/// Physical memory. It goes back when its handle and its last mapping are gone.
-struct Page {
-    owner: Arc<Status>,
-    file: Arc<SparseFile>,
-    offset: u64,
-    bytes: u64,
-    /// What it takes from the device's capacity.
-    charge: u64,
-}
-
-impl Drop for Page {
-    fn drop(&mut self) {
-        // If this fails, the RAM goes back with the whole file instead.
-        let _ = self.file.discard(self.offset, self.bytes);
-        self.owner.counters().bytes_in_use -= self.charge;
-    }
-}
 
 /// What a range of addresses was taken for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -104,7 +88,7 @@ impl Memory {
         owner.charge(call, charge)?;
         let extended = lock(&self.tables).extend_file(device, charge);
         match extended {
-            Ok((file, offset, bytes)) => Ok(Page { owner, file, offset, bytes, charge }),
+            Ok((file, offset, bytes)) => Ok(Page::new(owner, file, offset, bytes, charge)),
             Err(error) => {
                 owner.counters().bytes_in_use -= charge;
                 Err(refused(call, charge, &error))
@@ -209,8 +193,27 @@ impl Memory {
 
     pub(super) fn create_page(&self, call: &'static str, device: usize, bytes: u64) -> Result<RawPage> {
         check_granules(call, bytes)?;
-        let page = Arc::new(self.new_page(call, device, bytes)?);
-        Ok(RawPage(lock(&self.tables).pages.insert(page) as u64 + 1))
+        Ok(self.insert_page(self.new_page(call, device, bytes)?))
+    }
+
+    fn insert_page(&self, page: Page) -> RawPage {
+        RawPage(lock(&self.tables).pages.insert(Arc::new(page)) as u64 + 1)
+    }
+
+    pub(super) fn export_page(&self, call: &'static str, handle: RawPage) -> Result<OwnedFd> {
+        let page = lock(&self.tables).pages.get(page_index(handle)).cloned();
+        page.ok_or_else(|| dead_page(call, handle))?.export(call)
+    }
+
+    pub(super) fn import_page(
+        &self,
+        call: &'static str,
+        device: usize,
+        descriptor: BorrowedFd<'_>,
+        bytes: u64,
+    ) -> Result<RawPage> {
+        check_granules(call, bytes)?;
+        Ok(self.insert_page(Page::import(call, self.statuses[device].clone(), descriptor, bytes)?))
     }
 
     pub(super) fn release_page(&self, call: &'static str, handle: RawPage) -> Result<()> {
@@ -309,7 +312,7 @@ impl Tables {
         let (file, length) = match self.files.entry(device) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert((Arc::new(SparseFile::new(&format!("clearway-host-{device}"))?), 0))
+                entry.insert((Arc::new(SparseFile::new(&format!("{FILE_PREFIX}{device}"))?), 0))
             }
         };
         let offset = *length;

@@ -16,6 +16,7 @@ mod hostile;
 mod ipc;
 mod memory;
 mod os;
+mod page;
 mod scheduler;
 mod status;
 

@@ -1,12 +1,12 @@
 //! All that the host backend needs from Linux: sparse files, address ranges and a thread's state.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
 
-use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
 
 use crate::Address;
@@ -43,6 +43,16 @@ impl SparseFile {
         Ok(Self(File::options().read(true).write(true).open(descriptor_path(process, descriptor))?.into()))
     }
 
+    /// Opens a descriptor's file anew, with a position and claims of its own.
+    pub(super) fn reopen(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
+        Ok(Self(File::options().read(true).write(true).open(own_path(descriptor))?.into()))
+    }
+
+    pub(super) fn into_descriptor_at(self, position: u64) -> io::Result<OwnedFd> {
+        rustix::fs::seek(&self.0, SeekFrom::Start(position))?;
+        Ok(self.0)
+    }
+
     pub(super) fn descriptor(&self) -> u64 {
         self.0.as_raw_fd() as u64
     }
@@ -56,6 +66,57 @@ impl SparseFile {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         Ok(rustix::fs::fallocate(&self.0, flags, offset, bytes)?)
     }
+
+    /// Marks a range as in use, until [`Self::unclaim`] or until every copy of this descriptor is closed.
+    ///
+    /// A claim is a shared lock on all but the last byte, so that the kernel never merges two neighbours.
+    pub(super) fn claim(&self, offset: u64, bytes: u64) -> io::Result<()> {
+        self.range_lock(libc::F_OFD_SETLK, libc::F_RDLCK, offset, bytes - 1).map(drop)
+    }
+
+    pub(super) fn unclaim(&self, offset: u64, bytes: u64) -> io::Result<()> {
+        self.range_lock(libc::F_OFD_SETLK, libc::F_UNLCK, offset, bytes - 1).map(drop)
+    }
+
+    /// The size of a claim that starts at `offset`, made through another opening of the file.
+    pub(super) fn other_claim(&self, offset: u64) -> io::Result<Option<u64>> {
+        let found = self.range_lock(libc::F_OFD_GETLK, libc::F_WRLCK, offset, 1)?;
+        let starts_here = c_int::from(found.l_type) != libc::F_UNLCK && found.l_start as u64 == offset;
+        Ok(starts_here.then_some(found.l_len as u64 + 1))
+    }
+
+    fn range_lock(&self, command: c_int, kind: c_int, offset: u64, bytes: u64) -> io::Result<libc::flock> {
+        let mut lock = libc::flock {
+            l_type: kind as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: offset as _,
+            l_len: bytes as _,
+            l_pid: 0,
+        };
+        // SAFETY: the descriptor is ours, and both lock commands use only the `flock`, a live local.
+        match unsafe { libc::fcntl(self.0.as_raw_fd(), command, &raw mut lock) } {
+            -1 => Err(io::Error::last_os_error()),
+            _ => Ok(lock),
+        }
+    }
+}
+
+impl AsFd for SparseFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn own_path(descriptor: BorrowedFd<'_>) -> String {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd())
+}
+
+/// A descriptor's position, if it is of a [`SparseFile`] whose name begins with `prefix`.
+pub(super) fn position_in_sparse_file(descriptor: BorrowedFd<'_>, prefix: &str) -> io::Result<Option<u64>> {
+    if !fs::read_link(own_path(descriptor))?.to_string_lossy().starts_with(&format!("/memfd:{prefix}")) {
+        return Ok(None);
+    }
+    Ok(Some(rustix::fs::tell(descriptor)?))
 }
 
 fn descriptor_path(process: u64, descriptor: u64) -> String {

@@ -77,7 +77,7 @@ pub struct Counters {
     pub live_events: u64,
     /// Graphs captured and not destroyed.
     pub live_graphs: u64,
-    /// Imports opened and not closed.
+    /// Imports opened and not closed, and imported pages that have a handle or a mapping.
     pub live_imports: u64,
     /// Mappings of this device's pages.
     pub live_mappings: u64,
