@@ -37,7 +37,8 @@ pub struct Switches {
     /// invalidates it. Otherwise graphs are empty, and fewer calls fail.
     pub real_graphs: bool,
     /// Plain allocations and pages can be exported, and imported by another stand-in. An exported page
-    /// cannot be mapped at a second address in its own. Otherwise neither is supported.
+    /// cannot be mapped at a second address in its own. On CUDA, events can be shared too. Otherwise
+    /// none of this is supported.
     pub sharing: bool,
     /// On HIP, a device's streams of one priority share four hardware queues. CUDA ignores it.
     pub shared_queues: bool,

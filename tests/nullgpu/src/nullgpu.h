@@ -172,6 +172,9 @@ bool has_queued_transfer(uintptr_t start, size_t size);
 int classify_pointer(uintptr_t address, int *ordinal);
 int check_range(uintptr_t start, size_t size, const Device *user, int *type);
 
+/* sharing.c */
+int open_memfd_of(int process, int descriptor, const char *name);
+
 /* runtime.c */
 int note(int status);
 API int cudaPeekAtLastError(void);
@@ -213,6 +216,8 @@ API int cuMemImportFromShareableHandle(uint64_t *handle, void *descriptor, int t
 API int cuIpcGetMemHandle(IpcHandle *handle, DevicePtr address);
 API int cuIpcOpenMemHandle_v2(DevicePtr *out, IpcHandle handle, unsigned flags);
 API int cuIpcCloseMemHandle(DevicePtr address);
+API int cuIpcGetEventHandle(IpcHandle *handle, Event *event);
+API int cuIpcOpenEventHandle(Event **out, IpcHandle handle);
 API int cuMemcpyDtoDAsync_v2(DevicePtr to, DevicePtr from, size_t size, Stream *stream);
 API int cuMemcpyPeerAsync(DevicePtr to, Device *to_context, DevicePtr from, Device *from_context, size_t size,
                           Stream *stream);

@@ -9,9 +9,13 @@ enum { HANDLE_DESCRIPTOR = 1, IPC_MAGIC = 0x4e49504b };
 /* The words of an IpcHandle. */
 enum { MAGIC, PROCESS, LIBRARY, DESCRIPTOR, OFFSET, SIZE };
 
-static bool is_memory_file(const char *path) {
-    char target[64] = "";
-    return readlink(path, target, sizeof target - 1) >= 0 && !strcmp(target, "/memfd:nullgpu (deleted)");
+/* Opens what a process has under a descriptor, if that is a memfd of this name; or gives -1. */
+int open_memfd_of(int process, int descriptor, const char *name) {
+    char path[64], expected[64], target[64] = "";
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", process, descriptor);
+    snprintf(expected, sizeof expected, "/memfd:%s (deleted)", name);
+    if (readlink(path, target, sizeof target - 1) < 0 || strcmp(target, expected)) return -1;
+    return open(path, O_RDWR | O_CLOEXEC);
 }
 
 /* ---- Physical handles ----
@@ -22,11 +26,7 @@ static bool is_memory_file(const char *path) {
  */
 
 /* Opens a file of real memory anew, with a position and locks of its own; or gives -1. */
-static int reopen(int file) {
-    char path[64];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    return is_memory_file(path) ? open(path, O_RDWR | O_CLOEXEC) : -1;
-}
+static int reopen(int file) { return open_memfd_of(getpid(), file, "nullgpu"); }
 
 static bool set_lock(int file, short type, off_t offset, size_t bytes) {
     return !fcntl(file, F_OFD_SETLK, &(struct flock){.l_type = type, .l_start = offset, .l_len = bytes - 1});
@@ -103,13 +103,6 @@ API int cuIpcGetMemHandle(IpcHandle *handle, DevicePtr address) {
     return OK;
 }
 
-/* The exporter's file of real memory, or -1. */
-static int open_memory_file(const IpcHandle *handle) {
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)handle->words[PROCESS], (int)handle->words[DESCRIPTOR]);
-    return is_memory_file(path) ? open(path, O_RDWR | O_CLOEXEC) : -1;
-}
-
 API int cuIpcOpenMemHandle_v2(DevicePtr *out, IpcHandle handle, unsigned flags) {
     (void)flags;
     if (!switches.sharing) return NOT_SUPPORTED;
@@ -118,7 +111,7 @@ API int cuIpcOpenMemHandle_v2(DevicePtr *out, IpcHandle handle, unsigned flags) 
     if (words[MAGIC] != IPC_MAGIC || !words[SIZE]) return misuse(INVALID_VALUE, __func__, "not a handle");
     if (words[PROCESS] == (uint64_t)getpid() && words[LIBRARY] == (uintptr_t)devices)
         return misuse(INVALID_CONTEXT, __func__, "exported by this process");
-    int file = switches.real_memory ? open_memory_file(&handle) : -1;
+    int file = switches.real_memory ? open_memfd_of(words[PROCESS], words[DESCRIPTOR], "nullgpu") : -1;
     if (switches.real_memory && file < 0) return misuse(INVALID_VALUE, __func__, "its exporter is gone");
     LOCKED;
     if ((*out = take_space(words[SIZE], GRANULE, 0))) {

@@ -5,8 +5,7 @@
  */
 #include "stream.h"
 
-enum { STREAM_MAGIC = 0x5354524d, EVENT_MAGIC = 0x45564e54 };
-enum { EVENT_DISABLE_TIMING = 2 };
+enum { STREAM_MAGIC = 0x5354524d };
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -86,9 +85,6 @@ int resolve(Stream **stream, Device *device, const char *call) {
     }
     return (*stream)->device->fault;
 }
-#define CHECK_EVENT(event) \
-    TRY(event && event->magic == EVENT_MAGIC ? event->device->fault \
-                                             : misuse(INVALID_HANDLE, __func__, "not a live event"))
 
 /* Queues `milliseconds` of work on a stream (NULL: the device's default stream). */
 API int nullgpu_busy(int ordinal, Stream *stream, double milliseconds) {
@@ -179,6 +175,7 @@ API int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     CHECK_EVENT(event);
     LOCKED;
     await_event_lock(event);
+    adopt_record(event);
     bool captured;
     TRY(capture_wait(stream, event, __func__, &captured));
     if (!captured) advance(stream, event->position);
@@ -213,6 +210,7 @@ API int cuEventRecord(Event *event, Stream *stream) {
     event->capture_node = stream->capture_node;
     event->position = tail(stream);
     event->timestamp = now();
+    publish_record(event);
     return OK;
 }
 ALIAS(cuEventRecordWithFlags, cuEventRecord);
@@ -228,6 +226,7 @@ API int cuCtxRecordEvent(Device *context, Event *event) {
     event->capture = 0;
     event->position = context->busy_until;
     event->timestamp = now();
+    publish_record(event);
     return OK;
 }
 
@@ -237,6 +236,7 @@ API int cuEventQuery(Event *event) {
     LOCKED;
     TRY(check_event_query(event, __func__));
     await_event_lock(event);
+    adopt_record(event);
     return reached(event->position) ? OK : NOT_READY;
 }
 
@@ -245,6 +245,7 @@ API int cuEventSynchronize(Event *event) {
     event->device->count.event_syncs++;
     LOCKED;
     TRY(check_event_query(event, __func__));
+    adopt_record(event);
     if (!HIP) return wait_for(event->position, event->device);
     event->waiters++;
     int status = wait_for(event->position, event->device);

@@ -2,6 +2,11 @@
 #pragma once
 #include "timeline.h"
 
+enum { EVENT_MAGIC = 0x45564e54 };
+enum { EVENT_DISABLE_TIMING = 2, EVENT_INTERPROCESS = 4 };
+
+typedef struct Slot Slot;
+
 struct Event {
     uint32_t magic;
     unsigned flags;
@@ -11,7 +16,13 @@ struct Event {
     uint64_t capture;    /* id of the capture in which it was last recorded, or 0 */
     size_t capture_node; /* its place there */
     int waiters;         /* the threads that block on it */
+    Slot *slot;          /* what other processes see of it, or NULL */
+    uint64_t number;     /* the record in that slot for which `position` stands */
 };
+
+#define CHECK_EVENT(event) \
+    TRY(event && event->magic == EVENT_MAGIC ? event->device->fault \
+                                             : misuse(INVALID_HANDLE, __func__, "not a live event"))
 
 /* stream.c. resolve() takes the lock itself, and the other functions here need it held. */
 int resolve(Stream **stream, Device *device, const char *call);
@@ -19,6 +30,10 @@ int resolve(Stream **stream, Device *device, const char *call);
 Position next_start(const Stream *stream);
 Position run_after(Position position, Device *device, Work work);
 void advance(Stream *stream, Position position);
+
+/* shared_events.c. Each does nothing to an event that is not shared. */
+void publish_record(Event *event); /* after this process has recorded it */
+void adopt_record(Event *event);   /* before its position is read, as another process may have recorded it */
 
 /* capture.c: each returns the status of a call under the rules of capture. */
 int check_use(Stream *stream, const char *call);
