@@ -8,7 +8,7 @@ use clearway::{Backend, Runtime};
 use clearway_heap::{GRAIN, Heap};
 use flate2::read::GzDecoder;
 
-use crate::{Result, against, amount, files, table};
+use crate::{Result, against, amount, files, pytorch, table};
 
 const KIB: u64 = 1 << 10;
 /// The range that each allocator gets. In grains, it fits offset-allocator's 32 bits.
@@ -36,7 +36,8 @@ impl Problem {
             return Err("its first line must be id,lower,upper,size".into());
         }
         let mut problem = Self { sizes: Vec::new(), steps: Vec::new() };
-        for (index, line) in lines.enumerate() {
+        for (number, line) in (2..).zip(lines).filter(|(_, line)| !line.trim().is_empty()) {
+            let index = problem.sizes.len();
             let numbers: Vec<_> = line.split(',').skip(1).map(|field| field.parse::<u64>().ok()).collect();
             match numbers[..] {
                 [Some(lower), Some(upper), Some(size @ 1..ARENA_BYTES)] if lower < upper => {
@@ -44,9 +45,8 @@ impl Problem {
                     problem.steps.extend([(lower, Action::Allocate, index), (upper, Action::Free, index)]);
                 }
                 _ => {
-                    let number = index + 2;
                     return Err(format!(
-                        "line {number} must have lower < upper, and a size from 1 up to 1 TiB"
+                        "line {number} must have an id and three whole numbers: lower < upper, and a size below 1 TiB but not 0"
                     )
                     .into());
                 }
@@ -75,6 +75,13 @@ impl Problem {
             }
         }
         Ok(most)
+    }
+
+    fn requests(&self) -> Vec<pytorch::Request> {
+        let request = |&(_, action, index): &(u64, Action, usize)| {
+            (index as u64, (action == Action::Allocate).then_some((self.sizes[index], 0)))
+        };
+        self.steps.iter().map(request).collect()
     }
 
     fn max_load(&self) -> Result<u64> {
@@ -123,10 +130,12 @@ impl Problem {
 fn row(name: &str, path: &Path) -> Result<Vec<String>> {
     let problem = Problem::read(path)?;
     let load = problem.max_load()?;
-    let needs =
-        [problem.offset_allocator_high_water()?, problem.heap_high_water()?, problem.peak_reserved()?];
-    let facts = [format!("`{name}`"), amount(problem.sizes.len() as u64, 1), amount(load, KIB)];
-    Ok(facts.into_iter().chain(needs.map(|bytes| against(bytes, load, KIB))).collect())
+    let mut row = vec![format!("`{name}`"), amount(problem.sizes.len() as u64, 1), amount(load, KIB)];
+    let marks = [problem.offset_allocator_high_water()?, problem.heap_high_water()?];
+    row.extend(marks.map(|bytes| against(bytes, load, KIB)));
+    row.extend(pytorch::cells(&problem.requests(), load, KIB)?);
+    row.push(against(problem.peak_reserved()?, load, KIB));
+    Ok(row)
 }
 
 pub(crate) fn problems(folder: &Path) -> Result<String> {
@@ -138,9 +147,11 @@ pub(crate) fn problems(folder: &Path) -> Result<String> {
         "Problem",
         "Buffers",
         "Max load, KiB",
-        "offset-allocator, high-water mark",
-        "Clearway's heap, high-water mark",
-        "Clearway, reserved",
+        "Placement: offset-allocator",
+        "Placement: Clearway's heap",
+        pytorch::HEADER[0],
+        pytorch::HEADER[1],
+        "Clearway, mapped",
     ];
     Ok(table(&header, &rows))
 }

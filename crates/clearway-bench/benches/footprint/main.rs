@@ -3,6 +3,7 @@
 
 mod buffers;
 mod histories;
+mod pytorch;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -16,18 +17,25 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Section = fn(&Path) -> Result<String>;
 
 fn main() -> ExitCode {
-    let printed = sections().and_then(|sections| {
-        sections
-            .iter()
-            .try_for_each(|(section, folder)| Ok(writeln!(std::io::stdout(), "{}", section(folder)?)?))
-    });
-    printed.map_or_else(
+    run().map_or_else(
         |error| {
             eprintln!("error: {error}");
             ExitCode::from(2)
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn run() -> Result<()> {
+    let mut out = std::io::stdout();
+    if std::env::args_os().nth(1).is_some_and(|arg| arg == pytorch::CHILD_FLAG) {
+        return Ok(writeln!(out, "{}", pytorch::serve()?)?);
+    }
+    let sections = sections()?;
+    if !pytorch::is_available() {
+        eprintln!("note: PyTorch's allocator replays nothing without PEER_LIBRARY. See docs/footprint.md");
+    }
+    sections.iter().try_for_each(|(section, folder)| Ok(writeln!(out, "{}", section(folder)?)?))
 }
 
 /// The tables that the arguments ask for, or else that of the repository's sample.
