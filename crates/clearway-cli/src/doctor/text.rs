@@ -25,6 +25,8 @@ pub(super) fn render(report: &Report) -> String {
 fn backend(backend: &BackendReport, is_in_force: bool) -> String {
     let BackendReport { name, library, device_count, unavailable } = backend;
     if let Some(cause) = unavailable {
+        // The driver's messages start with the backend's name, which this line has already.
+        let cause = cause.strip_prefix(&format!("{name}: ")).unwrap_or(cause);
         return format!("  {name:4}  unavailable: {cause}");
     }
     let plural = if *device_count == 1 { "" } else { "s" };
