@@ -3,7 +3,19 @@
 Run a program under it with `clearway run train.py`, or call `clearway.install()` before CUDA starts.
 """
 
-from clearway._install import InstallError, install
+from clearway._fixes.errors import TuningTimeout
+from clearway._install import InstallError, install, status, uninstall_fixes
 from clearway._native import VERSION as __version__
+from clearway._status import Counters, FixStatus, Status
 
-__all__ = ["InstallError", "__version__", "install"]
+__all__ = [
+    "Counters",
+    "FixStatus",
+    "InstallError",
+    "Status",
+    "TuningTimeout",
+    "__version__",
+    "install",
+    "status",
+    "uninstall_fixes",
+]

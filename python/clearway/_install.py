@@ -1,52 +1,96 @@
-"""Makes Clearway PyTorch's CUDA allocator."""
+"""Chooses the level, and makes Clearway PyTorch's CUDA allocator at the full one."""
 
 import ctypes
 import os
 import threading
-import warnings
 
-from clearway import _bridge, _native
+from clearway import _bridge, _fixes, _memory, _native, _report
+from clearway._fixes import counters
+from clearway._fixes.errors import warn_once
+from clearway._status import Level, Status
+
+_TOO_LATE = (
+    "PyTorch has started CUDA already, with its own allocator: call clearway.install() before anything uses a GPU, "
+    "or start the program with `clearway run`. To keep that allocator, call clearway.install(allocator=False)"
+)
 
 
 class InstallError(RuntimeError):
-    """Clearway could not be installed. PyTorch keeps its own allocator."""
+    """Clearway could not be installed. PyTorch is left as it was."""
 
 
 _lock = threading.RLock()
+_is_allocator = False
+_fallback_reason: str | None = None
 
 
 def install(*, allocator: bool = True) -> None:
-    """Make Clearway PyTorch's CUDA allocator. Call it before CUDA starts; a second call does nothing.
+    """Make Clearway PyTorch's CUDA allocator, and remove PyTorch's known waits. A second call does nothing.
 
-    The first use with a PyTorch build compiles a small C++ bridge, which takes some seconds and is then
-    cached. With a PyTorch that has no GPU support there is nothing to replace, and it only warns.
+    Call it before CUDA starts. The first use with a PyTorch build compiles a small C++ bridge, which takes some
+    seconds and is then cached. Where the bridge cannot be had, it warns and installs the fixes alone. With a
+    PyTorch that has no GPU support, it warns and does nothing. `status()` tells which happened.
+
+    Args:
+        allocator: With `False`, or under `clearway run --fixes-only`, PyTorch keeps its allocator and only the
+            fixes are installed. That needs no compiler, and may be done at any time.
 
     Raises:
-        InstallError: CUDA has started already, a `CLEARWAY_*` variable is wrong, or the bridge does not build.
+        InstallError: CUDA has started already, or a `CLEARWAY_*` variable is wrong.
     """
-    if not allocator:
-        raise InstallError("Clearway cannot run beside PyTorch's own allocator yet: leave out allocator=False")
+    global _fallback_reason
     import torch
 
-    if torch.version.hip:
-        raise InstallError("Clearway has no bridge for PyTorch on ROCm yet: run without it")
-    if not torch.version.cuda:
-        warnings.warn(f"PyTorch {torch.__version__} has no GPU support, so Clearway does nothing", stacklevel=2)
+    try:
+        settings = _native.settings()
+    except ValueError as error:
+        raise InstallError(str(error)) from error
+    if not (torch.version.cuda or torch.version.hip):
+        _fallback_reason = f"PyTorch {torch.__version__} has no GPU support"
+        warn_once(f"{_fallback_reason}, so Clearway does nothing")
         return
     with _lock:
-        try:
-            settings = _native.settings()
-            library = _bridge.build()
-            # The bridge calls the C ABI, which is in the extension module.
-            ctypes.CDLL(_native.__file__, os.RTLD_GLOBAL)
-            bridge = ctypes.CDLL(str(library))
-        except (ValueError, OSError, _bridge.BuildError) as error:
-            raise InstallError(str(error)) from error
-        if bridge.clearway_bridge_install() != 0:
-            raise InstallError(
-                "PyTorch has started CUDA already, with its own allocator: call clearway.install() before "
-                "anything uses a GPU, or start the program with `clearway run`"
-            )
-        if settings["CLEARWAY_MEMORY_MODE"] != "segment":
-            # NCCL's registration of captured buffers mishandles mapped ranges.
-            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+        if allocator and settings["CLEARWAY_FIXES_ONLY"] == "0" and not _is_allocator and _fallback_reason is None:
+            if torch.cuda.is_initialized():
+                raise InstallError(_TOO_LATE)
+            try:
+                _become_allocator(settings)
+            except (_bridge.BuildError, OSError) as error:
+                _fallback_reason = str(error)
+                warn_once(
+                    "Clearway runs at the fixes level, with PyTorch's own allocator (--fixes-only or "
+                    f"allocator=False chooses that without this warning). The cause: {error}"
+                )
+        _fixes.enable(settings, full=_is_allocator)
+        if settings["CLEARWAY_REPORT"] == "1":
+            _report.print_at_exit(status)
+
+
+def _become_allocator(settings: dict[str, str]) -> None:
+    global _is_allocator
+    library = _bridge.build()
+    # The bridge calls the C ABI, which is in the extension module.
+    ctypes.CDLL(_native.__file__, os.RTLD_GLOBAL)
+    if ctypes.CDLL(str(library)).clearway_bridge_install() != 0:
+        raise InstallError(_TOO_LATE)
+    _is_allocator = True
+    if settings["CLEARWAY_MEMORY_MODE"] != "segment":
+        # NCCL's registration of captured buffers mishandles mapped ranges.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    if settings["CLEARWAY_REPORT"] == "1":
+        _memory.start_report()
+
+
+def uninstall_fixes() -> None:
+    """Put back what the fixes replaced in PyTorch and Triton. `install()` applies them again.
+
+    A flush that is still put off is dropped. If Clearway is the allocator it stays so, since tensors live in it.
+    """
+    with _lock:
+        _fixes.disable()
+
+
+def status() -> Status:
+    """Return the level in force, each fix's state, and what the fixes have done. It never waits for a device."""
+    level: Level = "full" if _is_allocator else "fixes" if _fixes.is_enabled() else "none"
+    return Status(level, _fallback_reason, _fixes.states(), counters.read())

@@ -17,13 +17,17 @@ from clearway._launch import main
 main()";
 
 #[derive(clap::Args)]
-#[command(override_usage = "clearway run SCRIPT [ARG]...\n       \
-                            clearway run -m MODULE [ARG]...\n       \
-                            clearway run -- COMMAND [ARG]...")]
+#[command(override_usage = "clearway run [OPTIONS] SCRIPT [ARG]...\n       \
+                            clearway run [OPTIONS] -m MODULE [ARG]...\n       \
+                            clearway run [OPTIONS] -- COMMAND [ARG]...")]
 pub(crate) struct Args {
-    /// Keep PyTorch's allocator, and only remove its known waits (not available yet)
+    /// Keep PyTorch's allocator, and only remove its known waits
     #[arg(long)]
     fixes_only: bool,
+
+    /// At exit, print the peak memory, the flushes deferred and the waits avoided or made
+    #[arg(long)]
+    report: bool,
 
     /// A script, `-m MODULE` or `-- COMMAND`, and its arguments
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "PROGRAM")]
@@ -33,7 +37,7 @@ pub(crate) struct Args {
 /// Doubles the `--` that starts a command, since the parser swallows one.
 pub(crate) fn keep_separator(mut args: Vec<OsString>) -> Vec<OsString> {
     if args.get(1).is_some_and(|subcommand| subcommand == "run")
-        && let Some(first) = args.iter().skip(2).position(|arg| arg != "--fixes-only")
+        && let Some(first) = args.iter().skip(2).position(|arg| arg != "--fixes-only" && arg != "--report")
         && args[first + 2] == "--"
     {
         args.insert(first + 2, "--".into());
@@ -41,10 +45,7 @@ pub(crate) fn keep_separator(mut args: Vec<OsString>) -> Vec<OsString> {
     args
 }
 
-pub(crate) fn run(Args { fixes_only, mut program }: Args) -> Result<u8, Failure> {
-    if fixes_only {
-        return Err(Failure("--fixes-only is not available yet. Leave it out to run on Clearway.".into()));
-    }
+pub(crate) fn run(Args { fixes_only, report, mut program }: Args) -> Result<u8, Failure> {
     clearway::Builder::from_env().map(drop).map_err(|error| Failure(error.to_string()))?;
     let python =
         std::env::var_os("CLEARWAY_PYTHON").filter(|name| !name.is_empty()).unwrap_or("python3".into());
@@ -55,12 +56,22 @@ pub(crate) fn run(Args { fixes_only, mut program }: Args) -> Result<u8, Failure>
         Some("--") => drop(program.remove(0)),
         Some("-m") => program.insert(0, python.clone()),
         _ if Path::new(&program[0]).exists() => program.insert(0, python.clone()),
+        Some(option) if option.starts_with('-') => {
+            return Err(Failure(format!(
+                "clearway run has no option {option}. To pass one to Python, write: \
+                 clearway run -- python OPTION SCRIPT"
+            )));
+        }
         _ => {
             let name = program[0].display();
             return Err(Failure(format!("there is no script {name}. To run a command, put -- before it.")));
         }
     }
-    let error = replace_process(Command::new(&python).args(["-c", LAUNCH]).args(program));
+    let mut command = Command::new(&python);
+    // As variables, the options reach the program's children too.
+    command.envs(fixes_only.then_some(("CLEARWAY_FIXES_ONLY", "1")));
+    command.envs(report.then_some(("CLEARWAY_REPORT", "1")));
+    let error = replace_process(command.args(["-c", LAUNCH]).args(program));
     Err(Failure(format!("cannot start {}: {error}. Set CLEARWAY_PYTHON to a Python.", python.display())))
 }
 

@@ -65,8 +65,20 @@ pub(crate) struct Settings {
     pub empty_cache_wait: Duration,
     pub context_events: bool,
     pub host: HostConfig,
+    python: PythonSettings,
     /// The variables that were set, with the values that they gave.
     from_variables: Vec<(&'static str, String)>,
+}
+
+/// What only the Python package acts on. It reads these through [`Builder::settings`].
+#[derive(Debug, Clone)]
+struct PythonSettings {
+    /// How long an autotuner waits for the stream that it is about to time on.
+    tuning_wait: Duration,
+    /// PyTorch keeps its own allocator.
+    fixes_only: bool,
+    /// Each process prints its figures at exit.
+    report: bool,
 }
 
 /// Sets up a [`Runtime`]. Each method names the variable that [`Builder::from_env`] reads for it.
@@ -90,6 +102,7 @@ impl Default for Builder {
             empty_cache_wait: Duration::from_secs(1),
             context_events: true,
             host: HostConfig::default(),
+            python: PythonSettings { tuning_wait: Duration::from_secs(10), fixes_only: false, report: false },
             from_variables: Vec::new(),
         })
     }
@@ -178,6 +191,33 @@ const VARIABLES: &[Variable] = &[
         expected: "1 or 0",
         show: |settings| u8::from(settings.context_events).to_string(),
         apply: |builder, text| Some(builder.context_events(parse_switch(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_TUNING_WAIT",
+        expected: TIME,
+        show: |settings| format!("{:?}", settings.python.tuning_wait),
+        apply: |mut builder, text| {
+            builder.0.python.tuning_wait = parse_duration(text)?;
+            Some(builder)
+        },
+    },
+    Variable {
+        name: "CLEARWAY_FIXES_ONLY",
+        expected: "1 or 0",
+        show: |settings| u8::from(settings.python.fixes_only).to_string(),
+        apply: |mut builder, text| {
+            builder.0.python.fixes_only = parse_switch(text)?;
+            Some(builder)
+        },
+    },
+    Variable {
+        name: "CLEARWAY_REPORT",
+        expected: "1 or 0",
+        show: |settings| u8::from(settings.python.report).to_string(),
+        apply: |mut builder, text| {
+            builder.0.python.report = parse_switch(text)?;
+            Some(builder)
+        },
     },
     Variable {
         name: "CLEARWAY_HOST_DEVICES",

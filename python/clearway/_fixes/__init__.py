@@ -1,0 +1,72 @@
+"""Removes PyTorch's and Triton's known waits for a whole device. `docs/fixes.md` describes each fix.
+
+This module, `counters` and `errors` load without PyTorch. The others import it, but never Inductor or Triton.
+"""
+
+import re
+from types import MappingProxyType
+from typing import Protocol
+
+from clearway._status import FixStatus
+
+
+class Fix(Protocol):
+    name: str
+
+    def start(self) -> None: ...
+    def stop(self) -> None: ...
+    def status(self) -> FixStatus: ...
+
+
+_fixes: list[Fix] = []
+_enabled_at_full: bool | None = None
+
+
+def _seconds(shown: str) -> float:
+    """Read a time as `_native.settings()` shows it, such as `10s` or `1.5ms`."""
+    number, unit = re.split(r"(?<=\d)(?=[^\d.])", shown)
+    return float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}[unit]
+
+
+def enable(settings: dict[str, str], *, full: bool) -> None:
+    global _fixes, _enabled_at_full
+    if _enabled_at_full is full:
+        return
+    disable()
+    from clearway._fixes import autotuners, benchmarks, convolution, flush, graph_caches, padding, timing
+
+    timing.deadline_seconds = _seconds(settings["CLEARWAY_TUNING_WAIT"])
+    if full:
+        no_deferral = "Clearway's allocator defers releases itself"
+    else:
+        no_deferral = "CLEARWAY_CONTEXT_EVENTS is 0" if settings["CLEARWAY_CONTEXT_EVENTS"] == "0" else ""
+    # Where two replace the same function, the later one is called first.
+    _fixes = [
+        convolution.ConvolutionFlush(always=full),
+        flush.DeferredFlush(_seconds(settings["CLEARWAY_EMPTY_CACHE_WAIT"]), off_because=no_deferral),
+        timing.STREAM_WAITS,
+        benchmarks.INDUCTOR,
+        autotuners.KERNELS,
+        autotuners.TEMPLATES,
+        padding.PADDING,
+        graph_caches.GRAPH_CACHES,
+        benchmarks.TRITON,
+    ]
+    _enabled_at_full = full
+    for fix in _fixes:
+        fix.start()
+
+
+def disable() -> None:
+    global _enabled_at_full
+    _enabled_at_full = None
+    for fix in reversed(_fixes):
+        fix.stop()
+
+
+def is_enabled() -> bool:
+    return _enabled_at_full is not None
+
+
+def states() -> MappingProxyType[str, FixStatus]:
+    return MappingProxyType({fix.name: fix.status() for fix in _fixes})

@@ -1,0 +1,139 @@
+"""Gives each of Inductor's autotuners a default for when its stream does not drain in time."""
+
+import math
+import sys
+import weakref
+from typing import Any
+
+from clearway._fixes import graph_caches, timing
+from clearway._fixes.errors import TuningTimeout, warn_once
+from clearway._fixes.patching import Function, Patch, PatchSet
+
+_HEURISTICS = "torch._inductor.runtime.triton_heuristics"
+_SELECTION = "torch._inductor.select_algorithm"
+
+# The candidates of each kernel that runs on its default for now.
+_untuned: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def keep_default(timeout: TuningTimeout) -> None:
+    """Note that a choice was made without timing."""
+    graph_caches.exclude_current_graph()
+    warn_once(f"Clearway let an autotuner keep its default, which may be slower and is not cached.\nIt says: {timeout}")
+
+
+def _time_candidate(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # The kernel's arguments are backed up before the benchmarker is called, which is a launch already.
+    if kernel.device_props.type in ("cuda", "hip"):
+        timing.admit()
+    return original(kernel, *args, **kwargs)
+
+
+def _put_off(kernel: Any, timeout: TuningTimeout) -> None:
+    keep_default(timeout)
+    # `run` is on the path of every launch, so it is left alone until there is a reason.
+    KERNELS.add(Patch(_HEURISTICS, "CachingAutotuner.run", _run_and_tune_again, ("self",)))
+    _untuned[kernel] = kernel.launchers
+    kernel.launchers = kernel.launchers[:1]
+
+
+def _choose_candidate(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    try:
+        with timing.Decision():
+            original(kernel, *args, **kwargs)
+    except TuningTimeout as timeout:
+        _put_off(kernel, timeout)
+
+
+def _refine_candidate(original: Function, kernel: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if kernel not in _untuned:
+        try:
+            with timing.Decision():
+                return original(kernel, launcher, *args, **kwargs)
+        except TuningTimeout as timeout:
+            _put_off(kernel, timeout)
+    return launcher
+
+
+def _run_and_tune_again(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _untuned and (candidates := _untuned.pop(kernel, None)):
+        kernel.launchers = candidates
+        kernel._cached_launcher = None
+    return original(kernel, *args, **kwargs)
+
+
+def _run_one_of_several_kernels(original: Function, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if call.picked_kernel is not None:
+        return original(call, *args, **kwargs)
+    try:
+        with timing.Decision():
+            return original(call, *args, **kwargs)
+    except TuningTimeout as timeout:
+        keep_default(timeout)
+    call.picked_kernel = 0
+    try:
+        return original(call, *args, **kwargs)
+    finally:
+        call.picked_kernel = None
+
+
+def _choose_template(original: Function, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # The ranks time a collective together, so one of them cannot give up alone.
+    if kwargs.get("is_collective"):
+        return original(cache, *args, **kwargs)
+    try:
+        with timing.Decision():
+            return original(cache, *args, **kwargs)
+    except TuningTimeout as timeout:
+        keep_default(timeout)
+    usable = [choice for choice in args[_CHOOSE_TEMPLATE.index("choices") - 1] if not choice.failed]
+    from_library = [choice for choice in usable if isinstance(choice, sys.modules[_SELECTION].ExternKernelCaller)]
+    # A lone choice wins whatever its time, and with this time no fusion is tried in order to beat it.
+    return {(from_library or usable)[0]: 0.0}
+
+
+def _time_templates(
+    original: Function, cls: type, choices: Any, input_nodes: Any, layout: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if layout.device.type != "cuda" or kwargs.get("is_collective"):
+        return original(cls, choices, input_nodes, layout, *args, **kwargs)
+    # It makes inputs before the first benchmark, and waits for the device after each.
+    with timing.measurement():
+        return original(cls, choices, input_nodes, layout, *args, **kwargs)
+
+
+def _time_fusion(original: Function, scheduling: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        with timing.Decision():
+            # The original would catch the timeout, and store it on disk as this kernel's time.
+            timing.admit()
+            return original(scheduling, mod, *args, **kwargs)
+    except TuningTimeout as timeout:
+        keep_default(timeout)
+    return math.inf, mod.__file__  # which the scheduler takes as "do not fuse"
+
+
+_CHOOSE_TEMPLATE = ("self", "name", "input_nodes", "layout", "input_gen_fns", "inputs_key", "choices")
+
+KERNELS = PatchSet(
+    "kernel_tuning",
+    Patch(_HEURISTICS, "CachingAutotuner.bench", _time_candidate, ("self", "launcher")),
+    Patch(_HEURISTICS, "CachingAutotuner.autotune_to_one_config", _choose_candidate, ("self",)),
+    Patch(_HEURISTICS, "CachingAutotuner.coordinate_descent_tuning", _refine_candidate, ("self", "launcher")),
+    Patch(_HEURISTICS, "CachingAutotuner._combo_sequential_autotune", _refine_candidate, ("self", "launcher"), True),
+    Patch("torch._inductor.codegen.multi_kernel", "MultiKernelCall.run", _run_one_of_several_kernels, ("self",)),
+)
+
+TEMPLATES = PatchSet(
+    "template_tuning",
+    Patch(_SELECTION, "AlgorithmSelectorCache.do_autotuning", _choose_template, _CHOOSE_TEMPLATE),
+    Patch(
+        _SELECTION,
+        "AlgorithmSelectorCache.benchmark_in_current_process",
+        _time_templates,
+        ("cls", "choices", "input_nodes", "layout"),
+    ),
+    Patch(
+        "torch._inductor.codegen.triton", "TritonScheduling.benchmark_codegened_module", _time_fusion, ("self", "mod")
+    ),
+)
