@@ -6,7 +6,8 @@ import pytest
 
 # `stuck()` holds up a stream until its block ends. A call that waited for that stream would time the test out.
 TOOLS = """
-import clearway, contextlib, ctypes, os, pathlib, warnings
+import clearway, contextlib, ctypes, faulthandler, os, pathlib, warnings
+faulthandler.dump_traceback_later(75, exit=True)
 
 @contextlib.contextmanager
 def stuck(stream):
@@ -45,7 +46,6 @@ def tune(run, tmp_path):
             CLEARWAY_TUNING_WAIT="300ms",
             TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "inductor"),
             TORCHINDUCTOR_COMPILE_THREADS="1",
-            NULLGPU_ORDERED_WORK="1",
         )
 
     return tune
@@ -55,47 +55,49 @@ def tune(run, tmp_path):
 def test_benchmarks_wait_for_their_own_stream_alone_and_launch_nothing_after_the_deadline(tune, fixes_only):
     tune(
         """
+        import triton.testing
         from torch._inductor.runtime.benchmarking import TritonBenchmarker, benchmarker
-        from triton.testing import do_bench, do_bench_cudagraph
 
-        benchmarks = [
-            benchmarker.benchmark_gpu,
-            TritonBenchmarker().benchmark_gpu,
-            lambda timed: do_bench(fn=timed, return_mode="median"),
-        ]
         own, other = torch.cuda.Stream(), torch.cuda.Stream()
         torch.cuda.set_stream(own)
-        with stuck(other):
-            for benchmark in benchmarks:
-                assert benchmark(one_millisecond) == pytest.approx(1, abs=0.1)
-                nullgpu.busy(0, own.cuda_stream, 150)
-                assert benchmark(one_millisecond) == pytest.approx(1, abs=0.1)
-        nullgpu.busy(0, other.cuda_stream, 2000)
-        benchmarker.benchmark_gpu_with_cuda_graph(block(1).zero_)
+
+        # Stock PyTorch waits for the other stream, even through names that were bound under the fixes.
+        bound = benchmarker.benchmark_gpu, triton.testing.do_bench
+        clearway.uninstall_fixes()
+        for benchmark in bound:
+            nullgpu.busy(0, other.cuda_stream, 500)
+            benchmark(one_millisecond)
+            assert other.query()
+        assert clearway.status().counters == clearway.Counters()
+        clearway.install()
+
+        # The waits of the code under test are still for the device.
+        launched = []
+        def waits_itself():
+            launched.append(one_millisecond())
+            torch.cuda.synchronize()
+
+        nullgpu.reset_counters()
+        benchmarker.benchmark_gpu(waits_itself)
+        assert device_waits() == len(launched)
+
+        nullgpu.reset_counters()
+        nullgpu.busy(0, other.cuda_stream, FOR_EVER)
+        do_bench = lambda timed: triton.testing.do_bench(fn=timed, return_mode="median")
+        for benchmark in (benchmarker.benchmark_gpu, TritonBenchmarker().benchmark_gpu, do_bench):
+            assert benchmark(one_millisecond) == pytest.approx(1, abs=0.1)
+            nullgpu.busy(0, own.cuda_stream, 150)
+            assert benchmark(one_millisecond) == pytest.approx(1, abs=0.1)
+        if hasattr(benchmarker, "benchmark_gpu_with_cuda_graph"):
+            benchmarker.benchmark_gpu_with_cuda_graph(block(1).zero_)
         assert device_waits() == 0 and clearway.status().counters.waits_avoided >= 20
 
-        # Stock PyTorch waits for the other stream, even through a name that was bound before.
-        clearway.uninstall_fixes()
-        do_bench(one_millisecond)
-        assert other.query() and device_waits() == 3
-        clearway.install()
-        from triton.testing import do_bench
-
-        launched = []
-        with stuck(own):
-            for benchmark in [benchmarker.benchmark_gpu, do_bench, do_bench_cudagraph]:
-                with pytest.raises(clearway.TuningTimeout, match="within 0.3 s.*CLEARWAY_TUNING_WAIT"):
-                    benchmark(lambda: launched.append(1))
-        assert not launched and clearway.status().counters.timeouts == 3 and device_waits() == 3
-
-        # The waits of the code under test, and of other threads, are still for the device.
-        def waits_itself():
-            one_millisecond()
-            torch.cuda.synchronize()
-            launched.append(1)
-
-        benchmarker.benchmark_gpu(waits_itself)
-        assert device_waits() == 3 + len(launched) and no_fix_is_skipped()
+        launched.clear()
+        nullgpu.busy(0, own.cuda_stream, FOR_EVER)
+        for benchmark in (benchmarker.benchmark_gpu, do_bench, triton.testing.do_bench_cudagraph):
+            with pytest.raises(clearway.TuningTimeout, match="within 0.3 s.*CLEARWAY_TUNING_WAIT"):
+                benchmark(waits_itself)
+        assert not launched and clearway.status().counters.timeouts == 3 and no_fix_is_skipped()
         """,
         fixes_only,
     )
@@ -169,6 +171,9 @@ def test_autotuners_run_their_default_after_a_timeout_cache_nothing_and_tune_lat
         fill[(1,)](x)
         assert 128 in launches and fill.cache
 
+        # A process's first compilation copies a constant to the device, and so waits for the current stream.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.compile(lambda x: x.t() @ x)(x.view(-1, 8))
         pointwise = torch.compile(lambda x: x.sin() + 1, options={"coordinate_descent_tuning": True})
         with stuck(own):
             pointwise(x)

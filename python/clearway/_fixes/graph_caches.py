@@ -3,24 +3,25 @@
 Later runs would otherwise load the default from there, and never time it.
 """
 
+import weakref
 from typing import Any
 
 import torch
 
 from clearway._fixes.patching import Function, Patch, PatchSet
 
-# A backward graph is compiled later than its forward graph, under the same id.
-_excluded: set[object] = set()
+# A backward graph is compiled later than its forward graph, under the same tracing context.
+_excluded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def exclude_current_graph() -> None:
     """Exclude the graph that this thread is compiling, if there is one."""
-    if torch._guards.TracingContext.try_get() is not None:
-        _excluded.add(torch._guards.CompileContext.current_compile_id())
+    if (context := torch._guards.TracingContext.try_get()) is not None:
+        _excluded.add(context)
 
 
 def _save(original: Function, *args: Any, **kwargs: Any) -> None:
-    if not _excluded or torch._guards.CompileContext.current_compile_id() not in _excluded:
+    if torch._guards.TracingContext.try_get() not in _excluded:
         original(*args, **kwargs)
 
 
