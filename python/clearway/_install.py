@@ -6,7 +6,7 @@ import threading
 
 from clearway import _bridge, _fixes, _memory, _native, _report
 from clearway._fixes import counters
-from clearway._fixes.errors import warn_once
+from clearway._fixes.errors import warn_once_per_job
 from clearway._status import Level, Status
 
 _TOO_LATE = (
@@ -47,7 +47,7 @@ def install(*, allocator: bool = True) -> None:
         raise InstallError(str(error)) from error
     if not (torch.version.cuda or torch.version.hip):
         _fallback_reason = f"PyTorch {torch.__version__} has no GPU support"
-        warn_once(f"{_fallback_reason}, so Clearway does nothing")
+        warn_once_per_job(f"{_fallback_reason}, so Clearway does nothing")
         return
     with _lock:
         if allocator and settings["CLEARWAY_FIXES_ONLY"] == "0" and not _is_allocator and _fallback_reason is None:
@@ -57,7 +57,7 @@ def install(*, allocator: bool = True) -> None:
                 _become_allocator(settings)
             except (_bridge.BuildError, OSError) as error:
                 _fallback_reason = str(error)
-                warn_once(
+                warn_once_per_job(
                     "Clearway runs at the fixes level, with PyTorch's own allocator (--fixes-only or "
                     f"allocator=False chooses that without this warning). The cause: {error}"
                 )

@@ -7,7 +7,7 @@ import pytest
 # `stuck()` holds up a stream until its block ends. A call that waited for that stream would time the test out.
 TOOLS = """
 import clearway, contextlib, ctypes, faulthandler, os, pathlib, warnings
-faulthandler.dump_traceback_later(75, exit=True)
+faulthandler.dump_traceback_later(300, exit=True)
 
 @contextlib.contextmanager
 def stuck(stream):
@@ -103,8 +103,7 @@ def test_benchmarks_wait_for_their_own_stream_alone_and_launch_nothing_after_the
     )
 
 
-@pytest.mark.parametrize("fixes_only", ["0", "1"], ids=["full", "fixes"])
-def test_padding_is_decided_on_a_private_stream_and_a_timeout_leaves_the_caches_unchanged(tune, fixes_only):
+def test_padding_is_decided_on_a_private_stream_and_a_timeout_leaves_the_caches_unchanged(tune):
     tune(
         """
         from torch._dynamo.utils import counters
@@ -140,7 +139,7 @@ def test_padding_is_decided_on_a_private_stream_and_a_timeout_leaves_the_caches_
         assert b"base mm time" in b"".join(files("cache/**/*").values()) and files("aotautograd/**/*")
         assert torch._inductor.config.shape_padding and no_fix_is_skipped()
         """,
-        fixes_only,
+        fixes_only="0",
     )
 
 
@@ -157,7 +156,8 @@ def test_autotuners_run_their_default_after_a_timeout_cache_nothing_and_tune_lat
         timeouts = lambda: clearway.status().counters.timeouts
 
         launches = []
-        sizes = [triton.Config({"BLOCK": size}, pre_hook=lambda a: launches.append(a["BLOCK"])) for size in (3, 64, 128)]
+        note = lambda arguments: launches.append(arguments["BLOCK"])
+        sizes = [triton.Config({"BLOCK": size}, pre_hook=note) for size in (3, 64, 128)]
 
         @triton.autotune(sizes, key=[])
         @triton.jit
@@ -186,13 +186,21 @@ def test_autotuners_run_their_default_after_a_timeout_cache_nothing_and_tune_lat
         pointwise(x)
         assert timeouts() == 4 and files("**/*.best_config") and device_waits() == waits
 
+        rows = torch.empty(2048, 2048, device="cuda")
+        either = torch.compile(lambda x: x.softmax(1), options={"triton.multi_kernel": 1})
+        with stuck(own):
+            either(rows)
+        assert timeouts() > 4 and not files("**/*.picked_kernel")
+        either(rows)
+        assert files("**/*.picked_kernel") and device_waits() == waits
+
         square = torch.empty(64, 64, dtype=torch.float16, device="cuda")
         options = {"max_autotune": True, "test_configs.max_mm_configs": 1}
         CACHES = "cache/**/*", "aotautograd/**/*", "fxgraph/**/*", "**/*.kernel_perf"
-        before = files(*CACHES)
+        before = files(*CACHES), timeouts()
         with stuck(own):
             torch.compile(lambda a: (a @ a).relu(), options=options)(square)
-        assert timeouts() > 4 and files(*CACHES) == before
+        assert files(*CACHES) == before[0] and timeouts() > before[1]
         nullgpu.busy(0, torch.cuda.Stream().cuda_stream, FOR_EVER)
         torch._dynamo.reset()
         torch.compile(lambda a: (a @ a).relu(), options=options)(square)

@@ -19,7 +19,7 @@ _untuned: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary(
 def keep_default(timeout: TuningTimeout) -> None:
     """Note that a choice was made without timing."""
     graph_caches.exclude_current_graph()
-    warn_once(f"Clearway let an autotuner keep its default, which may be slower and is not cached.\nIt says: {timeout}")
+    warn_once(f"Clearway let an autotuner keep its default, which may be slower and is not cached:\n{timeout}")
 
 
 def _time_candidate(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,15 @@ from collections.abc import Callable
 _PATIENCE_SECONDS = 5.0
 
 
+def try_to_start(thread: threading.Thread) -> bool:
+    """Python refuses new threads while it exits, which is when a destructor may empty the cache."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
 class Repeater:
     """Calls `step` at intervals, from a new thread, until it returns `True`. A forked child has no such thread."""
 
@@ -16,7 +25,7 @@ class Repeater:
         self._thread = threading.Thread(target=self._run, args=(step, interval_seconds), name=name, daemon=True)
         # A daemon thread that returns from a PyTorch call while the interpreter ends aborts the process.
         atexit.register(self.stop)
-        self._thread.start()
+        try_to_start(self._thread)
 
     def _run(self, step: Callable[[], bool], interval_seconds: float) -> None:
         try:

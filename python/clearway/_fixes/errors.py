@@ -5,6 +5,7 @@ import warnings
 import zlib
 
 _WARNED = "_CLEARWAY_WARNED"
+_given: set[str] = set()
 
 
 class TuningTimeout(TimeoutError):
@@ -15,10 +16,19 @@ class TuningTimeout(TimeoutError):
 
 
 def warn_once(message: str) -> None:
-    """Warn, unless this process or one that started it has. Workers would otherwise each repeat it."""
-    # Later lines may hold what differs between processes, such as the name of a temporary file.
-    digest = f"{zlib.crc32(message.splitlines()[0].encode(errors='replace')):08x}"
-    given = os.environ.get(_WARNED, "").split()
-    if digest not in given:
-        os.environ[_WARNED] = " ".join([*given, digest])
+    """Warn, unless this process has. Only a message's first line counts, so details go on later ones."""
+    if (digest := _digest(message)) not in _given:
+        _given.add(digest)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def warn_once_per_job(message: str) -> None:
+    """Warn about the installation, unless this process or one that started it has. Each worker would repeat it."""
+    inherited = os.environ.get(_WARNED, "").split()
+    if (digest := _digest(message)) not in inherited:
+        os.environ[_WARNED] = " ".join([*inherited, digest])
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _digest(message: str) -> str:
+    return f"{zlib.crc32(message.splitlines()[0].encode(errors='replace')):08x}"

@@ -7,6 +7,7 @@ import contextlib
 import threading
 
 from clearway._fixes import driver
+from clearway._fixes.background import try_to_start
 from clearway._fixes.timing import poll
 
 # Even on an idle device, a fresh fence takes a moment to pass.
@@ -35,8 +36,9 @@ class Idleness:
                 return poll(lambda: cuda.has_passed_fence(device), _GRACE_SECONDS)
         calling = threading.Event()
         waiter = threading.Thread(target=self._wait, args=(device, calling), name="clearway-wait", daemon=True)
+        if not try_to_start(waiter):
+            return False
         self._waiters[device] = waiter
-        waiter.start()
         calling.wait()
         waiter.join(_PATIENT_GRACE_SECONDS if patient else _GRACE_SECONDS)
         return not waiter.is_alive()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from clearway._fixes import imports
-from clearway._fixes.errors import warn_once
+from clearway._fixes.errors import warn_once_per_job
 from clearway._status import FixStatus
 
 Function = Callable[..., Any]
@@ -86,7 +86,7 @@ def _hide_from_dynamo(function: Function) -> None:
 def skip(name: str, cause: str, package: ModuleType = torch) -> FixStatus:
     """Warn that a fix does not fit this version, and return its status."""
     reason = f"in {package.__name__} {getattr(package, '__version__', '(no version)')}, {cause}"
-    warn_once(
+    warn_once_per_job(
         f"Clearway skips its {name} fix, so that code waits as it does without Clearway: {reason}. "
         "A newer Clearway may know this version."
     )
