@@ -49,11 +49,11 @@ def test_a_flush_is_put_off_while_any_stream_of_a_peer_is_busy_and_then_runs_una
 
         # A capture would not survive a look at its device, nor a flush.
         cache_on(1, 2)
-        nullgpu.busy(2, 0, 200)
+        nullgpu.busy(2, 0, 600)
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             kept = block(1, 1).zero_()
             looks = nullgpu.counters()
-            time.sleep(0.5)
+            time.sleep(0.9)
             assert nullgpu.counters()["event_records"] == looks["event_records"] and counted().flushes_completed == 2
         until(lambda: counted().flushes_completed == 3)
 
@@ -71,7 +71,7 @@ def test_one_device_sees_no_change_and_a_second_ends_the_flush_after_a_search(fi
     fixed(
         """
         cache_on(0)
-        nullgpu.busy(0, 0, 700)
+        nullgpu.busy(0, 0, 1300)
         torch.cuda.empty_cache()
         assert cached() == 0 and counted() == clearway.Counters() and nullgpu.counters()["event_records"] == 0
         assert flushes_after_a_search() and clearway.status().fixes["convolution_flush"].state == "waiting"
@@ -79,7 +79,7 @@ def test_one_device_sees_no_change_and_a_second_ends_the_flush_after_a_search(fi
         cache_on(0, 1)
         until(lambda: not flushes_after_a_search())
         # The caller's own device gets a while to drain, so that the memory is usually back on return.
-        nullgpu.busy(0, 0, 100)
+        nullgpu.busy(0, 0, 400)
         torch.cuda.empty_cache()
         assert cached() == 0 and counted() == clearway.Counters(waits_made=1)
 
@@ -89,7 +89,6 @@ def test_one_device_sees_no_change_and_a_second_ends_the_flush_after_a_search(fi
         clearway.uninstall_fixes()
         assert flushes_after_a_search() and not any("clearway" in thread.name for thread in threading.enumerate())
         """,
-        CLEARWAY_EMPTY_CACHE_WAIT="400ms",
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 _NOT_SUPPORTED, _NOT_READY = 801, 600
-_STREAM_NON_BLOCKING, _EVENT_DISABLE_TIMING = 1, 2
+_STREAM_NON_BLOCKING, _DEFAULT_PRIORITY, _EVENT_DISABLE_TIMING = 1, 0, 2
 
 
 class DriverError(Exception):
@@ -44,7 +44,7 @@ class Driver:
         """Return a new stream that has no implicit order with the default one."""
         stream = ctypes.c_void_p()
         with self._on(device):
-            self._call(self._create_stream, ctypes.byref(stream), _STREAM_NON_BLOCKING)
+            self._call(self._create_stream, ctypes.byref(stream), _STREAM_NON_BLOCKING, _DEFAULT_PRIORITY)
         return stream.value or 0
 
     def synchronize(self, device: int) -> None:
@@ -54,7 +54,7 @@ class Driver:
 
 
 class Cuda(Driver):
-    _create_stream, _synchronize = "cuStreamCreate", "cuCtxSynchronize"
+    _create_stream, _synchronize = "cuStreamCreateWithPriority", "cuCtxSynchronize"
 
     def __init__(self) -> None:
         super().__init__("libcuda.so.1")
@@ -91,7 +91,7 @@ class Cuda(Driver):
 
 
 class Hip(Driver):
-    _create_stream, _synchronize = "hipStreamCreateWithFlags", "hipDeviceSynchronize"
+    _create_stream, _synchronize = "hipStreamCreateWithPriority", "hipDeviceSynchronize"
 
     @contextlib.contextmanager
     def _on(self, device: int) -> Iterator[None]:
