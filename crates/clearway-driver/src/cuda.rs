@@ -38,6 +38,7 @@ static PROFILE: Profile = Profile {
     names: Names::Cuda,
     find,
     maps_by_default: true,
+    captures_span_devices: false,
     event_waits_block_queries: false,
     descriptor_by_value_since: 0,
     classify,

@@ -42,6 +42,7 @@ static PROFILE: Profile = Profile {
     find,
     // AMD calls the mapping calls beta, and they have lost data on some targets.
     maps_by_default: false,
+    captures_span_devices: true,
     event_waits_block_queries: true,
     // ROCm 7.1 changed this, and kept the symbol and its signature.
     descriptor_by_value_since: 70_100_000,

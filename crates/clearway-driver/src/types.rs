@@ -91,6 +91,8 @@ pub struct DeviceInfo {
     pub page_granularity: Option<u64>,
     /// Whether the vendor's mapping calls exist and are mature enough to use without being asked to.
     pub maps_by_default: bool,
+    /// Whether [`Device::synchronize`](crate::Device::synchronize) also invalidates other devices' captures.
+    pub captures_span_devices: bool,
     /// Whether [`Device::record_device_event`](crate::Device::record_device_event) exists.
     pub has_device_events: bool,
     /// Whether a host function may read and write device memory in place.

@@ -1,6 +1,7 @@
 //! Streams, allocating and freeing.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use clearway::{Result, Stream, framework};
 
@@ -134,5 +135,16 @@ pub unsafe extern "C" fn clearway_record_stream(
 /// `CLEARWAY_EMPTY_CACHE_WAIT` to become idle, and never waits for another busy device.
 #[unsafe(no_mangle)]
 pub extern "C" fn clearway_empty_cache(own_device: i32) -> ClearwayStatus {
-    guard(|| runtime()?.empty_cache(own_device.try_into().ok()).map(drop))
+    guard(|| {
+        let trimmed = runtime()?.empty_cache(own_device.try_into().ok())?;
+        DEFERRED_FLUSHES.fetch_add(u64::from(trimmed.pending_bytes > 0), Ordering::Relaxed);
+        Ok(())
+    })
+}
+
+static DEFERRED_FLUSHES: AtomicU64 = AtomicU64::new(0);
+
+/// How many calls of [`clearway_empty_cache`] returned with a release still to come.
+pub fn deferred_flushes() -> u64 {
+    DEFERRED_FLUSHES.load(Ordering::Relaxed)
 }

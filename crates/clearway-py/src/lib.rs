@@ -2,8 +2,11 @@
 //!
 //! It is the package's only library, since a second would hold a second allocator.
 
-// Nothing here calls the C ABI. Naming the crate links it, which exports its functions.
+// Naming the crate links it, which exports its functions.
 use clearway_ffi as _;
+
+#[cfg(feature = "python")]
+mod memory;
 
 #[cfg(feature = "python")]
 #[pyo3::pymodule]
@@ -13,6 +16,11 @@ mod _native {
 
     use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::memory::{
+        Scope, Tracker, budget, deferred_flushes, track_every_device, tracked_devices, trim,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -171,7 +171,10 @@ impl Block {
                 usage.writer = Some(mark.clone());
                 usage.readers.clear();
             } else if !usage.readers.iter().any(is_later) {
-                usage.readers.retain(|other| other.lane() != mark.lane() && !other.known_passed());
+                usage.readers.retain(|other| other.lane() != mark.lane());
+                // The latest stay, so that whether another stream used it does not depend on timing.
+                let old = usage.readers.len().saturating_sub(2);
+                usage.readers.extract_if(..old, |other| other.known_passed()).for_each(drop);
                 usage.readers.push(mark.clone());
             }
         });
@@ -186,7 +189,8 @@ impl Drop for Block {
             return;
         }
         let own = if let Home::Stream(stream) = &self.home { Some(stream.lane().id) } else { None };
-        let is_pending = |mark: &Mark| Some(mark.lane()) != own && !mark.known_passed();
+        let is_timeless = self.home.device().memory().config.deterministic;
+        let is_pending = |mark: &Mark| Some(mark.lane()) != own && (is_timeless || !mark.known_passed());
         let mut marks = std::mem::take(&mut usage.readers);
         marks.retain(is_pending);
         marks.extend(usage.writer.take().filter(is_pending));

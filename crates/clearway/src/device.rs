@@ -10,9 +10,10 @@ use clearway_driver::{RawStream, StreamOrdering};
 
 use crate::history::Snapshot;
 use crate::ledger::Tally;
-use crate::memory::{Backing, Config, Directory, Hooks, Memory, Patience, Shard};
-use crate::order::{Closed, Driver, Lane, Owner, Timeline};
+use crate::memory::{Backing, Config, Memory, Patience, Shard};
+use crate::order::{Closed, Driver, Gate, Lane, Owner, Timeline};
 use crate::pool::Names;
+use crate::runtime::Common;
 use crate::settings::Settings;
 use crate::stream::StreamState;
 use crate::sync::{Mutex, Rank};
@@ -31,8 +32,7 @@ struct Shared {
     memory: Arc<Memory>,
     pinned: Arc<Memory>,
     pinned_shard: Arc<Shard>,
-    /// The same for all devices of one runtime.
-    directory: Arc<Directory>,
+    common: Common,
     mapping_fault: Option<String>,
     pool_names: Names,
     default_stream: OnceLock<(Arc<Lane>, Arc<Shard>)>,
@@ -66,8 +66,7 @@ impl Device {
         backend: &str,
         device: Arc<dyn clearway_driver::Device>,
         settings: &Settings,
-        directory: Arc<Directory>,
-        hooks: Arc<Hooks>,
+        common: Common,
     ) -> Result<Self> {
         let driver = Driver::new(backend, device);
         let info = driver.info();
@@ -90,8 +89,13 @@ impl Device {
             },
         };
         let timeline = Timeline::new(driver, settings.context_events);
-        let memory =
-            Memory::new(timeline.clone(), backing, Some(directory.clone()), hooks, settings.allocator);
+        let memory = Memory::new(
+            timeline.clone(),
+            backing,
+            Some(common.directory.clone()),
+            common.hooks.clone(),
+            settings.allocator,
+        );
         memory.set_limit(settings.memory_limit);
         // Freeing pinned memory waits for the device, so it is cached whatever the settings say.
         let config = Config { keep_free: 0, deterministic: false, caching: true, ..settings.allocator };
@@ -102,7 +106,7 @@ impl Device {
             mapping_fault,
             pool_names: Mutex::new(Rank::Leaf, Default::default()),
             pinned,
-            directory,
+            common,
             default_stream: OnceLock::new(),
             streams: Mutex::new(Rank::Leaf, HashMap::new()),
         })))
@@ -132,7 +136,7 @@ impl Device {
 
     /// Fails unless both devices belong to one runtime.
     pub(crate) fn check_same_runtime(&self, other: &Self) -> Result<()> {
-        if Arc::ptr_eq(&self.0.directory, &other.0.directory) {
+        if Arc::ptr_eq(&self.0.common.directory, &other.0.common.directory) {
             return Ok(());
         }
         Err(Error::InvalidArgument(format!(
@@ -262,9 +266,10 @@ impl Device {
     }
 
     /// **Blocks** until all work queued so far has ended, on every stream of the device.
-    /// During a capture it is an error.
+    /// During a capture on the device, or on HIP on any device, it is an error.
     pub fn synchronize(&self) -> Result<()> {
-        let _pass = self.driver().gate.pass().ok_or_else(|| self.is_capturing())?;
+        let passes: Option<Vec<_>> = self.gates().map(|gate| gate.pass()).collect();
+        let _passes = passes.ok_or_else(|| self.is_capturing())?;
         self.driver().call(|device| device.synchronize())
     }
 
@@ -277,18 +282,26 @@ impl Device {
     }
 
     /// Pauses fences and releases for a capture. It **blocks** until those in progress have ended.
-    pub(crate) fn close_gate(&self) -> Result<Closed> {
-        let timeout = self.memory().config.oom_wait.max(Duration::from_secs(1));
-        self.driver().gate.close(timeout).ok_or_else(|| Error::Timeout {
+    pub(crate) fn close_gate(&self) -> Result<Vec<Closed>> {
+        let (second, oom_wait) = (Duration::from_secs(1), self.memory().config.oom_wait);
+        self.memory().make_room(oom_wait.min(second))?;
+        let timeout = oom_wait.max(second);
+        self.gates().map(|gate| gate.close(timeout)).collect::<Option<_>>().ok_or_else(|| Error::Timeout {
             what: format!("a release or a device-wide wait on {}, which a capture must follow,", self.name()),
             timeout,
         })
     }
 
+    /// The gates that its captures close, and that a wait for the whole device must pass.
+    fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
+        let common = self.driver().info().captures_span_devices.then_some(&self.0.common.gate);
+        std::iter::once(&self.driver().gate).chain(common)
+    }
+
     fn is_capturing(&self) -> Error {
         let name = self.name();
         Error::InvalidArgument(format!(
-            "waiting for all of {name} would invalidate its capture: wait for a stream"
+            "waiting for all of {name} would invalidate a capture: wait for a stream"
         ))
     }
 

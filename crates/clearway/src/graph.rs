@@ -7,7 +7,7 @@ use clearway_driver::RawGraph;
 
 use crate::block::{Block, Shared, Stage};
 use crate::memory::Chore;
-use crate::order::{Fence, LaneId};
+use crate::order::{Fence, LaneId, Mark};
 use crate::stream::Access;
 use crate::sync::{DriverLock, Mutex, Rank};
 use crate::{Device, Error, Pool, PoolOptions, Result, Stream};
@@ -102,8 +102,14 @@ impl Recording<'_> {
         let mut uses = std::mem::take(&mut *self.capture.uses.lock());
         let born = std::mem::take(&mut *self.capture.born.lock());
         let mut outputs = self.pool.0.outputs.write();
+        let launches = self.pool.0.state.launches.conflicts(true);
         for shared in born.iter().filter_map(Weak::upgrade) {
             shared.block.with_usage(|usage| usage.stage = Stage::Unlaunched);
+            // It may lie on the scratch memory of a graph that is still running.
+            match &launches {
+                Ok(marks) => marks.iter().for_each(|mark| shared.block.note_use(true, Some(mark))),
+                Err(_) => shared.block.note_use(true, None),
+            }
             add(&mut uses, &shared, true);
             outputs.push(shared);
         }
@@ -142,7 +148,8 @@ impl Device {
     ///
     /// Fences and releases on the device pause during a capture, since they would invalidate it. So
     /// this **blocks** until those in progress have ended, for at most
-    /// [`Builder::oom_wait`](crate::Builder::oom_wait).
+    /// [`Builder::oom_wait`](crate::Builder::oom_wait). It first lets pending releases happen: all of them on
+    /// an idle device, and for up to a second on a busy one that is short of memory.
     pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         self.new_pool(PoolOptions::new())?.capture(record)
     }
@@ -156,11 +163,13 @@ impl Pool {
     pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         let (state, device) = (&self.0.state, self.device());
         let shard = state.shard_for_captures()?;
-        self.0.outputs.write().retain(|shared| {
-            let is_quiet =
-                |marks: Vec<crate::order::Mark>| marks.iter().all(|mark| mark.is_over().unwrap_or(false));
-            Arc::strong_count(shared) > 1 || !shared.block.conflicts(true).is_ok_and(is_quiet)
-        });
+        if !device.memory().config.deterministic {
+            let is_quiet = |marks: Vec<Mark>| marks.iter().all(|mark| mark.is_over().unwrap_or(false));
+            let is_needed = |shared: &Arc<Shared>| {
+                Arc::strong_count(shared) > 1 || !shared.block.conflicts(true).is_ok_and(is_quiet)
+            };
+            self.0.outputs.write().retain(is_needed);
+        }
         let base = device.new_stream()?;
         let capture = Arc::new(Capture {
             lane: base.lane().id,
@@ -186,6 +195,7 @@ impl Graph {
         let state = &self.pool.0.state;
         stream.check_eager("launch a graph")?;
         stream.check_device(&state.device, "graph")?;
+        stream.check_can_queue()?;
         let mut outputs = self.pool.0.outputs.write();
         let abandoned: Vec<_> = outputs.iter().map(|shared| Arc::strong_count(shared) == 1).collect();
         let mut uses = self.uses.clone();
@@ -194,7 +204,11 @@ impl Graph {
 
         let mut accesses = vec![Access { block: &state.launches, writes: true, len: 0 }];
         for (shared, writes) in uses.values() {
-            let [reading, writing] = shared.block.with_usage(|usage| usage.on_host);
+            let ([reading, writing], stage) = shared.block.with_usage(|usage| (usage.on_host, usage.stage));
+            let is_only_read = self.uses.get(&Arc::as_ptr(shared).addr()).is_some_and(|(_, writes)| !writes);
+            if is_only_read && stage != Stage::Ready {
+                return Err(has_no_contents(&shared.block));
+            }
             if writing > 0 || (*writes && reading > 0) {
                 return Err(Error::InvalidArgument(format!(
                     "the host is using the graph's pinned buffer at {:#x}: launch once that has ended",
@@ -213,7 +227,9 @@ impl Graph {
         }
         // This launch has waited for their last users, and later launches follow it.
         let mut abandoned = abandoned.into_iter();
-        outputs.retain(|_| abandoned.next() != Some(true));
+        for shared in outputs.extract_if(.., |_| abandoned.next() == Some(true)) {
+            shared.block.with_usage(|usage| *usage = Default::default());
+        }
         Ok(())
     }
 

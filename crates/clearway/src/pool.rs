@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use clearway_driver::ErrorKind;
 
 use crate::block::{Block, Home, Shared};
-use crate::memory::{Backing, PoolCore, PoolLabel, Saved, Shard};
+use crate::memory::{Backing, PoolCore, PoolLabel, Saved, Shard, Source};
 use crate::order::{Lane, LaneId};
 use crate::sync::{DriverLock, Mutex, Rank};
 use crate::{Device, Error, Result};
@@ -34,6 +34,7 @@ pub(crate) struct Handle {
 pub(crate) struct PoolState {
     pub device: Device,
     pub core: Arc<PoolCore>,
+    _source: Option<Source>,
     pub name: Option<String>,
     pub is_shareable: bool,
     /// An empty block that each launch writes, which puts the launches in order.
@@ -136,15 +137,23 @@ impl Device {
     /// A new pool. It is an error if one of the same name is alive.
     pub fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
         let PoolOptions { name, is_shareable, source, label, is_uncached } = options;
+        if is_shareable && source.is_some() {
+            return Err(Error::InvalidArgument(
+                "a pool with a source cannot be shareable, since the driver shares only whole allocations of its \
+                 own: leave out one of the two"
+                    .to_owned(),
+            ));
+        }
         static IDS: AtomicU64 = AtomicU64::new(1);
         let state = Arc::new(PoolState {
             device: self.clone(),
             core: PoolCore::new(
                 IDS.fetch_add(1, Ordering::Relaxed),
                 label,
-                source.map_or(Backing::Segments, Backing::Custom),
+                source.as_ref().map(Arc::downgrade).map_or(Backing::Segments, Backing::Custom),
                 !is_uncached,
             ),
+            _source: source.map(Source),
             name,
             is_shareable,
             launches: Block::new(0, 0, Home::Pinned(self.clone())),
@@ -224,7 +233,7 @@ impl Drop for PoolState {
     fn drop(&mut self) {
         // If the end of a launch was lost, the pool is never closed and keeps its memory.
         if let Ok(launches) = self.launches.conflicts(true) {
-            self.device.memory().close_pool(&self.core, launches);
+            self.device.memory().close_pool(&self.core, !launches.is_empty());
         }
     }
 }

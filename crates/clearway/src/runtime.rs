@@ -8,6 +8,7 @@ use clearway_driver::hip::Hip;
 use clearway_driver::host::Host;
 
 use crate::memory::{Class, Directory, Hooks, Kind, Memory, Patience, Shard, unknown_address};
+use crate::order::Gate;
 use crate::settings::Settings;
 use crate::{Backend, Builder, Device, Error, Result, Stream, Trimmed};
 
@@ -23,9 +24,17 @@ pub struct Runtime(Arc<Shared>);
 struct Shared {
     backend: Arc<dyn clearway_driver::Backend>,
     settings: Settings,
-    directory: Arc<Directory>,
-    hooks: Arc<Hooks>,
+    common: Common,
     devices: Box<[OnceLock<Device>]>,
+}
+
+/// What all devices of one runtime have in common.
+#[derive(Debug, Clone)]
+pub(crate) struct Common {
+    pub directory: Arc<Directory>,
+    pub hooks: Arc<Hooks>,
+    /// Closed by every capture, where a wait for one device would invalidate another's.
+    pub gate: Arc<Gate>,
 }
 
 /// The vendor library behind a backend.
@@ -75,12 +84,13 @@ impl Runtime {
     pub(crate) fn new(settings: Settings) -> Result<Self> {
         let backend = load(&settings)?;
         let devices = (0..backend.device_count()).map(|_| OnceLock::new()).collect();
-        let (directory, hooks) = (Arc::new(Directory::new()), Arc::default());
-        Ok(Self(Arc::new(Shared { backend, settings, directory, hooks, devices })))
+        let common =
+            Common { directory: Arc::new(Directory::new()), hooks: Arc::default(), gate: Gate::new() };
+        Ok(Self(Arc::new(Shared { backend, settings, common, devices })))
     }
 
     pub(crate) fn hooks(&self) -> &Hooks {
-        &self.0.hooks
+        &self.0.common.hooks
     }
 
     pub(crate) fn empty_cache_wait(&self) -> Duration {
@@ -104,7 +114,7 @@ impl Runtime {
 
     /// Starts using one device, and touches no other.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
-        let Shared { backend, settings, directory, hooks, devices } = &*self.0;
+        let Shared { backend, settings, common, devices } = &*self.0;
         let name = backend.name();
         let slot = devices.get(ordinal).ok_or_else(|| {
             let count = devices.len();
@@ -115,7 +125,7 @@ impl Runtime {
         }
         let driver =
             backend.open(ordinal).map_err(|e| Error::from_driver(&format!("{name}:{ordinal}"), e))?;
-        let device = Device::new(name, driver, settings, directory.clone(), hooks.clone())?;
+        let device = Device::new(name, driver, settings, common.clone())?;
         Ok(slot.get_or_init(|| device).clone())
     }
 
@@ -134,7 +144,7 @@ impl Runtime {
     /// recorded stream, or is ordered before later work on the block's own stream.
     #[inline]
     pub unsafe fn free_raw(&self, address: u64) -> Result<()> {
-        match self.0.directory.hint(address) {
+        match self.0.common.directory.hint(address) {
             Some((shard, class)) if shard.try_free(class, address, Kind::Raw) => Ok(()),
             _ => self.free_raw_slowly(address),
         }
@@ -151,7 +161,7 @@ impl Runtime {
     }
 
     pub(crate) fn find(&self, address: u64) -> Result<(&Device, &Shard, Class)> {
-        let (shard, class) = self.0.directory.find(address).ok_or_else(|| unknown_address(address))?;
+        let (shard, class) = self.0.common.directory.find(address).ok_or_else(|| unknown_address(address))?;
         Ok((self.0.devices[shard.device].get().ok_or_else(|| unknown_address(address))?, shard, class))
     }
 

@@ -3,6 +3,7 @@
 #ifndef CLEARWAY_H
 #define CLEARWAY_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -21,6 +22,40 @@ typedef enum ClearwayStatus {
   // Any other failure.
   CLEARWAY_STATUS_FAILED = 5,
 } ClearwayStatus;
+
+// What an event is. Later versions may add values.
+typedef enum ClearwayAction {
+  // A block was handed out.
+  CLEARWAY_ACTION_ALLOC = 0,
+  // Its holder freed it.
+  CLEARWAY_ACTION_FREE_REQUESTED = 1,
+  // It can be reused.
+  CLEARWAY_ACTION_FREE_COMPLETED = 2,
+  // A plain allocation arrives.
+  CLEARWAY_ACTION_SEGMENT_ALLOC = 3,
+  // It leaves.
+  CLEARWAY_ACTION_SEGMENT_FREE = 4,
+  // A page arrives at an address.
+  CLEARWAY_ACTION_SEGMENT_MAP = 5,
+  // It leaves there.
+  CLEARWAY_ACTION_SEGMENT_UNMAP = 6,
+  // The instant of a `clearway_snapshot`, on that call's thread.
+  CLEARWAY_ACTION_SNAPSHOT = 7,
+  // A request did not fit. The address is what the driver had free.
+  CLEARWAY_ACTION_OUT_OF_MEMORY = 8,
+} ClearwayAction;
+
+// A capture that the caller makes.
+typedef struct ClearwayCapture ClearwayCapture;
+
+// The blocks that a pool had at one moment.
+typedef struct ClearwayCheckpoint ClearwayCheckpoint;
+
+// Another process's memory.
+typedef struct ClearwayImport ClearwayImport;
+
+// Memory that is kept apart from a device's own cache.
+typedef struct ClearwayPool ClearwayPool;
 
 // A stream that Clearway allocates for.
 typedef struct ClearwayStream ClearwayStream;
@@ -95,24 +130,102 @@ typedef struct ClearwayBudget {
   uint64_t total_bytes;
 } ClearwayBudget;
 
+// The caller's own name for a pool, which events, snapshots and statistics repeat. Zeros for no pool.
+typedef struct ClearwayLabel {
+  // Any number.
+  uint64_t first;
+  // Any number.
+  uint64_t second;
+} ClearwayLabel;
+
+// One thing that the allocator does.
+typedef struct ClearwayEvent {
+  // What it is.
+  enum ClearwayAction action;
+  // On which device.
+  uint32_t device;
+  // Where.
+  uint64_t address;
+  // A block's size as it was asked for, or the length of a segment or page.
+  uint64_t bytes;
+  // The vendor's handle of the stream.
+  uint64_t stream;
+  // In which pool.
+  struct ClearwayLabel pool;
+} ClearwayEvent;
+
+// Callbacks that any thread may call, Clearway's own included. None may throw.
+typedef struct ClearwayObserver {
+  // Each snapshot, and each event while `clearway_report_events` is on, in one order per device. A page
+  // or segment that changes place or stream leaves and arrives. It is called **under the device's lock**,
+  // so it only takes notes.
+  void (*event)(const struct ClearwayEvent *event);
+  // A segment or a mapping, before its first use and again before its release. It may call the driver.
+  void (*range)(const struct ClearwayEvent *event);
+  // A chance to free blocks when a request misses the cache, and again if the device is full. It may
+  // call Clearway, and returns whether it gave any memory back.
+  bool (*reclaim)(bool is_full);
+} ClearwayObserver;
+
+// A plain allocation, or a run of adjacent pages.
+typedef struct ClearwaySegment {
+  // Its first address.
+  uint64_t address;
+  // Its length.
+  uint64_t bytes;
+  // The vendor's handle of the stream whose heap it is in.
+  uint64_t stream;
+  // Lower for a segment that was made earlier.
+  uint64_t serial;
+  // Its pool.
+  struct ClearwayLabel pool;
+  // Whether it serves blocks of over 1 MiB.
+  bool is_large;
+  // Whether it is made of mapped pages.
+  bool is_mapped;
+} ClearwaySegment;
+
+// One stretch of a segment.
+typedef struct ClearwayBlock {
+  // Its first address.
+  uint64_t address;
+  // Its length.
+  uint64_t bytes;
+  // What was asked for, or 0 if it is free.
+  uint64_t requested_bytes;
+  // Whether it has not been freed.
+  bool is_allocated;
+  // Whether it is allocated, or waits for work on another stream.
+  bool is_active;
+} ClearwayBlock;
+
+// Memory of the caller's, for a pool to hand out. No function is called under one of Clearway's locks.
+typedef struct ClearwaySource {
+  // The first argument of each function.
+  void *context;
+  // Gives device memory that is aligned to 256 bytes, or null. It runs on the thread that allocates.
+  void *(*allocate)(void *context, uint64_t bytes);
+  // Takes back one allocation, on which all work has ended. It runs on a thread of Clearway's.
+  void (*free)(void *context, void *address, uint64_t bytes);
+  // The last call, on any thread.
+  void (*release)(void *context);
+} ClearwaySource;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
-
-// Builds the runtime from the `CLEARWAY_*` variables, and touches no device.
-//
-// `backend` is "cuda", "hip" or "host", or null to leave the choice to `CLEARWAY_BACKEND`. Calling it again
-// does nothing, and fails if it names another backend.
-//
-// # Safety
-// `backend` is null or a C string.
-enum ClearwayStatus clearway_start(const char *backend);
 
 // Reads a device's statistics, with no driver call. A device that is not in use has only zeros.
 //
 // # Safety
 // `size` bytes at `out` are writable. Pass `sizeof *out`.
 enum ClearwayStatus clearway_stats(uint32_t device, struct ClearwayStats *out, size_t size);
+
+// Reads what is allocated and what is reserved on a device, at less cost than `clearway_stats`.
+//
+// # Safety
+// `allocated` and `reserved` are writable.
+enum ClearwayStatus clearway_totals(uint32_t device, uint64_t *allocated, uint64_t *reserved);
 
 // Makes each of a device's peaks its current value.
 enum ClearwayStatus clearway_reset_peak_stats(uint32_t device);
@@ -153,7 +266,7 @@ enum ClearwayStatus clearway_stream_adopt(uint32_t device, void *handle, struct 
 // Drops a reference to a stream. Its blocks stay valid. Null is ignored.
 //
 // # Safety
-// `stream` is null, or came from `clearway_stream_adopt` and is not used again.
+// `stream` is null, or is live and is not used again.
 enum ClearwayStatus clearway_stream_release(struct ClearwayStream *stream);
 
 // Allocates memory for work on a stream. Zero bytes give null.
@@ -163,6 +276,18 @@ enum ClearwayStatus clearway_stream_release(struct ClearwayStream *stream);
 // # Safety
 // `stream` is live, and `out` is writable.
 enum ClearwayStatus clearway_alloc(const struct ClearwayStream *stream, uint64_t bytes, void **out);
+
+// Like `clearway_alloc`, at an address that is free in the stream's heap.
+//
+// # Safety
+// `stream` is live.
+enum ClearwayStatus clearway_alloc_at(const struct ClearwayStream *stream, uint64_t bytes, void *address);
+
+// Reads the device of a live block, and its size rounded up to 512.
+//
+// # Safety
+// `device` and `bytes` are writable.
+enum ClearwayStatus clearway_block(const void *address, uint32_t *device, uint64_t *bytes);
 
 // Frees memory from `clearway_alloc`. It never blocks, and null is ignored.
 //
@@ -181,6 +306,169 @@ enum ClearwayStatus clearway_record_stream(void *address, const struct ClearwayS
 // Has the cache of every device in use released. It gives `own_device` (negative for none) up to
 // `CLEARWAY_EMPTY_CACHE_WAIT` to become idle, and never waits for another busy device.
 enum ClearwayStatus clearway_empty_cache(int32_t own_device);
+
+// Sets the process's one observer.
+//
+// # Safety
+// Its functions are as its fields say, for as long as the process lives.
+enum ClearwayStatus clearway_observe(const struct ClearwayObserver *observer);
+
+// Sets whether the observer hears of each event. While it does, allocations and frees take one lock per device.
+enum ClearwayStatus clearway_report_events(bool on);
+
+// Calls `visit` with each stretch of a device's memory at one instant, in the order of their addresses, and
+// with no lock held. A device that is not in use has none.
+//
+// # Safety
+// `visit` takes `context`.
+enum ClearwayStatus clearway_snapshot(uint32_t device,
+                                      void (*visit)(void *context,
+                                                    const struct ClearwaySegment *segment,
+                                                    const struct ClearwayBlock *block),
+                                      void *context);
+
+// Makes a pool that streams may capture in. None of its memory changes streams or is released until it,
+// its streams and its checkpoints have been. `source` is null for the driver's memory.
+//
+// # Safety
+// `out` is writable. A source is as its fields say, and its `release` is called even if this fails.
+enum ClearwayStatus clearway_pool_new(uint32_t device,
+                                      struct ClearwayLabel label,
+                                      const struct ClearwaySource *source,
+                                      struct ClearwayPool **out);
+
+// Makes a pool whose blocks behave as all do under `CLEARWAY_NO_CACHING`.
+//
+// # Safety
+// `out` is writable.
+enum ClearwayStatus clearway_pool_new_uncached(uint32_t device, struct ClearwayPool **out);
+
+// Drops a pool. Its blocks stay valid, and the rest of its memory is released once the device is idle.
+//
+// # Safety
+// `pool` is null, or is live and is not used again.
+enum ClearwayStatus clearway_pool_release(struct ClearwayPool *pool);
+
+// Gives each of a pool's blocks a segment of its own, and its start. Call it before any stream uses the pool.
+//
+// # Safety
+// `pool` is live.
+enum ClearwayStatus clearway_pool_forbid_splitting(const struct ClearwayPool *pool);
+
+// Sets whether a pool's free memory serves other requests of the same stream when the device is full.
+//
+// # Safety
+// `pool` is live.
+enum ClearwayStatus clearway_pool_set_lending(const struct ClearwayPool *pool, bool lends);
+
+// Gives the same stream, allocating from a pool. With `is_captured`, its blocks count as a graph's.
+//
+// # Safety
+// `stream` and `pool` are live, and `out` is writable.
+enum ClearwayStatus clearway_stream_in_pool(const struct ClearwayStream *stream,
+                                            const struct ClearwayPool *pool,
+                                            bool is_captured,
+                                            struct ClearwayStream **out);
+
+// Calls `visit` with each of a pool's live blocks, in the order of their addresses.
+//
+// # Safety
+// `pool` is live, and `visit` takes `context`.
+enum ClearwayStatus clearway_pool_blocks(const struct ClearwayPool *pool,
+                                         void (*visit)(void *context, void *block),
+                                         void *context);
+
+// Calls `visit` with the reserved bytes of each label that a device's pools have had.
+//
+// # Safety
+// `visit` takes `context`.
+enum ClearwayStatus clearway_pool_stats(uint32_t device,
+                                        void (*visit)(void *context,
+                                                      struct ClearwayLabel label,
+                                                      const struct ClearwayBySize *reserved),
+                                        void *context);
+
+// Like `clearway_empty_cache`, for the released pools that had one label.
+enum ClearwayStatus clearway_empty_pool(struct ClearwayLabel label, int32_t own_device);
+
+// Saves which of a pool's blocks are allocated.
+//
+// # Safety
+// `pool` is live, and `out` is writable.
+enum ClearwayStatus clearway_checkpoint_new(const struct ClearwayPool *pool, struct ClearwayCheckpoint **out);
+
+// Frees a pool's blocks, and allocates those of its checkpoint at their old addresses.
+//
+// # Safety
+// Both are live, and each block that is not in the checkpoint may be passed to `clearway_free`.
+enum ClearwayStatus clearway_checkpoint_restore(const struct ClearwayPool *pool,
+                                                const struct ClearwayCheckpoint *checkpoint);
+
+// Drops a checkpoint.
+//
+// # Safety
+// `checkpoint` is null, or is live and is not used again.
+enum ClearwayStatus clearway_checkpoint_release(struct ClearwayCheckpoint *checkpoint);
+
+// Pauses all of Clearway's calls on a device that could invalidate a capture. Call it before the capture
+// begins. It **blocks** until those in progress have ended, for at most `CLEARWAY_OOM_WAIT`.
+//
+// # Safety
+// `out` is writable.
+enum ClearwayStatus clearway_capture_begin(uint32_t device, struct ClearwayCapture **out);
+
+// Ends that pause, once the capture has ended.
+//
+// # Safety
+// `capture` is null, or is live and is not used again.
+enum ClearwayStatus clearway_capture_end(struct ClearwayCapture *capture);
+
+// Limits a device to a fraction of its memory, from 0 to 1. It does not open the device.
+enum ClearwayStatus clearway_set_memory_fraction(uint32_t device, double fraction);
+
+// Builds the runtime from the `CLEARWAY_*` variables, and touches no device.
+//
+// `backend` is "cuda", "hip" or "host", or null to leave the choice to `CLEARWAY_BACKEND`. `memory_mode` is
+// "mapped", "segment" or null, and counts unless `CLEARWAY_MEMORY_MODE` is set. Calling it again does nothing,
+// and fails if it names another backend.
+//
+// # Safety
+// Each is null or a C string.
+enum ClearwayStatus clearway_start(const char *backend,
+                                   const char *memory_mode);
+
+// Reads the start and the length of the segment, or the run of pages, that holds a block.
+//
+// # Safety
+// `start` and `bytes` are writable.
+enum ClearwayStatus clearway_base(const void *address, void **start, uint64_t *bytes);
+
+// Calls `take` with a handle to what holds a block, and with the block's offset in that. A handle of 64 bytes
+// is the vendor's own. An importer can reach the block's neighbours too.
+//
+// # Safety
+// `take` takes `context`. The block is not freed while another process uses it.
+enum ClearwayStatus clearway_export(const void *address, void (*take)(void *context,
+                                                                      const uint8_t *handle,
+                                                                      size_t size,
+                                                                      uint64_t offset), void *context);
+
+// Gives a device an address for what another process exported. It **blocks** on that process, for at most a
+// minute for each page.
+//
+// # Safety
+// `size` bytes at `handle` are readable, and `start` and `out` are writable.
+enum ClearwayStatus clearway_import(uint32_t device,
+                                    const uint8_t *handle,
+                                    size_t size,
+                                    void **start,
+                                    struct ClearwayImport **out);
+
+// Lets an import go, after the work queued so far and once the device is idle. It never blocks.
+//
+// # Safety
+// `import` is null, or is live and is not used again.
+enum ClearwayStatus clearway_import_release(struct ClearwayImport *import);
 
 // The message of this thread's latest failure. It is valid until the thread's next one, and never null.
 const char *clearway_last_error(void);

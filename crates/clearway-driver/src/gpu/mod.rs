@@ -32,6 +32,7 @@ pub(crate) struct Profile {
     /// Finds the functions that only this vendor has, or names the first that is missing.
     pub(crate) find: unsafe fn(&libloading::Library) -> Result<Box<dyn Vendor>, &'static str>,
     pub(crate) maps_by_default: bool,
+    pub(crate) captures_span_devices: bool,
     /// Whether a thread that blocks on an event keeps others from querying it.
     pub(crate) event_waits_block_queries: bool,
     /// The first version whose import takes a descriptor in place of a pointer, not through one.

@@ -54,6 +54,7 @@ pub(super) fn read(
         total_bytes: total as u64,
         page_granularity: (unit > 0).then_some(unit as u64),
         maps_by_default: unit > 0 && driver.profile.maps_by_default,
+        captures_span_devices: driver.profile.captures_span_devices,
         has_device_events: driver.vendor.has_device_events(),
         host_accessible: false,
         priorities: greatest.min(least)..=least,

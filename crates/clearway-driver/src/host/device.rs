@@ -36,6 +36,7 @@ impl HostDevice {
             total_bytes: status.capacity,
             page_granularity: Some(GRANULE),
             maps_by_default: true,
+            captures_span_devices: false,
             has_device_events: true,
             host_accessible: true,
             priorities: PRIORITIES,

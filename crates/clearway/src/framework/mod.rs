@@ -36,12 +36,12 @@ pub fn report_events(runtime: &Runtime, on: bool) {
 /// A capture that the framework makes. Until it is dropped, Clearway does nothing that could invalidate one.
 #[derive(Debug)]
 pub struct Capture {
-    _gate: Closed,
+    _gates: Vec<Closed>,
 }
 
 /// It **blocks** as [`Device::capture`] does.
 pub fn begin_capture(device: &Device) -> Result<Capture> {
-    Ok(Capture { _gate: device.close_gate()? })
+    Ok(Capture { _gates: device.close_gate()? })
 }
 
 /// Ends all driver calls in the background for good, as the process exits and the driver shuts down.

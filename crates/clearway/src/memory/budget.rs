@@ -58,11 +58,11 @@ impl Memory {
             largest_hole: 0,
             is_asked_for: shard.is_none(),
         }];
-        let mut in_heaps = 0;
+        let mut idle: Vec<_> = store.offers(|_| true).collect();
         for (index, tenant) in store.tenants.iter().enumerate() {
             let local = tenant.shard.lock();
             let bytes = |pages: Vec<Offer>| pages.iter().map(|offer| offer.bytes).sum::<u64>();
-            in_heaps += if tenant.pool.is_retained() { 0 } else { bytes(store.idle_pages(&local)) };
+            idle.extend(store.idle_pages(&local).into_iter().filter(|_| !tenant.pool.is_retained()));
             let is_open = tenant.pool.id == 0 && !local.is_closed();
             caches.push(Cache {
                 pool: tenant.pool.id,
@@ -76,14 +76,22 @@ impl Memory {
                 is_asked_for: shard.map_or(is_open, |shard| shard.index == index),
             });
         }
-        let releasable_bytes = in_heaps + store.offers(|_| true).map(|offer| offer.bytes).sum::<u64>();
-        let room = store.room().min(info.free_bytes.saturating_sub(self.config.keep_free));
-        let room = room / self.granule * self.granule;
+        let releasable_bytes = idle.iter().map(|offer| offer.bytes).sum::<u64>();
+        idle.retain(|offer| store.table.payload(offer.page).source.is_none());
+        // How much new memory there is room for, once so much has been released.
+        let room_after = |released: u64, to_the_driver: u64| {
+            let reserved = store.reserved_bytes() + store.promised_bytes - released;
+            let under_limit = store.limit.map_or(u64::MAX, |limit| limit.saturating_sub(reserved));
+            let free = (info.free_bytes + to_the_driver).saturating_sub(self.config.keep_free);
+            under_limit.min(free) / self.granule * self.granule
+        };
+        let (room, most_room) =
+            (room_after(0, 0), room_after(releasable_bytes, idle.iter().map(|offer| offer.bytes).sum()));
         let can_move = store.table.old_mappings() < store.old_mapping_cap();
         let figures = |cache: &Cache| {
             // Memory reaches another pool, or a longer segment, by being released. That takes an idle device.
             if is_idle {
-                return ((room + releasable_bytes).max(cache.largest_hole), releasable_bytes);
+                return (most_room.max(cache.largest_hole), releasable_bytes);
             }
             let serves = |parked: &Parked| match self.config.deterministic {
                 true => parked.is_from(cache.lane) && !parked.doomed,

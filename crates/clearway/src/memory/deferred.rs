@@ -212,11 +212,11 @@ impl Memory {
         }
     }
 
-    /// Without caching, a block is released when it ends.
+    /// Has a block released when it ends, if its pool will not reuse it.
     fn after_deferring(self: &Arc<Self>, shard: &Shard) {
         if shard.lock().needs_store {
             let store = &mut *self.store.lock();
-            if !store.tenants[shard.index].pool.caches {
+            if store.tenants[shard.index].pool.releases_on_free() {
                 store.reaper.deferred_bytes += self.deferred.lock().trim(|tenant| tenant == shard.index);
                 let _ = self.wake_reaper(store);
             }
@@ -230,6 +230,15 @@ impl Memory {
 
     /// Returns to their heaps the blocks whose work has ended.
     pub(super) fn collect(&self) -> Result<()> {
+        self.collect_chosen(|_| true)
+    }
+
+    /// Likewise, for the reaper, whose pace must not decide where blocks go in deterministic mode.
+    pub(super) fn collect_trimmed(&self) -> Result<()> {
+        self.collect_chosen(|block| block.trimmed || !self.config.deterministic)
+    }
+
+    fn collect_chosen(&self, chosen: impl Fn(&Block) -> bool) -> Result<()> {
         let Some(_pass) = self.timeline.driver.gate.pass() else { return Ok(()) };
         let unmarked = {
             let mut deferred = self.deferred.lock();
@@ -244,7 +253,7 @@ impl Memory {
         }
         let lanes: Vec<_> = self.deferred.lock().queues.keys().copied().collect();
         let polled = lanes.into_iter().try_for_each(|lane| self.poll_lane(lane));
-        self.return_ended();
+        self.return_ended(|_, block| chosen(block));
         polled
     }
 
@@ -278,11 +287,11 @@ impl Memory {
         // The stream's fence must now cover those users too.
         lane.note_operation(&lane.record(lane.driver.event(false)?)?);
         marks.iter().for_each(|mark| self.deferred.lock().pass(mark, block));
-        self.return_ended();
+        self.return_ended(|serial, _| serial == block);
         Ok(true)
     }
 
-    fn return_ended(&self) {
+    fn return_ended(&self, chosen: impl Fn(Serial, &Block) -> bool) {
         if self.deferred.lock().ended.is_empty() {
             return;
         }
@@ -290,7 +299,9 @@ impl Memory {
         let store = &mut *self.store.lock();
         let ended: Vec<_> = {
             let deferred = &mut *self.deferred.lock();
-            let ended = deferred.ended.drain(..).filter_map(|block| deferred.blocks.remove(&block)).collect();
+            let (blocks, ended) = (&mut deferred.blocks, &mut deferred.ended);
+            let chosen: Vec<_> = ended.extract_if(.., |serial| chosen(*serial, &blocks[serial])).collect();
+            let ended = chosen.iter().filter_map(|serial| blocks.remove(serial)).collect();
             if deferred.is_empty() {
                 self.has_deferred.store(false, Ordering::Relaxed);
             }

@@ -9,7 +9,9 @@ use crate::history::Action;
 /// One thing that the allocator does.
 #[derive(Debug, Clone, Copy)]
 pub struct Notice {
+    /// Its ordinal.
     pub device: usize,
+    /// What it does.
     pub action: Action,
     /// For [`Action::OutOfMemory`], what the driver had free.
     pub address: u64,
@@ -17,6 +19,7 @@ pub struct Notice {
     pub bytes: u64,
     /// The vendor's handle.
     pub stream: u64,
+    /// In which pool.
     pub pool: PoolLabel,
 }
 

@@ -50,7 +50,7 @@ pub(crate) use exports::Exported;
 pub(crate) use hooks::Hooks;
 pub use hooks::{Notice, Observer};
 pub use pools::PoolLabel;
-pub(crate) use pools::{Backing, PoolCore, Saved};
+pub(crate) use pools::{Backing, PoolCore, Saved, Source};
 pub(crate) use reaper::Chore;
 pub(crate) use shard::Shard;
 pub use stats::{BySize, Stat, Stats};
@@ -199,9 +199,7 @@ impl Memory {
     /// The heaps for one stream in one pool.
     pub(crate) fn new_shard(&self, pool: &Arc<PoolCore>, lane: Option<Arc<Lane>>) -> Arc<Shard> {
         let ordinal = self.timeline.driver.info().ordinal;
-        // The last tenant's pool may own the user's source, which is dropped with no lock held.
-        let (shard, _last_tenant) = self.store.lock().admit(pool, lane, ordinal);
-        shard
+        self.store.lock().admit(pool, lane, ordinal)
     }
 
     /// Allocates `bytes`, which is not zero, for use in the order of the shard's stream.
@@ -265,7 +263,7 @@ impl Memory {
         store.settle_if_watched();
         let mut local = shard.lock();
         let Some(bytes) = store.free(&mut local, class, address, kind) else { return false };
-        if !store.tenants[shard.index].pool.caches {
+        if store.tenants[shard.index].pool.releases_on_free() {
             store.doom_around(shard.index, &mut local, class, address..address + bytes);
             // Without a thread the memory stays reserved, which is safe.
             let _ = self.wake_reaper(store);

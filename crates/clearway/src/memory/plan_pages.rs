@@ -2,12 +2,12 @@
 
 use clearway_heap::{Claim, Offer, PageId, Part, Source, Window};
 
-use super::Request;
 use super::gauges::ALLOCATED_BYTES;
 use super::plan::{Planner, Step};
 use super::policy;
 use super::shard::Local;
 use super::store::{Handle, Parked};
+use super::{Class, Request};
 
 /// A claimed window, and what it takes to map it or to give it up.
 #[derive(Debug)]
@@ -58,7 +58,8 @@ impl Planner<'_> {
         let is_tight = to_map > 0 && reserved + to_map > policy::move_above(demand);
         // A move at a new peak is not one that a loop keeps making.
         let is_new_peak = demand > self.store.peak_demand;
-        let allowance = &mut self.store.tenants[self.shard.index].moves;
+        let heap_bytes = local.heaps[Class::Large as usize].total_bytes();
+        let allowance = self.store.tenants[self.shard.index].moves.widen(heap_bytes);
         let may_move = is_tight
             && *self.attempt.may_move.get_or_insert_with(|| is_new_peak || allowance.spend(self.now));
         if may_move || window.gap_bytes() > self.room {

@@ -67,9 +67,23 @@ impl Planner<'_> {
         if self.must_ask(bytes) {
             return Some(Step::AskDriver);
         }
+        drop(local);
+        if matches!(self.pool.backing, Backing::Pinned) {
+            self.shed_pinned(bytes);
+        }
         self.store.promised_bytes += bytes;
         self.note_supplied(bytes);
         Some(Step::AllocateSegment(bytes))
+    }
+
+    /// The host never refuses until it is too late, so a cache of segments that are too short is let go.
+    fn shed_pinned(&mut self, bytes: u64) {
+        self.store.peak_demand = self.store.peak_demand.max(self.active_bytes + bytes);
+        if self.store.reserved_bytes() + bytes > policy::most_pinned(self.store.peak_demand) {
+            self.store.doom_idle(|_| true);
+            // Without a thread the memory stays cached, which is safe.
+            let _ = self.memory.wake_reaper(self.store);
+        }
     }
 }
 

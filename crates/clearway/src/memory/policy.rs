@@ -64,6 +64,11 @@ pub(super) fn segment_bytes(class: Class, bytes: u64) -> u64 {
     if class == Class::Large && bytes < 10 * MIB { 20 * MIB } else { bytes.next_multiple_of(GRANULE) }
 }
 
+/// The reserve of pinned memory beyond which a miss has the idle segments released.
+pub(super) fn most_pinned(demand: u64) -> u64 {
+    2 * demand + 64 * MIB
+}
+
 /// The addresses to reserve when a heap that has `held` has no room for `bytes`. A heap of large
 /// blocks gets enough for the whole device, until the device's heaps have terabytes between them.
 pub(super) fn address_bytes(class: Class, bytes: u64, held: u64, held_by_all: u64, capacity: u64) -> u64 {
@@ -94,7 +99,7 @@ impl Allowance {
         Self { paid_until: 0, price: 512, burst: 8, pause: 0 }
     }
 
-    /// For moving a stream's own pages.
+    /// For moving a stream's own pages. Its burst grows with the heap: see [`Self::widen`].
     pub(super) fn to_move() -> Self {
         Self { paid_until: 0, price: 512, burst: 64, pause: 1 << 18 }
     }
@@ -103,6 +108,12 @@ impl Allowance {
     /// the cost of finding it.
     pub(super) fn clock(allocations: u64, bytes: u64) -> u64 {
         allocations + bytes / (4 * MIB)
+    }
+
+    /// A larger heap has more holes to join in one step, and its pages cost more to make in any case.
+    pub(super) fn widen(&mut self, heap_bytes: u64) -> &mut Self {
+        self.burst = self.burst.max(heap_bytes / (20 * MIB));
+        self
     }
 
     pub(super) fn spend(&mut self, now: u64) -> bool {

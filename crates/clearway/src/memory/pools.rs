@@ -1,42 +1,43 @@
 //! The allocator's side of a pool: where its memory comes from, and when that may leave it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use clearway_heap::{Address, GRAIN};
 
 use super::shard::Tag;
-use super::store::Parked;
 use super::{Class, Kind, Memory, Request, Shard, policy};
-use crate::order::{Fence, Mark};
 use crate::sync::{AtomicBool, AtomicU64, Ordering};
 use crate::{Error, PoolSource, Result};
 
 /// Where memory comes from.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub(crate) enum Backing {
     Pages,
     Segments,
     /// Segments of pinned host memory.
     Pinned,
-    /// Segments that the user supplies.
-    Custom(Arc<dyn PoolSource>),
+    /// Segments that the user supplies. The pool's handle and its segments own the source.
+    Custom(Weak<dyn PoolSource>),
 }
 
-impl Backing {
-    /// Whether the driver's figures for the device's memory bound it.
-    pub(super) fn is_device_memory(&self) -> bool {
-        matches!(self, Self::Pages | Self::Segments)
+/// Its last owner runs the user's destructor, and so drops it with no lock held.
+#[derive(Clone)]
+pub(crate) struct Source(pub Arc<dyn PoolSource>);
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Source")
     }
 }
 
-impl std::fmt::Debug for Backing {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Pages => "Pages",
-            Self::Segments => "Segments",
-            Self::Pinned => "Pinned",
-            Self::Custom(_) => "Custom",
-        })
+impl Backing {
+    pub(super) fn source(&self) -> Option<Source> {
+        if let Self::Custom(source) = self { source.upgrade().map(Source) } else { None }
+    }
+
+    /// Whether the driver's figures for the device's memory bound it.
+    pub(super) fn is_device_memory(&self) -> bool {
+        matches!(self, Self::Pages | Self::Segments)
     }
 }
 
@@ -87,6 +88,10 @@ impl PoolCore {
         self.closed.load(Ordering::Acquire)
     }
 
+    pub(super) fn releases_on_free(&self) -> bool {
+        !self.caches || self.is_closed()
+    }
+
     pub(super) fn is_retained(&self) -> bool {
         (self.is_for_graphs() && !self.is_closed()) || self.checkpoints.load(Ordering::Acquire) > 0
     }
@@ -107,17 +112,17 @@ pub(crate) struct Saved {
 }
 
 impl Memory {
-    /// Has a pool's memory released once `marks` have passed and the device is idle. Nobody allocates
-    /// from it after this.
-    pub(crate) fn close_pool(self: &Arc<Self>, pool: &PoolCore, marks: Vec<Mark>) {
+    /// Has a pool's memory released once the device is idle, and each live block's after its free. With
+    /// `is_launched`, a graph may still be using any of it. Nobody allocates from it after this.
+    pub(crate) fn close_pool(self: &Arc<Self>, pool: &PoolCore, is_launched: bool) {
         let store = &mut *self.store.lock();
         pool.closed.store(true, Ordering::Release);
-        store.doom_idle(|id| id == pool.id);
-        if !marks.is_empty() {
-            let fence = Arc::new(Fence::over_device(marks));
-            let pages = store.parked.values_mut().filter(|parked| parked.pool == pool.id);
-            pages.for_each(|parked| *parked = Parked { fence: fence.clone(), ..*parked });
+        for tenant in store.tenants.iter().filter(|tenant| tenant.pool.id == pool.id) {
+            let mut local = tenant.shard.lock();
+            (local.has_raw_users, local.needs_store) = (local.has_raw_users || is_launched, true);
+            local.set_watched(true);
         }
+        store.doom_idle(|id| id == pool.id);
         let tenants = &store.tenants;
         store.reaper.deferred_bytes += self.deferred.lock().trim(|tenant| tenants[tenant].pool.id == pool.id);
         if store.pending_release_bytes() > 0 {

@@ -28,13 +28,20 @@ pub(crate) struct Chore {
     pub after: Fence,
     /// Whether it can wait for the device, like a release.
     pub blocks: bool,
-    pub run: Box<dyn FnOnce(&dyn Device) -> clearway_driver::Result<()> + Send>,
+    pub run: Call,
 }
+
+type Call = Box<dyn FnOnce(&dyn Device) -> clearway_driver::Result<()> + Send>;
 
 impl std::fmt::Debug for Chore {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Chore").field("after", &self.after).finish_non_exhaustive()
     }
+}
+
+/// Runs work that drops values of the user's. The panic hook reports a destructor that panics.
+fn survive(work: impl FnOnce()) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
 }
 
 /// How many old mappings are closed behind one fence.
@@ -210,7 +217,7 @@ impl Memory {
             let is_due = self.timeline.driver.check().and_then(|()| chore.after.poll(&self.timeline, &peers));
             let is_due = is_due.and_then(|due| Ok(due && (!chore.blocks || self.is_idle(obstacle, false)?)));
             match (is_due, self.timeline.driver.gate.pass()) {
-                (Ok(true), Some(_pass)) => _ = self.timeline.driver.call(chore.run),
+                (Ok(true), Some(_pass)) => survive(|| _ = self.timeline.driver.call(chore.run)),
                 (Ok(_), _) => left.push(chore),
                 (Err(_), _) => {}
             }
@@ -226,7 +233,7 @@ impl Memory {
             return Ok(true);
         }
         if self.store.lock().reaper.deferred_bytes > 0 {
-            self.collect()?;
+            self.collect_trimmed()?;
         }
         let (fences, doomed, tidying) = {
             let store = self.store.lock();
@@ -246,7 +253,7 @@ impl Memory {
     }
 
     fn release_one(&self) -> Result<bool> {
-        let (_mappings, Some(_pass)) = (self.mappings.read(), self.timeline.driver.gate.pass()) else {
+        let (mappings, Some(pass)) = (self.mappings.read(), self.timeline.driver.gate.pass()) else {
             return Ok(false);
         };
         let mut store = self.store.lock();
@@ -257,6 +264,7 @@ impl Memory {
         let (handle, places) =
             (store.table.payload(offer.page).handle, store.table.old_places(offer.page).to_vec());
         let (pool, start) = (store.table.payload(offer.page).pool.clone(), Instant::now());
+        let source = store.table.payload(offer.page).source.clone();
         store.claimed_bytes += offer.bytes;
         store.reaper.releasing = Some((offer.bytes, start));
         let notice = store.notice(offer.page, false);
@@ -269,13 +277,13 @@ impl Memory {
         // uses it at any of its addresses. On success it leaves the table below.
         let released = unsafe {
             places.into_iter().try_for_each(|place| self.unmap(offer.page, place)).and_then(|()| {
-                self.timeline.driver.call(|device| match (handle, &pool.backing) {
-                    (Handle::Page(page), _) => device.release_page(page),
-                    (Handle::Segment(address), Backing::Pinned) => device.free_pinned(address),
-                    (Handle::Segment(address), Backing::Custom(source)) => {
-                        crate::pool::free_to(&**source, address, offer.bytes)
+                self.timeline.driver.call(|device| match (handle, &pool.backing, &source) {
+                    (Handle::Page(page), ..) => device.release_page(page),
+                    (Handle::Segment(address), _, Some(source)) => {
+                        crate::pool::free_to(&*source.0, address, offer.bytes)
                     }
-                    (Handle::Segment(address), _) => device.free(address),
+                    (Handle::Segment(address), Backing::Pinned, _) => device.free_pinned(address),
+                    (Handle::Segment(address), ..) => device.free(address),
                 })
             })
         };
@@ -294,6 +302,8 @@ impl Memory {
         if store.doomed_bytes == 0 {
             self.changed.notify_all();
         }
+        drop((store, pass, mappings));
+        survive(|| drop(source));
         Ok(true)
     }
 

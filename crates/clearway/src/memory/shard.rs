@@ -45,7 +45,7 @@ pub(super) struct Local {
     pub pool: PoolLabel,
     /// An allocation that finds fewer large bytes than this in use first has the store rewind.
     pub rewind_below: u64,
-    /// Whether it has handed out raw addresses, whose users we cannot know.
+    /// Whether its memory has users that we cannot know: holders of raw addresses, or a graph's launch.
     pub has_raw_users: bool,
     /// The other streams that were recorded for each block of kind [`Kind::Shared`].
     pub users: HashMap<Address, Vec<User>>,

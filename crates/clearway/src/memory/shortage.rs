@@ -20,7 +20,9 @@ impl Planner<'_> {
     /// Whether the request would fit if every freed block had ended. It walks all blocks.
     fn could_fit(&self) -> bool {
         let store = &*self.store;
-        let mut whole = store.offers(|_| true).map(|offer| offer.bytes).sum::<u64>() + store.claimed_bytes;
+        let helps = |pool| pool == self.pool.id || !self.attempt.is_source_short;
+        let mut whole = store.offers(|parked| helps(parked.pool)).map(|offer| offer.bytes).sum::<u64>()
+            + store.claimed_bytes;
         // What a run leaves of the pages at its ends counts only for the heap that it is in.
         let (mut longest_run, mut longest_end) = (0, 0);
         for (index, tenant) in store.tenants.iter().enumerate() {
@@ -29,7 +31,7 @@ impl Planner<'_> {
                 for run in heap.runs(|tag| tag.kind == Kind::Deferred) {
                     let pages =
                         store.table.pages_within(space, run.clone()).map(|page| page.bytes).sum::<u64>();
-                    whole += if tenant.pool.is_retained() { 0 } else { pages };
+                    whole += if tenant.pool.is_retained() || !helps(tenant.pool.id) { 0 } else { pages };
                     if index == self.shard.index && class == self.request.class as usize {
                         longest_run = longest_run.max(run.end - run.start);
                         longest_end = longest_end.max(run.end - run.start - pages);
@@ -50,7 +52,7 @@ impl Planner<'_> {
         let (pool, joins) = (self.pool.id, matches!(self.pool.backing, Backing::Pages));
         let can_wait = could_fit && !self.memory.is_in_capture(&self.pool);
         if can_wait {
-            self.store.doom_idle(|other| other != pool || !joins);
+            self.store.doom_idle(|other| if other == pool { !joins } else { !self.attempt.is_source_short });
             if self.store.doomed_bytes > 0 {
                 // Without a reaper the pages stay doomed, and the wait ends in an error at its deadline.
                 let _ = self.memory.wake_reaper(self.store);

@@ -12,7 +12,7 @@ use super::reaper::Reaper;
 use super::shard::{Local, Placed, Tag};
 use super::stats::Accounts;
 use super::watch::Watch;
-use super::{Backing, Class, Kind, Notice, PoolCore, Request, Shard};
+use super::{Backing, Class, Kind, Notice, PoolCore, Request, Shard, Source};
 use crate::history::Action;
 use crate::order::{Fence, Lane, LaneId, Timeline};
 use crate::sync::Ordering;
@@ -32,6 +32,7 @@ pub(super) struct Page {
     /// Whether another process may have it mapped, so that it never moves.
     pub is_exported: bool,
     pub pool: Arc<PoolCore>,
+    pub source: Option<Source>,
     /// The class that it is counted under: that of its latest heap.
     pub class: Class,
     pub shown: Shown,
@@ -126,7 +127,7 @@ impl Store {
         pool: &Arc<PoolCore>,
         lane: Option<Arc<Lane>>,
         device: usize,
-    ) -> (Arc<Shard>, Option<Tenant>) {
+    ) -> Arc<Shard> {
         let maps = |pool: &PoolCore| matches!(pool.backing, Backing::Pages);
         let vacant = self.tenants.iter().position(|tenant| {
             let local = tenant.shard.lock();
@@ -157,12 +158,12 @@ impl Store {
         if vacant.is_some() {
             self.park_idle(&mut local, |_| true);
         }
-        let last = self.tenants.splice(index..(index + 1).min(self.tenants.len()), [tenant]).next();
+        self.tenants.splice(index..(index + 1).min(self.tenants.len()), [tenant]);
         (local.pool, local.needs_store) = (pool.label, !pool.caches || !pool.splits.load(Ordering::Acquire));
         (local.lane, local.has_raw_users, local.rewind_below) = (lane, false, 0);
         local.set_watched(self.watch.is_on());
         drop(local);
-        (shard, last)
+        shard
     }
 
     /// Places a block if a hole fits, and tells those who watch.
@@ -263,7 +264,16 @@ impl Store {
         let (pool, serial) = (self.tenants[tenant].pool.clone(), self.pages_made);
         self.pages_made += 1;
         self.accounts.change_pages(pool.label, class, 1, bytes);
-        let page = Page { handle, serial, is_exported: false, pool, class, shown, anchor: None };
+        let page = Page {
+            handle,
+            serial,
+            is_exported: false,
+            source: pool.backing.source(),
+            pool,
+            class,
+            shown,
+            anchor: None,
+        };
         let page = self.table.insert(bytes, page);
         self.record_page(page, true);
         page

@@ -9,7 +9,8 @@ use super::plan::{Attempt, Step};
 use super::shard::Placed;
 use super::shortage::Shortage;
 use super::store::{Handle, Shown};
-use super::{Backing, Memory, Notice, PoolCore, Request, Shard};
+use super::trim::Ticket;
+use super::{Backing, Memory, Notice, Patience, PoolCore, Request, Shard};
 use crate::history::Action;
 use crate::order::Fence;
 use crate::sync::Backoff;
@@ -75,6 +76,22 @@ impl Drop for Waiting<'_> {
 }
 
 impl Memory {
+    /// Lets the reaper release what is pending before a capture stops it: on an idle device, and for up to
+    /// `patience` on a busy one that is short of room.
+    pub(crate) fn make_room(self: &Arc<Self>, patience: Duration) -> Result<()> {
+        let (pending, room, ticket) = {
+            let store = self.store.lock();
+            (store.pending_release_bytes(), store.room(), Ticket::new(&store, None))
+        };
+        if pending == 0 || self.timeline.driver.gate.is_closed() {
+            return Ok(());
+        }
+        let is_short = room.min(self.driver_room(&self.pool)?) / 2 < pending;
+        let _waiting = is_short.then(|| Waiting::begin(self));
+        let deadline = Instant::now() + if is_short { patience } else { Duration::ZERO };
+        self.finish_trim(&ticket, Patience::WhileIdle(Some(deadline))).map(drop)
+    }
+
     /// Polls each fence, and returns whether all have passed.
     pub(super) fn poll(&self, fences: &[Arc<Fence>]) -> Result<bool> {
         let peers = self.store.lock().peers.clone();
@@ -132,6 +149,9 @@ impl Memory {
                 Outcome::Refused(most) => {
                     attempt.driver_room = Some(self.driver_room(&pool)?.min(most));
                     attempt.looked &= most == u64::MAX;
+                    // A source may or may not draw on the device. With room there, no other pool can help it.
+                    attempt.is_source_short = matches!(pool.backing, Backing::Custom(_))
+                        && self.driver_room(&self.pool)? >= request.bytes + self.granule;
                 }
             }
         }
@@ -208,10 +228,10 @@ impl Memory {
         bytes: u64,
     ) -> Result<Outcome> {
         let driver = &self.timeline.driver;
-        let made = driver.try_call(|device| match &pool.backing {
-            Backing::Pinned => device.allocate_pinned(bytes),
-            Backing::Pages | Backing::Segments => device.allocate(bytes),
-            Backing::Custom(source) => crate::pool::allocate_from(&**source, bytes),
+        let made = driver.try_call(|device| match (&pool.backing, pool.backing.source()) {
+            (_, Some(source)) => crate::pool::allocate_from(&*source.0, bytes),
+            (Backing::Pinned, _) => device.allocate_pinned(bytes),
+            _ => device.allocate(bytes),
         });
         if let Ok(address) = made {
             self.hooks.range(&self.notice(Action::SegmentAlloc, address, bytes, shard));

@@ -44,9 +44,15 @@ pub(crate) enum Patience {
 pub(crate) struct Ticket {
     released_bytes: u64,
     failures: u64,
+    /// For a trim in deterministic mode, its pools. It has left their deferred blocks alone.
+    unfinished: Option<Option<PoolLabel>>,
 }
 
 impl Ticket {
+    pub(super) fn new(store: &Store, unfinished: Option<Option<PoolLabel>>) -> Self {
+        Self { released_bytes: store.reaper.released_bytes, failures: store.reaper.failures.0, unfinished }
+    }
+
     fn report(&self, store: &Store) -> Result<Trimmed> {
         match &store.reaper.failures {
             (count, Some(error)) if *count != self.failures => Err(error.clone()),
@@ -71,18 +77,29 @@ impl Memory {
         store.doom_idle(chosen);
         let is_trimmed = |tenant: usize| {
             let pool = &store.tenants[tenant].pool;
-            chosen(pool.id) && !pool.is_retained()
+            chosen(pool.id) && !pool.is_retained() && (pool.releases_on_free() || !self.config.deterministic)
         };
         store.reaper.deferred_bytes += self.deferred.lock().trim(is_trimmed);
         if store.pending_release_bytes() > 0 {
             self.wake_reaper(store)?;
         }
-        Ok(Ticket { released_bytes: store.reaper.released_bytes, failures: store.reaper.failures.0 })
+        Ok(Ticket::new(store, self.config.deterministic.then_some(only)))
     }
 
-    pub(crate) fn finish_trim(&self, ticket: &Ticket, patience: Patience) -> Result<Trimmed> {
+    pub(crate) fn finish_trim(self: &Arc<Self>, ticket: &Ticket, patience: Patience) -> Result<Trimmed> {
         let (Patience::Until(deadline) | Patience::WhileIdle(deadline)) = patience;
         let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+        if let Some(only) = ticket.unfinished {
+            // Only an idle device has ended the same blocks in every run.
+            let mut backoff = Backoff::new();
+            while !left().is_zero() && !self.deferred.lock().is_empty() {
+                if self.timeline.activity(&[], IDLE_WITHIN)?.0 != Activity::Busy {
+                    self.collect().and_then(|()| self.begin_trim(only))?;
+                    break;
+                }
+                backoff.sleep();
+            }
+        }
         let mut store = self.store.lock();
         loop {
             let mut report = ticket.report(&store)?;
@@ -91,7 +108,7 @@ impl Memory {
                 let peers = store.peers.clone();
                 drop(store);
                 let (activity, _) = self.timeline.activity(&peers, IDLE_WITHIN)?;
-                self.collect()?;
+                self.collect_trimmed()?;
                 store = self.store.lock();
                 report = ticket.report(&store)?;
                 // Work on a stream that we have never seen shows only as a release that does not end.

@@ -28,7 +28,7 @@ pub(crate) struct Pass<'a>(&'a Gate);
 pub(crate) struct Closed(Arc<Gate>, ThreadId);
 
 impl Gate {
-    pub(super) fn new() -> Arc<Self> {
+    pub(crate) fn new() -> Arc<Self> {
         Arc::new(Self { state: Mutex::new(Rank::Leaf, State::default()), changed: Condvar::default() })
     }
 

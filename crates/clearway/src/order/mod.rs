@@ -8,6 +8,6 @@ mod mark;
 
 pub(crate) use driver::{Driver, PooledEvent};
 pub(crate) use fence::{Activity, Fence, GRACE, Timeline};
-pub(crate) use gate::Closed;
+pub(crate) use gate::{Closed, Gate};
 pub(crate) use lane::{Lane, LaneId, Owner};
 pub(crate) use mark::Mark;

@@ -237,7 +237,15 @@ impl Stream {
     /// so once freed it serves another stream only after a fence over the whole device.
     #[inline]
     pub fn alloc_raw(&self, bytes: u64) -> Result<u64> {
-        self.allocate(bytes, Kind::Raw)
+        match &self.0.capture {
+            None => self.allocate(bytes, Kind::Raw),
+            Some(capture) => self.alloc_raw_in(capture, bytes),
+        }
+    }
+
+    #[cold]
+    fn alloc_raw_in(&self, capture: &Capture, bytes: u64) -> Result<u64> {
+        capture.while_open(|| self.allocate(bytes, Kind::Raw))
     }
 
     /// The [device's budget](Device::budget) for allocations on this stream.

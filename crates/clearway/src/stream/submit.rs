@@ -59,6 +59,7 @@ impl Stream {
         accesses
             .iter()
             .try_for_each(|access| self.device().check_same_runtime(access.block.home.device()))?;
+        self.check_can_queue()?;
         if let Some(capture) = &self.0.capture {
             return capture.while_open(|| capture.declare(accesses).and_then(|()| enqueue(self.lane().raw)));
         }
@@ -72,16 +73,20 @@ impl Stream {
         }
     }
 
+    /// It comes before any lock, whose holder may be waiting for the closure that this thread is in.
+    pub(crate) fn check_can_queue(&self) -> Result<()> {
+        if clearway_driver::in_host_function() {
+            return Err(refused_in_host_function("queue work"));
+        }
+        self.device().driver().check()
+    }
+
     /// The rest of [`Self::submit`], for a caller who holds the locks of the shared blocks.
     pub(crate) fn order_and_queue<R>(
         &self,
         accesses: &[Access<'_>],
         enqueue: impl FnOnce(RawStream) -> Result<R>,
     ) -> Result<R> {
-        if clearway_driver::in_host_function() {
-            return Err(refused_in_host_function("queue work"));
-        }
-        self.device().driver().check()?;
         let handle = self.lane().handle()?;
         let mut marks = Vec::new();
         for Access { block, writes, .. } in accesses {
@@ -200,7 +205,7 @@ impl Stream {
     /// All work that uses the pointers is queued on the handle before `enqueue` returns. It stays within
     /// the buffers, and writes only those declared with `&mut`. A buffer on another device needs
     /// [peer access](crate::Device::enable_peer_access). Clearway does not change the thread's current
-    /// context, so the caller selects the device if its library needs that.
+    /// context, so the caller selects the device if its library needs that. `enqueue` launches no [`Graph`](crate::Graph).
     pub unsafe fn launch<O: Operands, R>(
         &self,
         operands: O,

@@ -78,3 +78,17 @@ fn memory_that_is_kept_free_is_neither_promised_nor_taken() {
         },
     );
 }
+
+#[test]
+fn a_reserve_above_the_limit_is_not_promised() {
+    everywhere_with(
+        GIB,
+        |builder| builder,
+        |rig| {
+            let [stream] = rig.streams();
+            drop([(); 4].map(|()| blank(&stream, 100 * MIB)));
+            rig.device(0).set_memory_limit(Some(200 * MIB));
+            rig.cache(&stream, (0..20).map(|_| stream.budget().unwrap().allocatable_bytes).max().unwrap());
+        },
+    );
+}

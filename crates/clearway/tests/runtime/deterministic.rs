@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use clearway::{Buffer, MemoryMode};
 use clearway_testkit::PATIENCE;
 
-use crate::rig::{Driver, GIB, MIB, MODES, Rig, blank, hold};
+use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, blank, everywhere_with, hold};
 
 /// A sharded model's forward pass, which gathers two layers ahead on a stream of its own. The host stays
 /// at most `lead` layers ahead of the device. Returns the peak reserved.
@@ -99,4 +99,44 @@ fn one_program_gets_the_same_offsets_and_peaks_under_a_hundred_timings() {
         };
         assert!(agree(true) && !agree(false), "{mode:?} mode with {capacity} bytes");
     }
+}
+
+#[test]
+fn no_poll_and_no_trim_lets_the_devices_pace_decide_where_a_block_goes() {
+    let offset = |is_quick: bool| {
+        let rig =
+            Rig::new(Driver::host(GIB, None), MemoryMode::Mapped, |builder| builder.deterministic(true));
+        let (device, [own, other]) = (rig.device(0), rig.streams());
+        let (anchor, mut shared) = (blank(&own, 512), blank(&own, 512));
+        let _gate = (!is_quick).then(|| hold(&other));
+        other.write(&mut shared, &[1; 512]).unwrap();
+        let _ = other.synchronize_timeout(A_WHILE);
+        let _polls = (device.pinned_zeros::<u8>(4 << 20).unwrap(), device.budget().unwrap());
+        drop(shared);
+        device.trim().unwrap();
+        std::thread::sleep(A_WHILE);
+        blank(&own, 512).address() - anchor.address()
+    };
+    assert_eq!(offset(true), offset(false));
+}
+
+#[test]
+fn recapturing_does_not_grow_a_pool_and_a_trim_that_waits_leaves_nothing() {
+    everywhere_with(
+        GIB,
+        |builder| builder.deterministic(true),
+        |rig| {
+            let (device, [stream, other]) = (rig.device(0), rig.streams());
+            let (kept, ()) = device.capture(|_| Ok(())).unwrap();
+            for _ in 0..5 {
+                kept.pool().capture(|stream| Ok(blank(stream, 32 * MIB))).unwrap().0.launch(&stream).unwrap();
+                kept.launch(&stream).unwrap();
+            }
+            assert_eq!(rig.reserved(0), 32 * MIB);
+            other.fill_bytes(&mut blank(&stream, 16 * MIB), 0).unwrap();
+            drop(kept);
+            device.trim_timeout(PATIENCE).unwrap();
+            assert_eq!(rig.reserved(0), 0);
+        },
+    );
 }

@@ -1,9 +1,11 @@
 //! A graph owns what it uses, and nothing that Clearway does invalidates a capture.
 
-use clearway::{Buffer, Category, Stream};
+use clearway::{Buffer, Category, MemoryMode, Stream};
 use clearway_testkit::{PATIENCE, eventually};
 
-use crate::rig::{A_WHILE, GIB, MIB, blank, everywhere, everywhere_with, hold, out_of_memory, refusal};
+use crate::rig::{
+    A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, hold, out_of_memory, refusal,
+};
 
 /// Records `output[0] = input[0] + 1`, by way of a buffer that is freed again.
 fn increment(stream: &Stream, input: &Buffer<u32>) -> clearway::Result<Buffer<u32>> {
@@ -146,6 +148,7 @@ fn a_capture_that_fails_or_panics_ends_and_leaves_nothing_behind() {
             stream.record()
         };
         refusal(device.capture(failing));
+        refusal(escaped.as_ref().unwrap().alloc_raw(1));
         assert!(refusal(escaped.take().unwrap().zeros::<u8>(1)).contains("capture has ended"));
         let panicking = || device.capture::<()>(|stream| panic!("{:?}", stream.zeros::<u8>(4096))).is_ok();
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(panicking)).is_err());
@@ -167,5 +170,80 @@ fn a_launch_is_refused_while_the_host_is_in_one_of_its_pinned_buffers() {
         drop(gate);
         assert_eq!(result.read(|result| result[0]).unwrap(), 3);
         assert!(refusal(stream.in_pool(graph.pool())).contains("either streams or captures"));
+    });
+}
+
+#[test]
+fn a_buffer_on_a_running_graphs_scratch_memory_is_not_used_before_that_launch_ends() {
+    everywhere(|rig| {
+        let (device, [first, second]) = (rig.device(0), rig.streams());
+        let (running, scratch) = device.capture(|stream| Ok(stream.zeros::<u8>(8)?.address())).unwrap();
+        let _gate = hold(&first);
+        running.launch(&first).unwrap();
+        let (_sibling, mut output) = running.pool().capture(|stream| stream.zeros::<u8>(8)).unwrap();
+        assert_eq!(output.address(), scratch);
+
+        let (reader, ()) = device.capture(|stream| stream.run_repeating(&output, |_| ())).unwrap();
+        assert!(refusal(reader.launch(&second)).contains("no contents yet"));
+        let (writer, ()) = device.capture(|stream| stream.fill_bytes(&mut output, 1)).unwrap();
+        writer.launch(&second).unwrap();
+        assert!(second.synchronize_timeout(A_WHILE).is_err());
+    });
+}
+
+#[test]
+fn a_graph_that_fills_the_device_can_be_dropped_and_captured_again_at_once() {
+    everywhere_with(
+        GIB,
+        |builder| builder,
+        |rig| {
+            for _ in 0..20 {
+                rig.device(0)
+                    .capture(|stream| stream.alloc_raw(600 * MIB).map(|block| rig.free(block)))
+                    .unwrap();
+            }
+        },
+    );
+}
+
+#[test]
+fn the_capturing_thread_does_not_wait_for_memory_that_its_own_capture_holds_up() {
+    everywhere_with(
+        GIB,
+        |builder| builder,
+        |rig| {
+            let [owner, other] = rig.streams();
+            rig.cache(&owner, 768 * MIB);
+            let (_, error) =
+                rig.device(0).capture(|_| Ok(out_of_memory(other.alloc_raw(512 * MIB)))).unwrap();
+            assert_eq!(rig.device(0).stats().waits, 0, "{error}");
+        },
+    );
+}
+
+#[test]
+fn waiting_for_another_device_never_invalidates_a_capture() {
+    for driver in [Driver::cuda(GIB), Driver::hip(GIB)] {
+        let rig = Rig::new(driver, MemoryMode::Segment, |builder| builder);
+        let (_, waited) = rig.device(0).capture(|_| Ok(rig.device(1).synchronize())).unwrap();
+        assert_eq!(waited.is_ok(), rig.runtime.backend_name() == "cuda");
+    }
+}
+
+#[test]
+fn a_destructor_that_panics_in_a_graphs_closure_does_not_end_the_releases() {
+    struct Faulty;
+
+    impl Drop for Faulty {
+        fn drop(&mut self) {
+            panic!("a test's own panic");
+        }
+    }
+
+    everywhere(|rig| {
+        let (faulty, [stream]) = (Faulty, rig.streams());
+        drop(rig.device(0).capture(|stream| stream.run_repeating((), move |()| _ = &faulty)).unwrap());
+        rig.cache(&stream, 64 * MIB);
+        assert_eq!(rig.device(0).trim_timeout(PATIENCE).unwrap().released_bytes, 64 * MIB);
     });
 }

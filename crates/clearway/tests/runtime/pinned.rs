@@ -59,3 +59,15 @@ fn only_the_reaper_frees_it_even_with_caching_off() {
         },
     );
 }
+
+#[test]
+fn requests_that_keep_growing_leave_no_trail_of_segments() {
+    everywhere(|rig| {
+        let device = rig.device(0);
+        for mib in (2..=128).step_by(2) {
+            // SAFETY: it is never read.
+            drop(unsafe { device.pinned_uninit::<u8>(mib << 20) }.unwrap());
+        }
+        eventually("the release", || device.pinned_stats().reserved_bytes.all.current <= 320 * MIB);
+    });
+}

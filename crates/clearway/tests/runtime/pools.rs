@@ -6,7 +6,7 @@ use clearway::{Export, MemoryMode, PoolOptions, PoolSource, Stream};
 use clearway_testkit::{PATIENCE, eventually};
 
 use crate::rig::{
-    A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, out_of_memory, refusal,
+    A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, hold, out_of_memory, refusal,
 };
 
 #[test]
@@ -81,9 +81,10 @@ fn a_pool_over_the_users_memory_works_beside_the_default_one_and_each_piece_retu
         assert_eq!(*given.lock().unwrap(), [(theirs.address(), 12 * MIB), (second.address(), 30 * MIB)]);
         assert!(out_of_memory(pooled.alloc_raw(MIB)).to_string().contains("source has no more memory"));
 
-        drop((theirs, ours, second));
+        drop((theirs, ours, second, pooled, pool));
         device.trim_timeout(PATIENCE).unwrap();
         assert_eq!((given.lock().unwrap().len(), rig.seen(0).bytes), (0, 0));
+        eventually("the end of the source", || Arc::strong_count(&given) == 1);
     });
 }
 
@@ -140,5 +141,68 @@ fn a_restore_brings_back_the_checkpoints_blocks_and_a_wrong_live_set_changes_not
         assert_eq!(device.snapshot().segments, segments);
         checkpoint.addresses().for_each(|address| rig.free(address));
         assert_eq!(device.stats().requested_bytes.all.current, 0);
+    });
+}
+
+#[test]
+fn a_source_that_has_run_out_neither_flushes_nor_waits_for_other_pools_and_is_no_part_of_their_budget() {
+    everywhere_with(
+        GIB,
+        |builder| builder,
+        |rig| {
+            let (device, [stream]) = (rig.device(0), rig.streams());
+            let options = || PoolOptions::new().source(Source(rig.raw(0), Arc::default()));
+            refusal(device.new_pool(options().shareable(true)));
+            let pooled = stream.in_pool(&device.new_pool(options()).unwrap()).unwrap();
+            let held = [(); 2].map(|()| blank(&pooled, 64 * MIB));
+            rig.cache(&stream, 256 * MIB);
+            let gate = rig.hold(&stream);
+            out_of_memory(pooled.alloc_raw(64 * MIB));
+            assert_eq!((device.stats().waits, device.stats().pending_release_bytes), (0, 0));
+            rig.drain(gate);
+            drop(held);
+            assert!((0..20).all(|_| stream.budget().unwrap().allocatable_bytes <= 896 * MIB));
+        },
+    );
+}
+
+#[test]
+fn a_raw_block_that_outlives_its_pool_goes_back_when_it_is_freed() {
+    everywhere(|rig| {
+        let (pool, [stream]) = (rig.device(0).new_pool(PoolOptions::new()).unwrap(), rig.streams());
+        let block = stream.in_pool(&pool).unwrap().alloc_raw(64 * MIB).unwrap();
+        drop(pool);
+        rig.free(block);
+        eventually("the release", || rig.seen(0).bytes == 0);
+    });
+}
+
+#[test]
+fn no_memory_of_a_dropped_pool_goes_back_under_a_launch_even_for_an_allocation_that_waits() {
+    Rig::new(Driver::host(GIB, None), MemoryMode::Mapped, |builder| builder).run(|rig| {
+        let (device, [launcher, other]) = (rig.device(0), rig.streams());
+        let (graph, ()) = device.capture(|stream| stream.zeros::<u8>(64).map(drop)).unwrap();
+        // It lies on that graph's scratch memory, and keeps the segment in use past the pool's end.
+        let block = graph.pool().capture(|stream| stream.alloc_raw(64)).unwrap().1;
+        // The reaper meets earlier work. Once that has ended, a waiting allocation lets it go ahead.
+        let earlier = hold(&other);
+        rig.cache(&other, 2 * MIB);
+        device.trim().unwrap();
+        std::thread::sleep(A_WHILE);
+        let _taken_back = other.alloc_raw(2 * MIB).unwrap();
+        let launch = hold(&launcher);
+        graph.launch(&launcher).unwrap();
+        drop(graph);
+        rig.free(block);
+        std::thread::scope(|threads| {
+            let waiting = threads.spawn(|| other.alloc_raw(GIB - 2 * MIB));
+            eventually("the wait", || device.stats().waits > 0);
+            drop(earlier);
+            std::thread::sleep(A_WHILE);
+            let Driver::Host(host) = &rig.driver else { unreachable!() };
+            assert_eq!((host.counters(0).frees, host.counters(0).implicit_syncs), (0, 0));
+            drop(launch);
+            waiting.join().unwrap().unwrap();
+        });
     });
 }
