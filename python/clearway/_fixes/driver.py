@@ -1,5 +1,6 @@
 """The few driver calls that PyTorch does not offer, through ctypes, which frees the GIL for each."""
 
+import abc
 import contextlib
 import ctypes
 import functools
@@ -16,7 +17,7 @@ class DriverError(Exception):
     """The driver could not be loaded, or refused a call."""
 
 
-class Driver:
+class Driver(abc.ABC):
     """What CUDA and HIP have in common. Streams and events are kept for the life of the process."""
 
     _create_stream: str
@@ -37,8 +38,9 @@ class Driver:
             raise DriverError(f"{name} failed with status {status}")
         return status == 0
 
+    @abc.abstractmethod
     def _on(self, device: int) -> contextlib.AbstractContextManager[None]:
-        raise NotImplementedError
+        """Make the device current in this thread for a while."""
 
     def create_stream(self, device: int) -> int:
         """Return a new stream that has no implicit order with the default one."""
