@@ -146,6 +146,12 @@ impl<T: Copy + Default> Heap<T> {
         Some(Block { id: BlockId(id), bytes: node.bytes, tag: &mut node.tag })
     }
 
+    /// What its owner keeps with a live block.
+    #[inline(always)]
+    pub fn tag_mut(&mut self, BlockId(id): BlockId) -> &mut T {
+        &mut self.nodes[id].tag
+    }
+
     /// Turns a block into a hole, merged with the holes on either side.
     #[inline(always)]
     pub fn free(&mut self, BlockId(id): BlockId) {

@@ -18,6 +18,12 @@ bool free_returned_segments() {
 bool reclaim(bool is_full) noexcept {
   bool any = false;
   try {
+    // PyTorch's cudaMalloc gives a new thread its context, and cuBLAS warns in a thread that has none.
+    thread_local bool has_context = false;
+    if (!std::exchange(has_context, true)) {
+      const DeviceIndex device = c10::cuda::current_device();
+      if (c10::cuda::hasPrimaryContext(device)) C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
+    }
     auto* const callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) any |= callbacks->Create(name)->Execute();
     any |= is_full && free_returned_segments();
@@ -48,21 +54,21 @@ class Allocator final : public CUDAAllocator {
   // Blocks
 
   c10::DataPtr allocate(size_t bytes) override {
-    const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    const CUDAStream stream = current_stream();
     void* block = blocks_.take(bytes, stream);
     return {block, block, Blocks::release, stream.device()};
   }
 
 #if CLEARWAY_TORCH_MINOR >= 13
   c10::DataPtr allocateWithAddress(size_t bytes, void* address) override {
-    const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    const CUDAStream stream = current_stream();
     TORCH_CHECK(address || bytes == 0, "a block cannot be placed at address 0");
     void* block = bytes == 0 ? nullptr : blocks_.take_slowly(bytes, stream, address);
     return {block, block, Blocks::release, stream.device()};
   }
 #endif
 
-  void* raw_alloc(size_t bytes) override { return blocks_.take(bytes, c10::cuda::getCurrentCUDAStream()); }
+  void* raw_alloc(size_t bytes) override { return blocks_.take(bytes, current_stream()); }
 
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t handle) override {
     return blocks_.take(bytes, c10::cuda::getStreamFromExternal(handle, c10::cuda::current_device()));

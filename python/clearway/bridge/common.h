@@ -21,7 +21,11 @@ void start();
   // Handlers in other libraries look for these first words.
   TORCH_CHECK_WITH(
       OutOfMemoryError, status != CLEARWAY_STATUS_OUT_OF_MEMORY, "CUDA out of memory. ", clearway_last_error());
-  TORCH_CHECK(false, "Clearway: ", clearway_last_error());
+  const std::string message = c10::str("Clearway: ", clearway_last_error());
+  // These are the driver's refusals, and both vendors give them these codes.
+  if (status == CLEARWAY_STATUS_UNSUPPORTED || status == CLEARWAY_STATUS_DEVICE_FAILED)
+    throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, status == CLEARWAY_STATUS_UNSUPPORTED ? 801 : 999, message);
+  TORCH_CHECK(false, message);
 }
 
 inline void check(ClearwayStatus status) {

@@ -10,18 +10,26 @@
 
 namespace clearway {
 
+// The same as getCurrentCUDAStream(), whose own way to the device costs a tenth of an allocation.
+[[gnu::always_inline]] inline CUDAStream current_stream() {
+  DeviceIndex device = 0;
+  if (const cudaError_t status = c10::cuda::GetDevice(&device); status != cudaSuccess) [[unlikely]] C10_CUDA_CHECK(status);
+  return c10::cuda::getCurrentCUDAStream(device);
+}
+
 // Streams are adopted once and never released: PyTorch keeps its own for good, and does not say when
 // an external one is destroyed.
 class Streams {
  public:
-  ClearwayStream* of(c10::cuda::CUDAStream stream) {
-    const Key key{stream.device_index(), stream.id()};
+  [[gnu::always_inline]] ClearwayStream* of(CUDAStream stream) {
+    const DeviceIndex device = stream.device_index();
+    const c10::StreamId id = stream.id();
     for (size_t probe = 0; probe < kProbes; probe++) {
-      const Entry* entry = table_[(slot(key) + probe) % kSlots].load(std::memory_order_acquire);
+      const Entry* entry = table_[(slot(device, id) + probe) % kSlots].load(std::memory_order_acquire);
       if (!entry) break;
-      if (entry->first == key) [[likely]] return entry->second;
+      if (entry->first.second == id && entry->first.first == device) [[likely]] return entry->second;
     }
-    return adopt(key, stream.stream());
+    return adopt(stream);
   }
 
  private:
@@ -29,11 +37,13 @@ class Streams {
   using Entry = std::pair<const Key, ClearwayStream*>;
   static constexpr size_t kSlots = 4096, kProbes = 8;
 
-  static size_t slot(Key key) {
-    return (static_cast<uint64_t>(key.second) * 131 + key.first) * 0x9E3779B97F4A7C15u >> 52;
+  static size_t slot(DeviceIndex device, c10::StreamId id) {
+    return (static_cast<uint64_t>(id) * 131 + device) * 0x9E3779B97F4A7C15u >> 52;
   }
 
-  [[gnu::noinline]] ClearwayStream* adopt(Key key, cudaStream_t handle) {
+  [[gnu::noinline]] ClearwayStream* adopt(CUDAStream adopted) {
+    const Key key{adopted.device_index(), adopted.id()};
+    const cudaStream_t handle = adopted.stream();
     if (handle == cudaStreamPerThread) return of_this_thread(key.first);
     {
       std::lock_guard lock(mutex_);
@@ -48,7 +58,7 @@ class Streams {
     if (!is_new) clearway_stream_release(stream);
     for (size_t probe = 0; is_new && probe < kProbes; probe++) {
       const Entry* empty = nullptr;
-      if (table_[(slot(key) + probe) % kSlots].compare_exchange_strong(empty, &*entry)) break;
+      if (table_[(slot(key.first, key.second) + probe) % kSlots].compare_exchange_strong(empty, &*entry)) break;
     }
     return entry->second;
   }

@@ -199,7 +199,9 @@ impl Memory {
     /// The heaps for one stream in one pool.
     pub(crate) fn new_shard(&self, pool: &Arc<PoolCore>, lane: Option<Arc<Lane>>) -> Arc<Shard> {
         let ordinal = self.timeline.driver.info().ordinal;
-        self.store.lock().admit(pool, lane, ordinal)
+        let shard = self.store.lock().admit(pool, lane, ordinal);
+        shard.lock().keeps_spare = !self.config.deterministic && !pool.is_for_graphs();
+        shard
     }
 
     /// Allocates `bytes`, which is not zero, for use in the order of the shard's stream.

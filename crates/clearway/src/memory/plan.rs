@@ -63,7 +63,7 @@ pub(super) struct Planner<'a> {
     pub room: u64,
     /// What is active on the device.
     pub active_bytes: u64,
-    /// The time, for [`Allowance`]s.
+    /// The device's time, for [`Allowance`]s.
     pub now: u64,
 }
 

@@ -2,9 +2,9 @@
 
 use clearway_heap::{Claim, Offer, PageId, Part, Source, Window};
 
-use super::gauges::ALLOCATED_BYTES;
+use super::gauges::{ALL, ALLOCATED_BYTES, ALLOCATIONS};
 use super::plan::{Planner, Step};
-use super::policy;
+use super::policy::{self, Allowance};
 use super::shard::Local;
 use super::store::{Handle, Parked};
 use super::{Class, Request};
@@ -58,10 +58,11 @@ impl Planner<'_> {
         let is_tight = to_map > 0 && reserved + to_map > policy::move_above(demand);
         // A move at a new peak is not one that a loop keeps making.
         let is_new_peak = demand > self.store.peak_demand;
+        let own_time = Allowance::clock(local.gauges.added(ALL, ALLOCATIONS), local.gauges.added(ALL, ALLOCATED_BYTES));
         let heap_bytes = local.heaps[Class::Large as usize].total_bytes();
         let allowance = self.store.tenants[self.shard.index].moves.widen(heap_bytes);
         let may_move = is_tight
-            && *self.attempt.may_move.get_or_insert_with(|| is_new_peak || allowance.spend(self.now));
+            && *self.attempt.may_move.get_or_insert_with(|| is_new_peak || allowance.spend(own_time));
         if may_move || window.gap_bytes() > self.room {
             let idle = self.store.movable_pages(local);
             let is_same = |offer: &Offer| self.store.table.payload(offer.page).class == self.request.class;

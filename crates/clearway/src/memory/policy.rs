@@ -79,11 +79,11 @@ pub(super) fn address_bytes(class: Class, bytes: u64, held: u64, held_by_all: u6
 
 /// How many old mappings a device with this many pages may have.
 pub(super) fn old_mapping_cap(pages: u64) -> usize {
-    (6 * pages as usize).max(16384)
+    (16 * pages).clamp(4096, 32768).max(4 * pages) as usize
 }
 
 /// Limits how often a heap moves pages, so that a loop which keeps moving them settles by growing.
-/// Its clock is the device's allocations, so that it repeats from run to run.
+/// Its clock counts allocations, so that it repeats from run to run.
 #[derive(Debug)]
 pub(super) struct Allowance {
     paid_until: u64,
@@ -101,7 +101,7 @@ impl Allowance {
 
     /// For moving a stream's own pages. Its burst grows with the heap: see [`Self::widen`].
     pub(super) fn to_move() -> Self {
-        Self { paid_until: 0, price: 512, burst: 64, pause: 1 << 18 }
+        Self { paid_until: 0, price: 1024, burst: 48, pause: 1 << 18 }
     }
 
     /// The time after these allocations. A large block counts for many, since the work on it dwarfs

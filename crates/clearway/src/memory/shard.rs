@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::DerefMut;
 use std::sync::Arc;
 
-use clearway_heap::{Address, GRAIN, Heap};
+use clearway_heap::{Address, BlockId, GRAIN, Heap};
 
 use super::gauges::{self, Gauges};
 use super::policy::SMALL_BYTES;
@@ -36,6 +36,11 @@ pub(crate) struct Shard {
 pub(super) struct Local {
     pub heaps: [Heap<Tag>; 2],
     pub gauges: Gauges,
+    /// The small block that was freed last, which its heap still holds. A request of the same size gets it
+    /// with no merge and no split. Any other use of the shard first gives it back.
+    spare: Option<Spare>,
+    /// Whether there may be one. Another thread's look at the shard then decides where a block goes.
+    pub keeps_spare: bool,
     /// Whether allocating and freeing must go through the store.
     watched: bool,
     /// Whether they must even when nobody watches.
@@ -51,6 +56,13 @@ pub(super) struct Local {
     pub users: HashMap<Address, Vec<User>>,
     /// `None` where the holders of blocks see to the order of their uses.
     pub lane: Option<Arc<Lane>>,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Spare {
+    id: BlockId,
+    address: Address,
+    bytes: u64,
 }
 
 /// A stream that was recorded for a block.
@@ -78,23 +90,40 @@ impl Shard {
         }
     }
 
-    #[inline(always)]
     pub(super) fn lock(&self) -> impl DerefMut<Target = Local> {
-        self.local.lock()
+        let mut local = self.local.lock();
+        local.return_spare();
+        local
     }
 
     /// A cache hit, unless the store must hear of it.
     #[inline(always)]
     pub(super) fn try_place(&self, request: Request) -> Option<Placed> {
-        let local = &mut *self.lock();
-        if local.watched || local.is_due_to_rewind() { None } else { local.place(request) }
+        let local = &mut *self.local.lock();
+        if local.watched || local.is_due_to_rewind() {
+            return None;
+        }
+        if let Some(Spare { id, address, .. }) = local.spare.take_if(|spare| spare.bytes == request.bytes) {
+            *local.heaps[Class::Small as usize].tag_mut(id) = Tag::of(request);
+            return Some(local.count(Request { class: Class::Small, ..request }, address));
+        }
+        local.return_spare();
+        local.place(request)
     }
 
     /// Frees a block of this kind for reuse on its own stream, unless the store must hear of it.
     #[inline(always)]
     pub(crate) fn try_free(&self, class: Class, address: Address, kind: Kind) -> bool {
-        let local = &mut *self.lock();
-        !local.watched && local.free(class, address, kind).is_some()
+        let local = &mut *self.local.lock();
+        local.return_spare();
+        if local.watched || class == Class::Large || !local.keeps_spare {
+            return !local.watched && local.free(class, address, kind).is_some();
+        }
+        let block = local.heaps[Class::Small as usize].block(address).filter(|block| block.tag.kind == kind);
+        let Some((id, bytes, tag)) = block.map(|block| (block.id, block.bytes, *block.tag)) else { return false };
+        local.gauges.remove(Class::Small, tag.row(bytes));
+        local.spare = Some(Spare { id, address, bytes });
+        true
     }
 }
 
@@ -118,6 +147,13 @@ impl Tag {
 }
 
 impl Local {
+    #[inline(always)]
+    fn return_spare(&mut self) {
+        if let Some(spare) = self.spare.take() {
+            self.heaps[Class::Small as usize].free(spare.id);
+        }
+    }
+
     #[inline(always)]
     pub(super) fn place(&mut self, request: Request) -> Option<Placed> {
         let address = self.heaps[request.class as usize].allocate(request.bytes, Tag::of(request))?;

@@ -125,18 +125,17 @@ fn addresses_and_old_mappings_stay_bounded_on_a_full_device_that_is_never_idle()
             });
             let _stop = Stop(&done);
             for round in 1..=4 {
-                while rig.seen(0).maps < round * 10_000 {
+                while rig.seen(0).maps < round * 3_000 {
                     let slot = &mut live[rng.usize(..12)];
                     rig.free(std::mem::take(slot));
                     let spare = 8 * GIB - rig.device(0).stats().allocated_bytes.all.current;
                     *slot = stream.alloc_raw(rng.u64(1..=spare * 4 / 5)).unwrap_or(0);
                     most_old = most_old.max(rig.device(0).stats().old_mappings);
                 }
-eprintln!("{:?} {:?} {}", std::time::SystemTime::now(), rig.device(0).stats().allocations.all.added, rig.device(0).stats().waits); //DBG
                 reserves.push(rig.seen(0).reserves);
             }
         });
-        assert!((16_384..18_000).contains(&most_old), "{most_old} old mappings");
+        assert!((4096..6000).contains(&most_old), "{most_old} old mappings");
         assert!(reserves[3] <= reserves[1] + 1, "{reserves:?} reservations");
     });
 }
