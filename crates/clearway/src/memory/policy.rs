@@ -96,7 +96,7 @@ pub(super) struct Allowance {
 impl Allowance {
     /// For taking back what other streams took.
     pub(super) fn to_take() -> Self {
-        Self { paid_until: 0, price: 512, burst: 8, pause: 0 }
+        Self { paid_until: 0, price: 1024, burst: 8, pause: 1 << 16 }
     }
 
     /// For moving a stream's own pages. Its burst grows with the heap: see [`Self::widen`].
