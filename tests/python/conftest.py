@@ -18,6 +18,12 @@ FOR_EVER = 3_600_000  # milliseconds of work: a call that waited for it would ti
 
 def block(size, device=0):
     return torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
 """
 
 EPILOGUE = """

@@ -1,6 +1,11 @@
 """PyTorch's memory calls, answered by Clearway."""
 
+import re
+import sys
+import textwrap
+
 import pytest
+from conftest import CLEARWAY, ROOT, command
 
 
 @pytest.mark.parametrize("mode", ["mapped", "segment"])
@@ -80,10 +85,7 @@ def test_a_busy_devices_memory_is_released_after_it_drains_with_no_second_reques
         stream = torch.cuda.Stream(1)
         nullgpu.busy(1, stream.cuda_stream, 1000)
         torch.cuda.empty_cache()
-        deadline = time.monotonic() + 60
-        while nullgpu.counters(1)["bytes_in_use"]:
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
+        eventually(lambda: nullgpu.counters(1)["bytes_in_use"] == 0)
         assert stream.query()
     """)
 
@@ -125,21 +127,105 @@ def test_the_per_thread_stream_of_one_thread_gets_no_busy_block_of_another(run):
     )
 
 
-def test_what_is_missing_raises_an_error_that_says_so(run):
-    run("""
-        def capture():
-            with torch.cuda.graph(torch.cuda.CUDAGraph()):
-                pass
+def test_every_memory_api_ends_as_under_pytorchs_own_allocator():
+    def outcomes(allocator):
+        output = command(sys.executable, ROOT / "benches/peer/api_probe.py", allocator)
+        # An error's type must agree, and its words need not.
+        return dict(re.findall(r"^(.{32}) (ok: .*|RAISES \w+|DIES)", output.replace(allocator, "it"), re.MULTILINE))
 
-        tensor, stream = block(4096), torch.cuda.current_stream()
-        for call in (
-            torch.cuda.memory_snapshot,
-            torch.cuda.memory._record_memory_history,
-            tensor.untyped_storage()._share_cuda_,
-            torch.cuda.MemPool,
-            capture,
-        ):
-            with pytest.raises(NotImplementedError, match="Clearway does not support"):
-                call()
-        block(4096)
+    ours = outcomes("clearway")
+    assert ours == outcomes("native") and len(ours) == 25
+
+
+def test_the_configuration_is_honoured_where_it_has_a_meaning_and_the_rest_is_named_once(run):
+    output = run(
+        """
+        block(GIB)
+        assert nullgpu.counters()["creates"] == nullgpu.counters(1)["context_retains"] == 0
+        with pytest.raises(torch.OutOfMemoryError, match="limit is 20 GiB"):
+            block(21 * GIB, device=1)
+        """,
+        PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:64,roundup_power2_divisions:[256:1,>:4],expandable_segments:False,"
+        "pinned_num_register_threads:2,per_process_memory_fraction:0.25",
+    )
+    assert re.findall(r"ignores them: ([\w, ]*\w)", output) == ["max_split_size_mb, roundup_power2_divisions"]
+
+
+def test_with_caching_turned_off_a_freed_tensor_goes_back_by_itself(run):
+    run("""
+        cached = block(4096)
+        torch.cuda.memory.caching_allocator_enable(False)
+        first = block(1000)
+        assert nullgpu.counters()["allocs"] == 1 and torch.cuda.memory_reserved() == 2 * MIB + 1024
+        torch.cuda.memory.caching_allocator_enable(True)
+        del first
+        eventually(lambda: nullgpu.counters()["frees"] == 1)
+        block(1000)
+        assert nullgpu.counters()["allocs"] == 1
     """)
+
+
+def test_free_plus_reserved_less_allocated_and_split_bytes_can_always_be_allocated(run):
+    run(
+        """
+        import clearway, random
+        rng, streams, live = random.Random(3), [torch.cuda.Stream() for _ in range(3)], []
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            block(100 * MIB)
+        for step in range(600):
+            with torch.cuda.stream(rng.choice(streams)):
+                if step % 10 == 9:
+                    stats = torch.cuda.memory_stats()
+                    reserved, allocated, split = (
+                        stats[f"{name}_bytes.all.current"] for name in ("reserved", "allocated", "inactive_split")
+                    )
+                    block(torch.cuda.mem_get_info()[0] + reserved - allocated - split)
+                    block(clearway.budget().allocatable_bytes)
+                elif len(live) > rng.randrange(40):
+                    live.pop(rng.randrange(len(live))).record_stream(rng.choice(streams))
+                else:
+                    live.append(block(rng.randrange(1, 40 * MIB >> rng.randrange(10))))
+        """,
+        NULLGPU_MEMORY_MIB="1024",
+    )
+
+
+def test_forked_workers_drop_inherited_tensors_and_the_program_exits_with_live_ones_and_a_pending_release(tmp_path):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent("""
+        import nullgpu, threading, torch
+        torch.cuda.memory._record_memory_history()
+        side = torch.cuda.Stream()
+        inherited = [torch.empty(1 << 20, device="cuda") for _ in range(8)]
+        for tensor in inherited:
+            tensor.record_stream(side)
+        done = threading.Event()
+
+        def churn():
+            while not done.is_set():
+                torch.empty(1 << 24, device="cuda")
+                torch.cuda.empty_cache()
+
+        class Data(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, index):
+                records = nullgpu.counters()["event_records"]
+                inherited.clear()
+                return nullgpu.counters()["event_records"] - records
+
+        thread = threading.Thread(target=churn)
+        thread.start()
+        for _ in range(5):
+            assert sum(torch.utils.data.DataLoader(Data(), num_workers=2, multiprocessing_context="fork")) == 0
+        done.set()
+        thread.join()
+        torch.empty(1 << 24, device="cuda:1")
+        nullgpu.busy(1, torch.cuda.Stream(1).cuda_stream, 3_600_000)
+        torch.cuda.empty_cache()
+        print("pending", torch.cuda.memory_reserved(1) >> 20)
+        """)
+    )
+    assert "pending 64" in command(CLEARWAY, "run", tmp_path / "job.py")

@@ -88,7 +88,7 @@ def test_benchmarks_wait_for_their_own_stream_alone_and_launch_nothing_after_the
             assert benchmark(one_millisecond) == pytest.approx(1, abs=0.1)
             nullgpu.busy(0, own.cuda_stream, 150)
             assert benchmark(one_millisecond) == pytest.approx(1, abs=0.1)
-        if clearway.status().level == "fixes" and hasattr(benchmarker, "benchmark_gpu_with_cuda_graph"):
+        if hasattr(benchmarker, "benchmark_gpu_with_cuda_graph"):
             benchmarker.benchmark_gpu_with_cuda_graph(block(1).zero_)
         assert device_waits() == 0 and clearway.status().counters.waits_avoided >= 20
 

@@ -50,7 +50,7 @@ pub struct ClearwayStats {
     pub reserved_bytes: ClearwayBySize,
     /// The pages or segments that make it up.
     pub pages: ClearwayBySize,
-    /// Free stretches in pages that live blocks pin. It is sampled whenever statistics are read.
+    /// Freed stretches that cannot serve just any request. It is sampled whenever statistics are read.
     pub inactive_split_blocks: ClearwayBySize,
     /// Their bytes, sampled likewise.
     pub inactive_split_bytes: ClearwayBySize,

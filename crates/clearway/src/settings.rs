@@ -98,6 +98,7 @@ impl Default for Builder {
                 keep_free: 0,
                 deterministic: false,
                 caching: true,
+                background: true,
             },
             empty_cache_wait: Duration::from_secs(1),
             context_events: true,
@@ -191,6 +192,12 @@ const VARIABLES: &[Variable] = &[
         expected: "1 or 0",
         show: |settings| u8::from(settings.context_events).to_string(),
         apply: |builder, text| Some(builder.context_events(parse_switch(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_BACKGROUND",
+        expected: "1 or 0",
+        show: |settings| u8::from(settings.allocator.background).to_string(),
+        apply: |builder, text| Some(builder.background(parse_switch(text)?)),
     },
     Variable {
         name: "CLEARWAY_TUNING_WAIT",
@@ -375,6 +382,13 @@ impl Builder {
     /// default). Otherwise it is an event on each stream that Clearway has seen, and misses the rest.
     pub fn context_events(mut self, allowed: bool) -> Self {
         self.0.context_events = allowed;
+        self
+    }
+
+    /// Whether memory may be released in the background (`CLEARWAY_BACKGROUND`, on by default). Otherwise
+    /// that happens only while a call waits for it, which suits captures that Clearway cannot see.
+    pub fn background(mut self, allowed: bool) -> Self {
+        self.0.allocator.background = allowed;
         self
     }
 

@@ -147,3 +147,26 @@ fn a_trim_that_races_with_a_deferred_free_loses_no_block_and_no_wakeup() {
         assert_eq!(rig.host.counters(0).bytes_in_use, 0);
     });
 }
+
+#[test]
+fn a_fence_that_passes_while_a_request_is_planned_is_not_taken_for_a_full_device() {
+    model(16 * MIB, |rig| {
+        let (owner, other) = (rig.stream_with(16 * MIB), rig.stream());
+        // The next stream takes the closed one's heaps, and parks its memory behind a fence.
+        drop(owner);
+        let _heir = rig.stream();
+        let polling = rig.beside(|rig| rig.device.budget().unwrap());
+        other.alloc_raw(16 * MIB).unwrap();
+        polling.join().unwrap();
+    });
+}
+
+#[test]
+fn no_release_is_under_way_once_a_capture_has_begun() {
+    model(64 * MIB, |rig| {
+        let _stream = rig.stream_with(2 * MIB);
+        let trimming = rig.beside(|rig| rig.device.trim().unwrap());
+        // The host invalidates a capture that meets a fence or a release.
+        rig.device.capture(|_| Ok(trimming.join().unwrap())).unwrap();
+    });
+}

@@ -98,7 +98,7 @@ typedef struct ClearwayStats {
   struct ClearwayBySize reserved_bytes;
   // The pages or segments that make it up.
   struct ClearwayBySize pages;
-  // Free stretches in pages that live blocks pin. It is sampled whenever statistics are read.
+  // Freed stretches that cannot serve just any request. It is sampled whenever statistics are read.
   struct ClearwayBySize inactive_split_blocks;
   // Their bytes, sampled likewise.
   struct ClearwayBySize inactive_split_bytes;

@@ -233,9 +233,9 @@ impl Memory {
         self.collect_chosen(|_| true)
     }
 
-    /// Likewise, for the reaper, whose pace must not decide where blocks go in deterministic mode.
+    /// Likewise, only those that are to be released. The reaper's pace must not decide where others go.
     pub(super) fn collect_trimmed(&self) -> Result<()> {
-        self.collect_chosen(|block| block.trimmed || !self.config.deterministic)
+        self.collect_chosen(|block| block.trimmed)
     }
 
     fn collect_chosen(&self, chosen: impl Fn(&Block) -> bool) -> Result<()> {

@@ -133,6 +133,8 @@ pub(crate) struct Config {
     pub keep_free: u64,
     pub deterministic: bool,
     pub caching: bool,
+    /// Whether the reaper may work while no caller waits for it.
+    pub background: bool,
 }
 
 /// The allocator of one device.

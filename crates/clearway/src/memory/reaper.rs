@@ -61,6 +61,8 @@ pub(super) struct Reaper {
     pub released_bytes: u64,
     /// The allocations that wait for pending memory.
     pub waiters: u32,
+    /// The trims that wait for it.
+    pub watchers: u32,
     chores: Vec<Chore>,
     /// How often it has given up, and the latest reason.
     pub failures: (u64, Option<Error>),
@@ -154,7 +156,8 @@ impl Memory {
         let mut obstacle = None;
         loop {
             let mut store = self.store.lock();
-            while !store.has_reaping_to_do() && !store.reaper.closing {
+            let may_work = |reaper: &Reaper| self.config.background || reaper.waiters + reaper.watchers > 0;
+            while !(store.reaper.closing || (store.has_reaping_to_do() && may_work(&store.reaper))) {
                 store = self.changed.wait(store);
             }
             if !store.has_reaping_to_do() {

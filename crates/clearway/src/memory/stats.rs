@@ -50,7 +50,8 @@ pub struct Stats {
     pub reserved_bytes: BySize,
     /// The pages or segments that make it up.
     pub pages: BySize,
-    /// Free stretches that cannot serve just any request: in pages that live blocks pin, or in a pool.
+    /// Freed stretches that cannot serve just any request: in pages that live blocks pin, in a pool, or still
+    /// in use by another stream. So what is reserved, less this and what is allocated, can be allocated.
     /// This is sampled whenever statistics are read, and so are its peak and totals.
     pub inactive_split_blocks: BySize,
     /// Their bytes, sampled likewise.
@@ -167,8 +168,11 @@ impl Store {
         for tenant in &self.tenants {
             let local = tenant.shard.lock();
             for (class, (space, heap)) in tenant.spaces.into_iter().zip(&local.heaps).enumerate() {
-                blocks[class] += heap.hole_count();
-                bytes[class] += heap.free_bytes();
+                let pending = |active, allocated| {
+                    local.gauges.current(class, active) - local.gauges.current(class, allocated)
+                };
+                blocks[class] += heap.hole_count() + pending(gauges::ACTIVE_BLOCKS, gauges::ALLOCATIONS);
+                bytes[class] += heap.free_bytes() + pending(gauges::ACTIVE_BYTES, gauges::ALLOCATED_BYTES);
                 for hole in heap.holes(granule).filter(|_| tenant.pool.id == 0) {
                     let idle: u64 = self.table.pages_within(space, hole.clone()).map(|page| page.bytes).sum();
                     blocks[class] -= u64::from(idle == hole.end - hole.start);

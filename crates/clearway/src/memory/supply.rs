@@ -39,6 +39,7 @@ impl<'a> Waiting<'a> {
         let mut store = memory.store.lock();
         store.accounts.waits += 1;
         store.reaper.waiters += 1;
+        memory.changed.notify_all();
         Self { memory, since: Instant::now(), backoff: Backoff::new(), failures: store.reaper.failures.0 }
     }
 

@@ -64,6 +64,15 @@ impl Ticket {
     }
 }
 
+/// While one exists, the reaper works even with background calls off.
+struct Watching<'a>(&'a Memory);
+
+impl Drop for Watching<'_> {
+    fn drop(&mut self) {
+        self.0.store.lock().reaper.watchers -= 1;
+    }
+}
+
 impl Memory {
     /// Hands all that is cached, or waits for another stream, to the reaper: of one pool, or of all.
     /// It makes no driver call.
@@ -89,6 +98,7 @@ impl Memory {
     pub(crate) fn finish_trim(self: &Arc<Self>, ticket: &Ticket, patience: Patience) -> Result<Trimmed> {
         let (Patience::Until(deadline) | Patience::WhileIdle(deadline)) = patience;
         let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+        self.collect_if_timing_is_free()?;
         if let Some(only) = ticket.unfinished {
             // Only an idle device has ended the same blocks in every run.
             let mut backoff = Backoff::new();
@@ -100,6 +110,7 @@ impl Memory {
                 backoff.sleep();
             }
         }
+        let mut watching = None;
         let mut store = self.store.lock();
         loop {
             let mut report = ticket.report(&store)?;
@@ -126,6 +137,11 @@ impl Memory {
             }
             if clearway_driver::in_host_function() {
                 return Err(crate::stream::refused_in_host_function("wait for a trim"));
+            }
+            if watching.is_none() && !self.config.background {
+                store.reaper.watchers += 1;
+                watching = Some(Watching(self));
+                self.changed.notify_all();
             }
             store = self.changed.wait_timeout(store, Backoff::LONGEST);
         }

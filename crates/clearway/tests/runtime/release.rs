@@ -186,3 +186,22 @@ fn a_device_that_the_program_has_not_used_is_never_touched() {
     let error = Runtime::builder().backend(clearway::Backend::Host).build().unwrap().device(3).unwrap_err();
     assert!(error.to_string().contains("host:3"), "{error}");
 }
+
+#[test]
+fn with_background_calls_off_memory_goes_back_only_while_a_call_waits_for_it() {
+    everywhere_with(
+        GIB,
+        |builder| builder.background(false),
+        |rig| {
+            let [stream] = rig.streams();
+            rig.cache(&stream, 64 * MIB);
+            rig.device(0).trim().unwrap();
+            let before = rig.seen(0);
+            std::thread::sleep(A_WHILE);
+            assert_eq!(rig.seen(0), before);
+            assert_eq!(rig.runtime.empty_cache(Some(0)).unwrap().released_bytes, 64 * MIB);
+            rig.cache(&stream, 512 * MIB);
+            rig.cache(&stream, GIB);
+        },
+    );
+}
