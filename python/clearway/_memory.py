@@ -6,14 +6,14 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from clearway import _native
 
 if TYPE_CHECKING:
     import torch
 
-    Device = torch.device | str | int | None
+    Device: TypeAlias = torch.device | str | int | None
 
 
 @dataclass(frozen=True)

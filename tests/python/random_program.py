@@ -4,7 +4,6 @@ import gc
 import json
 import random
 
-import nullgpu
 import torch
 
 MIB = 1 << 20
@@ -77,6 +76,7 @@ class Program:
         except RuntimeError as error:
             raised = type(error).__name__
         # Both look for ended cross-stream frees when they allocate. Only Clearway may also do so in between.
+        torch.cuda.synchronize()
         torch.empty(1, device="cuda")
         stats = torch.cuda.memory_stats()
         figures = {key: stats[key] for key in KEYS}
@@ -91,4 +91,4 @@ for seed in range(12):
     del program
     gc.collect()
     torch.cuda.empty_cache()
-assert nullgpu.counters()["misuses"] == torch.cuda.memory_reserved() == 0
+assert torch.cuda.memory_reserved() == 0

@@ -229,3 +229,25 @@ def test_forked_workers_drop_inherited_tensors_and_the_program_exits_with_live_o
         """)
     )
     assert "pending 64" in command(CLEARWAY, "run", tmp_path / "job.py")
+
+
+def test_an_external_stream_may_be_destroyed_even_where_fences_are_per_stream(run):
+    output = run(
+        """
+        import ctypes
+        driver, handle = ctypes.CDLL(None), ctypes.c_void_p()
+        kept = block(512)
+        assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
+        with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
+            address = block(64 * MIB).data_ptr()
+        assert driver.cuStreamDestroy_v2(handle) == 0
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        block(64 * MIB)
+        assert torch.cuda.memory_reserved() == 130 * MIB
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() == 2 * MIB
+        assert torch.cuda.get_per_process_memory_fraction(1) == 1 and nullgpu.counters(1)["context_retains"] == 0
+        """,
+        CLEARWAY_CONTEXT_EVENTS="0",
+    )
+    assert output.count("ignores the change to 'expandable_segments:False'") == 1

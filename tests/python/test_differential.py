@@ -14,6 +14,7 @@ PROGRAM = Path(__file__).with_name("random_program.py")
 @functools.cache
 def steps(*launcher, **variables):
     output = command(*launcher, PROGRAM, PYTHONWARNINGS="ignore", **variables)
+    assert "nullgpu:" not in output, "the driver reported a misuse"
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 

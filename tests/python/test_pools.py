@@ -192,3 +192,49 @@ def test_a_storage_can_be_given_its_old_address_back(run, mode):
         """,
         CLEARWAY_MEMORY_MODE=mode,
     )
+
+
+def test_a_block_that_a_captured_stream_was_recorded_for_outlasts_the_replay(run):
+    run("""
+        graph, stream, shared = torch.cuda.CUDAGraph(), torch.cuda.Stream(), block(8 * MIB)
+        with torch.cuda.graph(graph, stream=stream):
+            shared.record_stream(stream)
+        nullgpu.busy(0, stream.cuda_stream, FOR_EVER)
+        address = shared.data_ptr()
+        del shared
+        assert block(8 * MIB).data_ptr() != address
+    """)
+
+
+def test_a_pool_gives_up_its_free_segments_for_its_own_request_unless_a_graph_uses_them(run):
+    run(
+        """
+        pool, graph = torch.cuda.MemPool(), torch.cuda.CUDAGraph()
+        with torch.cuda.use_mem_pool(pool):
+            block(500 * MIB)
+            block(600 * MIB)
+        with pytest.raises(torch.OutOfMemoryError):
+            block(700 * MIB)
+        with torch.cuda.graph(graph, pool=pool.id):
+            block(512)
+        with torch.cuda.use_mem_pool(pool), pytest.raises(torch.OutOfMemoryError):
+            block(700 * MIB)
+        """,
+        NULLGPU_MEMORY_MIB="1024",
+    )
+
+
+def test_a_miss_in_a_capture_that_pytorch_did_not_begin_takes_no_fence(run):
+    run(
+        """
+        import ctypes
+        driver, stream, graph = ctypes.CDLL(None), torch.cuda.Stream(), ctypes.c_void_p()
+        handle, RELAXED = ctypes.c_void_p(stream.cuda_stream), 2
+        block(64 * MIB)
+        assert driver.cuStreamBeginCapture_v2(handle, RELAXED) == 0
+        with torch.cuda.stream(stream):
+            block(64 * MIB)
+        assert driver.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0
+        """,
+        **STRICT,
+    )

@@ -149,6 +149,18 @@ pub unsafe extern "C" fn clearway_totals(
     })
 }
 
+/// Reads whether a device and its peers have no work and no capture. It waits for a millisecond at most.
+///
+/// # Safety
+/// `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_is_idle(device: u32, out: *mut bool) -> ClearwayStatus {
+    // SAFETY: the caller says that it is writable.
+    guard(|| unsafe {
+        write(if_in_use(device)?.map_or(Ok(true), |device| framework::is_idle(&device))?, out)
+    })
+}
+
 /// Makes each of a device's peaks its current value.
 #[unsafe(no_mangle)]
 pub extern "C" fn clearway_reset_peak_stats(device: u32) -> ClearwayStatus {

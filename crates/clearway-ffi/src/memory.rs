@@ -38,6 +38,22 @@ pub unsafe extern "C" fn clearway_stream_adopt(
     guard(|| unsafe { give(ClearwayStream(open(device)?.adopt_stream(handle)?), out) })
 }
 
+/// Like `clearway_stream_adopt`, for a stream that its owner may destroy without a word. Where the driver has no
+/// events over a whole device, its memory is kept apart, and fences miss its work.
+///
+/// # Safety
+/// The handle is live during each call that names the stream, and at the free of a block recorded for it.
+/// `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_stream_adopt_transient(
+    device: u32,
+    handle: *mut c_void,
+    out: *mut *mut ClearwayStream,
+) -> ClearwayStatus {
+    // SAFETY: the caller vouches for both.
+    guard(|| unsafe { give(ClearwayStream(framework::adopt_transient(&open(device)?, handle)?), out) })
+}
+
 /// Drops a reference to a stream. Its blocks stay valid. Null is ignored.
 ///
 /// # Safety
@@ -79,9 +95,10 @@ pub unsafe extern "C" fn clearway_alloc_at(
     bytes: u64,
     address: *mut c_void,
 ) -> ClearwayStatus {
-    // SAFETY: the caller says that the stream is live.
     guard(|| {
-        runtime().and_then(|_| framework::alloc_at(unsafe { live(stream) }?, bytes, address.addr() as u64))
+        runtime()?;
+        // SAFETY: the caller says that the stream is live.
+        framework::alloc_at(unsafe { live(stream) }?, bytes, address.addr() as u64)
     })
 }
 

@@ -112,12 +112,10 @@ impl Observer for ClearwayObserver {
 /// Its functions are as its fields say, for as long as the process lives.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_observe(observer: *const ClearwayObserver) -> ClearwayStatus {
-    // SAFETY: the caller says that it is an observer.
     guard(|| {
-        framework::observe(
-            runtime()?,
-            Box::new(*unsafe { observer.as_ref() }.ok_or_else(|| null("observer"))?),
-        )
+        // SAFETY: the caller says that it is an observer.
+        let observer = unsafe { observer.as_ref() }.ok_or_else(|| null("observer"))?;
+        framework::observe(runtime()?, Box::new(*observer))
     })
 }
 

@@ -88,8 +88,8 @@ unsafe fn live_pool<'a>(pool: *const ClearwayPool) -> Result<&'a Pool> {
     runtime().and_then(|_| unsafe { pool.as_ref() }.map(|pool| &pool.0).ok_or_else(|| null("pool")))
 }
 
-/// Makes a pool that streams may capture in. None of its memory changes streams or is released until it,
-/// its streams and its checkpoints have been. `source` is null for the driver's memory.
+/// Makes a pool. Until it, its streams and its checkpoints have been released, it gives memory back only to
+/// make room for a request of its own. `source` is null for the driver's memory.
 ///
 /// # Safety
 /// `out` is writable. A source is as its fields say, and its `release` is called even if this fails.
@@ -141,6 +141,16 @@ pub unsafe extern "C" fn clearway_pool_release(pool: *mut ClearwayPool) -> Clear
 pub unsafe extern "C" fn clearway_pool_forbid_splitting(pool: *const ClearwayPool) -> ClearwayStatus {
     // SAFETY: the caller says that it is live.
     guard(|| unsafe { live_pool(pool) }.map(framework::forbid_splitting))
+}
+
+/// Notes that a capture uses a pool. From then on none of its memory changes streams or goes back.
+///
+/// # Safety
+/// `pool` is live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_pool_dedicate_to_graphs(pool: *const ClearwayPool) -> ClearwayStatus {
+    // SAFETY: the caller says that it is live.
+    guard(|| unsafe { live_pool(pool) }.map(framework::dedicate_to_graphs))
 }
 
 /// Sets whether a pool's free memory serves other requests of the same stream when the device is full.

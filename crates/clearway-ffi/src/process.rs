@@ -73,6 +73,23 @@ pub extern "C" fn clearway_set_memory_fraction(device: u32, fraction: f64) -> Cl
     })
 }
 
+/// Reads the fraction of a device's memory that Clearway may reserve. It does not open the device, and until
+/// something does, leaves `CLEARWAY_MEMORY_LIMIT` out.
+///
+/// # Safety
+/// `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_memory_fraction(device: u32, out: *mut f64) -> ClearwayStatus {
+    crate::status::guard(|| {
+        let of =
+            |device: Device| device.memory_limit().map(|limit| limit as f64 / device.total_bytes() as f64);
+        let set = FRACTIONS.lock().unwrap_or_else(PoisonError::into_inner).get(&device).copied();
+        let fraction = set.or(if_in_use(device)?.and_then(of)).map_or(1.0, |fraction| fraction.min(1.0));
+        // SAFETY: the caller says that it is writable.
+        unsafe { crate::status::write(fraction, out) }
+    })
+}
+
 /// Has each device tracked from the next time that it is opened, for [`tracked_devices`].
 pub fn track_every_device() {
     TRACKERS.get_or_init(Mutex::default);

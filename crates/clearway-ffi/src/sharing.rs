@@ -73,7 +73,7 @@ pub unsafe extern "C" fn clearway_import(
     })
 }
 
-/// Lets an import go, after the work queued so far and once the device is idle. It never blocks.
+/// Lets an import go, in the background and after the work queued so far. It never blocks.
 ///
 /// # Safety
 /// `import` is null, or is live and is not used again.

@@ -284,7 +284,7 @@ impl Device {
     /// Pauses fences and releases for a capture. It **blocks** until those in progress have ended.
     pub(crate) fn close_gate(&self) -> Result<Vec<Closed>> {
         let (second, oom_wait) = (Duration::from_secs(1), self.memory().config.oom_wait);
-        self.memory().make_room(oom_wait.min(second))?;
+        self.memory().make_room(oom_wait.min(10 * second))?;
         let timeout = oom_wait.max(second);
         self.gates().map(|gate| gate.close(timeout)).collect::<Option<_>>().ok_or_else(|| Error::Timeout {
             what: format!("a release or a device-wide wait on {}, which a capture must follow,", self.name()),

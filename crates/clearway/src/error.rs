@@ -134,7 +134,7 @@ impl OutOfMemory {
         } else if self.requested_bytes > self.total_bytes {
             "The request is larger than the device: split it".to_owned()
         } else if self.in_capture && self.cached_bytes + self.pending_bytes >= missing {
-            "A capture cannot release the cache or wait for it: trim the device before capturing".to_owned()
+            "The cache cannot change streams or be released during a capture: trim the device before capturing".to_owned()
         } else if self.kept_free_bytes.min(self.free_bytes) >= missing.max(1) {
             format!("{} is kept free for the driver: lower CLEARWAY_KEEP_FREE", Bytes(self.kept_free_bytes))
         } else if self.pending_bytes >= missing.max(1) {

@@ -149,7 +149,7 @@ impl Device {
     /// Fences and releases on the device pause during a capture, since they would invalidate it. So
     /// this **blocks** until those in progress have ended, for at most
     /// [`Builder::oom_wait`](crate::Builder::oom_wait). It first lets pending releases happen: all of them on
-    /// an idle device, and for up to a second on a busy one that is short of memory.
+    /// an idle device, and for up to ten seconds on a busy one that is short of memory.
     pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         self.new_pool(PoolOptions::new())?.capture(record)
     }
@@ -217,9 +217,9 @@ impl Graph {
             }
             accesses.push(Access { block: &shared.block, writes: *writes, len: 0 });
         }
-        // SAFETY: the graph lives as long as `self`, and `stream` is open. The launch is ordered with
-        // every use of the blocks that it was captured with, and with all launches in its pool.
         stream.order_and_queue(&accesses, |handle| {
+            // SAFETY: the graph lives as long as `self`, and `stream` is open. The launch is ordered with
+            // every use of the blocks that it was captured with, and with all launches in its pool.
             state.device.driver().call(|d| unsafe { d.launch_graph(self.raw, handle) })
         })?;
         for (shared, _) in self.uses.values().filter(|(_, writes)| *writes) {

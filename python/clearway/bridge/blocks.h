@@ -63,6 +63,7 @@ class Blocks {
     if (detours & kEvents) call.emplace(RecordContext::STATE);
     const ClearwayStatus status = block ? clearway_alloc_at(from, bytes, block) : clearway_alloc(from, bytes, &block);
     if (status != CLEARWAY_STATUS_OK) fail(status, bytes, stream);
+    Sources::forget_thrown();
     if (c10::memoryProfilingEnabled()) report(block, Size(block), 1);
     if (const auto* sanitizer = c10::impl::GPUTrace::get_trace())
       (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));

@@ -10,10 +10,6 @@ namespace {
 
 std::atomic<bool> started = false;
 
-bool free_returned_segments() {
-  return !the<Pools>().is_capturing() && the<Sources>().free_returned();
-}
-
 // PyTorch frees the tensors that other processes have done with only when it is asked to.
 bool reclaim(bool is_full) noexcept {
   bool any = false;
@@ -26,7 +22,9 @@ bool reclaim(bool is_full) noexcept {
     }
     auto* const callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) any |= callbacks->Create(name)->Execute();
-    any |= is_full && free_returned_segments();
+    const bool is_urgent = is_full && !the<Pools>().is_capturing();
+    any |= the<Sources>().free_returned(is_urgent ? c10::cuda::current_device() : -1);
+    notice_new_config();
   } catch (const std::exception& error) {
     TORCH_WARN("Clearway could not take memory back: ", error.what());
   }
@@ -88,7 +86,7 @@ class Allocator final : public CUDAAllocator {
     if (!started || detours & kForked) return;
     const DeviceIndex own = c10::cuda::current_device();
     check(pool == MempoolId_t{0, 0} ? clearway_empty_cache(own) : clearway_empty_pool(to_label(pool), own));
-    free_returned_segments();
+    the<Sources>().free_returned(-1);
   }
 
   bool isEnabled() const override { return !(detours & kUncached); }
@@ -141,8 +139,10 @@ class Allocator final : public CUDAAllocator {
   }
 
   double getMemoryFraction(DeviceIndex device) override {
-    const auto [limit, total] = limit_and_total(device);
-    return static_cast<double>(limit) / static_cast<double>(total);
+    start();
+    double fraction = 1;
+    check(clearway_memory_fraction(device, &fraction));
+    return fraction;
   }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
@@ -300,6 +300,7 @@ void start() {
   std::lock_guard lock(starting);
   if (started) return;
   check(clearway_start(kBackend, read_config()));
+  notice_new_config();
   const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
   for (DeviceIndex device = 0; fraction < 1 && device < c10::cuda::device_count(); device++)
     check(clearway_set_memory_fraction(device, fraction));

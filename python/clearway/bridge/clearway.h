@@ -227,6 +227,12 @@ enum ClearwayStatus clearway_stats(uint32_t device, struct ClearwayStats *out, s
 // `allocated` and `reserved` are writable.
 enum ClearwayStatus clearway_totals(uint32_t device, uint64_t *allocated, uint64_t *reserved);
 
+// Reads whether a device and its peers have no work and no capture. It waits for a millisecond at most.
+//
+// # Safety
+// `out` is writable.
+enum ClearwayStatus clearway_is_idle(uint32_t device, bool *out);
+
 // Makes each of a device's peaks its current value.
 enum ClearwayStatus clearway_reset_peak_stats(uint32_t device);
 
@@ -262,6 +268,16 @@ enum ClearwayStatus clearway_enable_peer_access(uint32_t device, uint32_t owner)
 // The handle is a stream of that device, and is not destroyed before `clearway_stream_release`.
 // `out` is writable.
 enum ClearwayStatus clearway_stream_adopt(uint32_t device, void *handle, struct ClearwayStream **out);
+
+// Like `clearway_stream_adopt`, for a stream that its owner may destroy without a word. Where the driver has no
+// events over a whole device, its memory is kept apart, and fences miss its work.
+//
+// # Safety
+// The handle is live during each call that names the stream, and at the free of a block recorded for it.
+// `out` is writable.
+enum ClearwayStatus clearway_stream_adopt_transient(uint32_t device,
+                                                    void *handle,
+                                                    struct ClearwayStream **out);
 
 // Drops a reference to a stream. Its blocks stay valid. Null is ignored.
 //
@@ -327,8 +343,8 @@ enum ClearwayStatus clearway_snapshot(uint32_t device,
                                                     const struct ClearwayBlock *block),
                                       void *context);
 
-// Makes a pool that streams may capture in. None of its memory changes streams or is released until it,
-// its streams and its checkpoints have been. `source` is null for the driver's memory.
+// Makes a pool. Until it, its streams and its checkpoints have been released, it gives memory back only to
+// make room for a request of its own. `source` is null for the driver's memory.
 //
 // # Safety
 // `out` is writable. A source is as its fields say, and its `release` is called even if this fails.
@@ -354,6 +370,12 @@ enum ClearwayStatus clearway_pool_release(struct ClearwayPool *pool);
 // # Safety
 // `pool` is live.
 enum ClearwayStatus clearway_pool_forbid_splitting(const struct ClearwayPool *pool);
+
+// Notes that a capture uses a pool. From then on none of its memory changes streams or goes back.
+//
+// # Safety
+// `pool` is live.
+enum ClearwayStatus clearway_pool_dedicate_to_graphs(const struct ClearwayPool *pool);
 
 // Sets whether a pool's free memory serves other requests of the same stream when the device is full.
 //
@@ -426,6 +448,13 @@ enum ClearwayStatus clearway_capture_end(struct ClearwayCapture *capture);
 // Limits a device to a fraction of its memory, from 0 to 1. It does not open the device.
 enum ClearwayStatus clearway_set_memory_fraction(uint32_t device, double fraction);
 
+// Reads the fraction of a device's memory that Clearway may reserve. It does not open the device, and until
+// something does, leaves `CLEARWAY_MEMORY_LIMIT` out.
+//
+// # Safety
+// `out` is writable.
+enum ClearwayStatus clearway_memory_fraction(uint32_t device, double *out);
+
 // Builds the runtime from the `CLEARWAY_*` variables, and touches no device.
 //
 // `backend` is "cuda", "hip" or "host", or null to leave the choice to `CLEARWAY_BACKEND`. `memory_mode` is
@@ -464,7 +493,7 @@ enum ClearwayStatus clearway_import(uint32_t device,
                                     void **start,
                                     struct ClearwayImport **out);
 
-// Lets an import go, after the work queued so far and once the device is idle. It never blocks.
+// Lets an import go, in the background and after the work queued so far. It never blocks.
 //
 // # Safety
 // `import` is null, or is live and is not used again.

@@ -37,6 +37,15 @@ inline const char* read_config() {
   return mode;
 }
 
+// The memory mode and the limit are set once, so a later change of PyTorch's settings cannot reach them.
+inline void notice_new_config() {
+  static const std::string first = AcceleratorAllocatorConfig::last_allocator_settings();
+  const std::string now = AcceleratorAllocatorConfig::last_allocator_settings();
+  if (now != first)
+    TORCH_WARN_ONCE("Clearway reads the allocator's settings when CUDA starts, and ignores the change to '", now,
+                    "'. Use PYTORCH_ALLOC_CONF, or a MemPool for tensors that must not be in mapped memory");
+}
+
 inline AllocatorConfigInfo describe_config() {
   AllocatorConfigInfo config{};
   config.garbage_collection_threshold = AcceleratorAllocatorConfig::garbage_collection_threshold();

@@ -54,6 +54,7 @@ class Pools {
     const bool is_capture = !filter(c10::cuda::getCurrentCUDAStream(device));
     std::shared_ptr<ClearwayCapture> pause = is_capture ? pause_for_capture(device) : nullptr;
     acquire(device, id, nullptr);
+    if (is_capture) check(clearway_pool_dedicate_to_graphs(handle(device, id).get()));
     const auto route = std::make_shared<Route>(device, id, find(device, id), std::move(filter), std::move(pause));
     std::lock_guard lock(mutex_);
     routes_.push_back(route);
@@ -156,6 +157,7 @@ class Pools {
   std::shared_ptr<ClearwayStream> in_pool(Pool& pool, CUDAStream stream, bool is_captured) {
     ClearwayStream* const base = the<Streams>().of(stream);
     const auto make = [&] {
+      if (is_captured) check(clearway_pool_dedicate_to_graphs(pool.handle.get()));
       return own(clearway_stream_release, [&](ClearwayStream** out) {
         return clearway_stream_in_pool(base, pool.handle.get(), is_captured, out);
       });

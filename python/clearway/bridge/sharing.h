@@ -27,11 +27,13 @@ class Sharing {
     start();
     if (handle.size() == kVendorBytes + 2 && handle[1] == kPlainPrefix[1]) handle.erase(0, 2);
     const Key key{c10::cuda::current_device(), std::move(handle)};
-    std::lock_guard lock(mutex_);
-    if (std::shared_ptr<void> known = imports_[key].lock()) return known;
-    if (imports_.size() > sweep_above_) {
-      std::erase_if(imports_, [](const auto& import) { return import.second.expired(); });
-      sweep_above_ = 2 * imports_.size() + 64;
+    {
+      std::lock_guard lock(mutex_);
+      if (imports_.size() > sweep_above_) {
+        std::erase_if(imports_, [](const auto& import) { return import.second.expired(); });
+        sweep_above_ = 2 * imports_.size() + 64;
+      }
+      if (std::shared_ptr<void> known = imports_[key].lock()) return known;
     }
     void* address = nullptr;
     const auto import = own(clearway_import_release, [&](ClearwayImport** out) {
@@ -39,6 +41,7 @@ class Sharing {
       return clearway_import(key.first, bytes, key.second.size(), &address, out);
     });
     const std::shared_ptr<void> memory(import, address);
+    std::lock_guard lock(mutex_);
     imports_[key] = memory;
     return memory;
   }
@@ -49,7 +52,6 @@ class Sharing {
   // PyTorch's own version and tag for a vendor's handle, so that a process without Clearway can receive it.
   static constexpr const char* kPlainPrefix = "\x01" "c";
 
-  // Only receivers take it.
   std::mutex mutex_;
   std::map<Key, std::weak_ptr<void>> imports_;
   size_t sweep_above_ = 64;

@@ -2,12 +2,12 @@
 //
 // Such an allocator may run Python, and Clearway's reaper must never wait for the GIL: the thread that holds
 // it may be waiting for the reaper. So what the reaper gives back is queued, and freed by the next of the
-// program's own threads that empties a cache, drops a pool or finds the device full.
+// program's own threads that misses the cache, trims it or drops a pool, and finds that device idle.
 #pragma once
 
+#include <deque>
 #include <exception>
 #include <mutex>
-#include <vector>
 
 #include "common.h"
 
@@ -24,15 +24,30 @@ class Sources {
     if (thrown_) std::rethrow_exception(std::exchange(thrown_, nullptr));
   }
 
-  // Returns whether it freed any memory. A free would invalidate a capture, so the caller rules one out.
-  bool free_returned() {
-    std::unique_lock lock(mutex_);
-    const std::vector<Returned> returned = std::exchange(returned_, {});
-    lock.unlock();
+  static void forget_thrown() { thrown_ = nullptr; }
+
+  // A free may wait for its device, so it skips the busy ones, except `urgent`. Returns whether it freed any.
+  bool free_returned(DeviceIndex urgent) {
     bool any = false;
-    for (const auto& [source, segment] : returned) {
+    for (size_t left = count(); left > 0; left--) {
+      std::unique_lock lock(mutex_);
+      if (returned_.empty()) break;
+      Returned next = std::move(returned_.front());
+      returned_.pop_front();
+      lock.unlock();
+      const auto& [source, segment] = next;
       if (!segment) continue;
+      bool may_free = source.device == urgent;
+      // A device that has failed is not idle.
+      if (!may_free) clearway_is_idle(source.device, &may_free);
+      if (!may_free) {
+        lock.lock();
+        returned_.push_back(std::move(next));
+        lock.unlock();
+        continue;
+      }
       const c10::cuda::CUDAGuard guard(source.device);
+      const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
       source.allocator->raw_delete(segment);
       any = true;
     }
@@ -46,6 +61,11 @@ class Sources {
   };
   // With no segment, it only holds the last reference to the allocator.
   using Returned = std::pair<Source, void*>;
+
+  size_t count() {
+    std::lock_guard lock(mutex_);
+    return returned_.size();
+  }
 
   static void* allocate(void* context, uint64_t bytes) noexcept {
     const Source& source = *static_cast<Source*>(context);
@@ -74,7 +94,7 @@ class Sources {
 
   static inline thread_local std::exception_ptr thrown_;
   std::mutex mutex_;
-  std::vector<Returned> returned_;
+  std::deque<Returned> returned_;
 };
 
 } // namespace clearway

@@ -52,7 +52,9 @@ class Streams {
     start();
     // Adopting calls the driver, so the lock is not held. Of two references to one stream, one is kept.
     ClearwayStream* stream = nullptr;
-    check(clearway_stream_adopt(key.first, handle, &stream));
+    // PyTorch names an external stream by its handle, and its own by a number.
+    const bool is_external = handle && key.second == reinterpret_cast<c10::StreamId>(handle);
+    check((is_external ? clearway_stream_adopt_transient : clearway_stream_adopt)(key.first, handle, &stream));
     std::lock_guard lock(mutex_);
     auto [entry, is_new] = all_.emplace(key, stream);
     if (!is_new) clearway_stream_release(stream);

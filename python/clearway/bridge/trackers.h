@@ -1,6 +1,7 @@
 // PyTorch's trace trackers, which NCCL uses to register segments. They run under none of Clearway's locks.
 #pragma once
 
+#include <array>
 #include <mutex>
 #include <vector>
 
@@ -11,7 +12,7 @@ namespace clearway {
 class Trackers {
  public:
   void attach(AllocatorTraceTracker tracker) {
-    std::lock_guard lock(queue_mutex_);
+    std::lock_guard lock(mutex_);
     trackers_.push_back(std::move(tracker));
     any_ = true;
   }
@@ -20,37 +21,41 @@ class Trackers {
 
   // Keeps a block's event for `flush`, since it arrives under the device's lock.
   void queue(const TraceEntry& entry) {
-    std::lock_guard lock(queue_mutex_);
-    queue_.push_back(entry);
+    std::lock_guard lock(mutex_);
+    queues_[entry.device_].push_back(entry);
   }
 
-  // Waits for no other thread: one that is delivering takes these events along.
+  // Waits for no other thread: one that is delivering takes that device's events along.
   void flush() {
-    while (any_ && has_queued()) {
-      std::unique_lock delivering(delivery_mutex_, std::try_to_lock);
-      if (!delivering) return;
-      deliver(nullptr);
-    }
+    for (DeviceIndex device = 0; any_ && device < c10::cuda::device_count(); device++) flush(device);
   }
 
-  // Returns once every tracker has heard of a range, after the events before it.
+  // Returns once every tracker has heard of a range, after that device's events before it.
   void announce(const TraceEntry& entry) {
     {
-      std::lock_guard delivering(delivery_mutex_);
-      deliver(&entry);
+      std::lock_guard delivering(deliveries_[entry.device_]);
+      deliver(entry.device_, &entry);
     }
-    flush();
+    flush(entry.device_);
   }
 
  private:
-  bool has_queued() {
-    std::lock_guard lock(queue_mutex_);
-    return !queue_.empty();
+  void flush(DeviceIndex device) {
+    while (has_queued(device)) {
+      std::unique_lock delivering(deliveries_[device], std::try_to_lock);
+      if (!delivering) return;
+      deliver(device, nullptr);
+    }
   }
 
-  void deliver(const TraceEntry* last) {
-    std::unique_lock lock(queue_mutex_);
-    std::vector<TraceEntry> entries = std::exchange(queue_, {});
+  bool has_queued(DeviceIndex device) {
+    std::lock_guard lock(mutex_);
+    return !queues_[device].empty();
+  }
+
+  void deliver(DeviceIndex device, const TraceEntry* last) {
+    std::unique_lock lock(mutex_);
+    std::vector<TraceEntry> entries = std::exchange(queues_[device], {});
     const std::vector<AllocatorTraceTracker> trackers = trackers_;
     lock.unlock();
     if (last) entries.push_back(*last);
@@ -67,10 +72,10 @@ class Trackers {
   }
 
   std::atomic<bool> any_ = false;
-  std::recursive_mutex delivery_mutex_;
-  std::mutex queue_mutex_;
+  std::array<std::recursive_mutex, C10_COMPILE_TIME_MAX_GPUS> deliveries_;
+  std::mutex mutex_;
   std::vector<AllocatorTraceTracker> trackers_;
-  std::vector<TraceEntry> queue_;
+  std::array<std::vector<TraceEntry>, C10_COMPILE_TIME_MAX_GPUS> queues_;
 };
 
 } // namespace clearway

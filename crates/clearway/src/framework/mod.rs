@@ -18,7 +18,7 @@ pub use sharing::{Import, base_of, export, import};
 
 pub use crate::memory::{Notice, Observer, PoolLabel};
 use crate::memory::{Patience, Request};
-use crate::order::Closed;
+use crate::order::{Closed, Owner};
 use crate::{BySize, Device, Error, Pool, PoolOptions, Result, Runtime, Stream};
 
 /// Gives a runtime its one observer.
@@ -52,10 +52,41 @@ pub fn stop(runtime: &Runtime) {
         .for_each(|device| std::mem::forget(device.driver().gate.close(Duration::from_secs(1))));
 }
 
-/// A pool that streams may capture in. No memory leaves one of its streams until it has been dropped.
+/// A pool that keeps its memory until it has been dropped, unless a request of its own needs the room.
 pub fn new_pool(device: &Device, mut options: PoolOptions, label: PoolLabel) -> Result<Pool> {
     options.label = label;
-    device.new_pool(options).inspect(|pool| pool.0.state.core.dedicate_to_graphs())
+    device.new_pool(options).inspect(|pool| pool.0.state.core.keeps.store(true, Ordering::Release))
+}
+
+/// Notes that a capture uses the pool, which from then on keeps its memory in any case.
+pub fn dedicate_to_graphs(pool: &Pool) {
+    pool.0.state.core.dedicate_to_graphs();
+}
+
+/// Whether a fresh fence over the device and its peers passes at once. Never during a capture.
+pub fn is_idle(device: &Device) -> Result<bool> {
+    device.memory().is_idle_now()
+}
+
+/// Gives the observer the chance that a cache miss does.
+pub fn reclaim(runtime: &Runtime) {
+    runtime.hooks().reclaim(false);
+}
+
+/// [`Device::adopt_stream`] for a stream that its owner may destroy without a word.
+///
+/// # Safety
+/// The handle is live during each call that names the stream, and at the free of a block recorded for it.
+pub unsafe fn adopt_transient(device: &Device, handle: *mut std::ffi::c_void) -> Result<Stream> {
+    // SAFETY: the only other use of an adopted handle is by fences, and those are kept from it below.
+    let stream = unsafe { device.adopt_stream(handle) }?;
+    let timeline = &device.memory().timeline;
+    if timeline.sees_everything || stream.lane().owner != Owner::User {
+        return Ok(stream);
+    }
+    // No fence covers its work then, so its memory reaches other streams only through the driver's free.
+    timeline.forget_lane(stream.lane());
+    stream.in_pool(&device.new_pool(PoolOptions::new())?)
 }
 
 /// A pool whose blocks behave as all do with [caching](crate::Builder::caching) off.

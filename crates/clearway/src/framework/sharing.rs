@@ -46,13 +46,14 @@ pub fn export(runtime: &Runtime, address: u64) -> Result<(Vec<u8>, u64)> {
         return Ok((handle.0.to_vec(), address - range.start));
     };
     // A device that cannot export says so here, and not in the importer.
-    device.memory().export_page(first)?;
+    // SAFETY: the caller's block keeps the page.
+    unsafe { device.memory().export_held_page(first) }?;
     let mut handle = [&MAGIC[..], &ticket_of(device.memory())?].concat();
     handle.extend(pages.iter().flatten().flat_map(|number| number.to_le_bytes()));
     Ok((handle, address - range.start))
 }
 
-/// Another process's memory. Dropping it never blocks: it is let go once the device is idle.
+/// Another process's memory. Dropping it never blocks: the reaper lets it go, after the work queued so far.
 #[derive(Debug)]
 pub struct Import {
     device: Device,
@@ -126,6 +127,9 @@ impl Drop for Import {
             }
             device.free_addresses(address, reserved_bytes)
         });
-        self.device.memory().add_chore(Chore { after: Fence::over_device(Vec::new()), blocks: true, run });
+        // Its exporter must not free a segment that is still open, and pages hold the exporter's memory. So
+        // only a few pages wait for an idle device.
+        let blocks = reserved_bytes > 0 && self.device.memory().chores_waiting() < 16;
+        self.device.memory().add_chore(Chore { after: Fence::over_device(Vec::new()), blocks, run });
     }
 }

@@ -175,12 +175,14 @@ impl Memory {
 
     /// Frees a raw block once the work so far on the streams recorded for it has ended.
     pub(crate) fn free_raw(self: &Arc<Self>, shard: &Shard, class: Class, address: Address) -> Result<()> {
-        let Some((bytes, users)) = self.retire(shard, class, address, Kind::Shared) else {
+        let Some((bytes, mut users)) = self.retire(shard, class, address, Kind::Shared) else {
             return self
                 .free(shard, class, address, Kind::Raw)
                 .then_some(())
                 .ok_or_else(|| unknown_address(address));
         };
+        // After its capture, a stream may be running the graph.
+        users.iter_mut().for_each(|user| user.is_captured &= user.lane.driver.gate.is_closed());
         let marks: Vec<_> = users.iter().map(end_of_use).collect();
         let mut deferred = self.deferred.lock();
         let block = deferred.add(shard, class, address, bytes, marks.len());

@@ -49,6 +49,15 @@ impl Memory {
     /// A descriptor of a page that [`Self::base_of`] has exported.
     pub(crate) fn export_page(&self, serial: u64) -> Result<OwnedFd> {
         let _no_release = self.mappings.write();
+        // SAFETY: only the reaper releases pages, and `mappings` keeps it out.
+        unsafe { self.export_held_page(serial) }
+    }
+
+    /// Likewise, and without waiting for a release that is under way.
+    ///
+    /// # Safety
+    /// The page is not released during the call.
+    pub(crate) unsafe fn export_held_page(&self, serial: u64) -> Result<OwnedFd> {
         let handle = {
             let table = &self.store.lock().table;
             let mut pages = table.pages().map(|page| table.payload(page));
@@ -58,7 +67,7 @@ impl Memory {
             let message = "the shared memory was freed and released: keep it until it has been received";
             return Err(Error::InvalidArgument(message.to_owned()));
         };
-        // SAFETY: only the reaper releases pages, and `mappings` keeps it out.
+        // SAFETY: as the caller says.
         self.timeline.driver.call(|device| unsafe { device.export_page(page) })
     }
 
@@ -68,11 +77,9 @@ impl Memory {
     /// The range is a run of whole mappings of the caller's, until [`Self::forget_import`].
     pub(crate) unsafe fn admit_import(&self, range: Range) -> Result<()> {
         let _no_new_peer = self.mappings.read();
-        let peers = self.store.lock().peer_ordinals();
+        let (driver, peers) = (&self.timeline.driver, self.store.lock().peer_ordinals());
         // SAFETY: as the caller says.
-        self.timeline
-            .driver
-            .call(|device| unsafe { device.set_access(range.start, range.end - range.start, &peers) })?;
+        driver.call(|device| unsafe { device.set_access(range.start, range.end - range.start, &peers) })?;
         self.store.lock().imports.push(range);
         Ok(())
     }

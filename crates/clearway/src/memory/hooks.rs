@@ -65,7 +65,7 @@ impl Hooks {
         self.observer.get().inspect(|observer| observer.range(notice));
     }
 
-    pub(super) fn reclaim(&self, is_full: bool) -> bool {
+    pub(crate) fn reclaim(&self, is_full: bool) -> bool {
         crate::sync::assert_no_lock_held();
         self.observer.get().is_some_and(|observer| observer.reclaim(is_full))
     }

@@ -202,7 +202,7 @@ impl Memory {
     pub(crate) fn new_shard(&self, pool: &Arc<PoolCore>, lane: Option<Arc<Lane>>) -> Arc<Shard> {
         let ordinal = self.timeline.driver.info().ordinal;
         let shard = self.store.lock().admit(pool, lane, ordinal);
-        shard.lock().keeps_spare = !self.config.deterministic && !pool.is_for_graphs();
+        shard.lock().keeps_spare = !self.config.deterministic && !pool.is_retained();
         shard
     }
 

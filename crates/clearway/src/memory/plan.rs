@@ -29,8 +29,6 @@ pub(super) struct Attempt {
     pub drained: bool,
     /// Whether it may take other streams' memory although the device has room, once decided.
     pub may_take: Option<bool>,
-    /// Whether it may move its own stream's pages although the device has room, once decided.
-    pub may_move: Option<bool>,
     /// Whether its pool's source has refused although the device has room.
     pub is_source_short: bool,
     /// Whether it could fit once all pending memory has ended, once worked out.

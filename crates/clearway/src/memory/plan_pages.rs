@@ -20,6 +20,11 @@ pub(super) struct Order {
     pub peers: Vec<usize>,
 }
 
+/// The time by one stream's allocations.
+fn own_time(local: &Local) -> u64 {
+    Allowance::clock(local.gauges.added(ALL, ALLOCATIONS), local.gauges.added(ALL, ALLOCATED_BYTES))
+}
+
 impl Planner<'_> {
     fn is_at_cap(&self) -> bool {
         self.store.table.old_mappings() >= self.store.old_mapping_cap()
@@ -56,14 +61,9 @@ impl Planner<'_> {
         // Mapping parked pages anew may not be needed either, if the heap's own can return.
         let to_map = window.bytes_to_map();
         let is_tight = to_map > 0 && reserved + to_map > policy::move_above(demand);
-        // A move at a new peak is not one that a loop keeps making.
-        let is_new_peak = demand > self.store.peak_demand;
-        let own_time =
-            Allowance::clock(local.gauges.added(ALL, ALLOCATIONS), local.gauges.added(ALL, ALLOCATED_BYTES));
         let heap_bytes = local.heaps[Class::Large as usize].total_bytes();
-        let allowance = self.store.tenants[self.shard.index].moves.widen(heap_bytes);
-        let may_move = is_tight
-            && *self.attempt.may_move.get_or_insert_with(|| is_new_peak || allowance.spend(own_time));
+        let is_allowed = self.store.tenants[self.shard.index].moves.widen(heap_bytes).allows(own_time(local));
+        let may_move = is_tight && (is_allowed || demand > self.store.peak_demand);
         if may_move || window.gap_bytes() > self.room {
             let idle = self.store.movable_pages(local);
             let is_same = |offer: &Offer| self.store.table.payload(offer.page).class == self.request.class;
@@ -119,6 +119,11 @@ impl Planner<'_> {
         }
         if self.must_ask(missing) {
             return Some(Step::AskDriver);
+        }
+        // Only a move that a loop could keep paying the driver for counts. Were a return to an old mapping
+        // to count, a step that has settled would use up the allowance, and then grow.
+        if moves && window.bytes_to_map() > 0 && demand == self.store.peak_demand {
+            self.store.tenants[shard.index].moves.spend(own_time(&local));
         }
         self.store.peak_demand = demand;
         self.store.note_claim(shard.index, &mut local, moves);

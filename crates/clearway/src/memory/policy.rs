@@ -116,12 +116,15 @@ impl Allowance {
         self
     }
 
+    pub(super) fn allows(&self, now: u64) -> bool {
+        self.paid_until <= now + self.burst * self.price
+    }
+
     pub(super) fn spend(&mut self, now: u64) -> bool {
-        let credit = now + self.burst * self.price;
-        let allowed = self.paid_until <= credit;
+        let allowed = self.allows(now);
         if allowed {
             self.paid_until = self.paid_until.max(now) + self.price;
-            self.paid_until += if self.paid_until > credit { self.pause } else { 0 };
+            self.paid_until += if self.allows(now) { 0 } else { self.pause };
         }
         allowed
     }

@@ -57,6 +57,8 @@ pub(crate) struct PoolCore {
     pub splits: AtomicBool,
     /// Whether its holes serve the device's own pool when the device is full.
     pub lends: AtomicBool,
+    /// Whether memory leaves its heaps only for its own requests on a full device, until it is closed.
+    pub keeps: AtomicBool,
     /// Graphs use its free blocks too, so none may leave its heaps until it is closed.
     for_graphs: AtomicBool,
     /// Checkpoints name addresses in its heaps, so no memory may leave those.
@@ -66,9 +68,10 @@ pub(crate) struct PoolCore {
 
 impl PoolCore {
     pub(crate) fn new(id: u64, label: PoolLabel, backing: Backing, caches: bool) -> Arc<Self> {
-        let [splits, lends, for_graphs, closed] = [true, false, false, false].map(AtomicBool::new);
+        let [splits, lends, keeps, for_graphs, closed] =
+            [true, false, false, false, false].map(AtomicBool::new);
         let checkpoints = AtomicU64::new(0);
-        Arc::new(Self { id, label, backing, caches, splits, lends, for_graphs, checkpoints, closed })
+        Arc::new(Self { id, label, backing, caches, splits, lends, keeps, for_graphs, checkpoints, closed })
     }
 
     /// The least that one of its pages or segments can be.
@@ -93,6 +96,11 @@ impl PoolCore {
     }
 
     pub(super) fn is_retained(&self) -> bool {
+        self.is_frozen() || (self.keeps.load(Ordering::Acquire) && !self.is_closed())
+    }
+
+    /// Whether no memory may leave its heaps even for its own requests.
+    pub(super) fn is_frozen(&self) -> bool {
         (self.is_for_graphs() && !self.is_closed()) || self.checkpoints.load(Ordering::Acquire) > 0
     }
 

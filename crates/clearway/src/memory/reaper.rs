@@ -64,6 +64,8 @@ pub(super) struct Reaper {
     /// The trims that wait for it.
     pub watchers: u32,
     chores: Vec<Chore>,
+    /// Those that it has taken out to look at.
+    chores_in_hand: usize,
     /// How often it has given up, and the latest reason.
     pub failures: (u64, Option<Error>),
 }
@@ -118,6 +120,11 @@ impl Memory {
         let store = &mut *self.store.lock();
         store.reaper.chores.push(chore);
         let _ = self.wake_reaper(store);
+    }
+
+    pub(crate) fn chores_waiting(&self) -> usize {
+        let reaper = &self.store.lock().reaper;
+        reaper.chores.len() + reaper.chores_in_hand
     }
 
     pub(super) fn ask_for_tidying(self: &Arc<Self>, store: &mut Store) {
@@ -214,8 +221,12 @@ impl Memory {
 
     /// Does the chores whose time has come. One that fails has nobody to tell, and leaks what it held.
     fn do_chores(&self, obstacle: &mut Option<Fence>) -> bool {
-        let chores = std::mem::take(&mut self.store.lock().reaper.chores);
-        let (count, mut left, peers) = (chores.len(), Vec::new(), self.store.lock().peers.clone());
+        let (chores, peers) = {
+            let store = &mut *self.store.lock();
+            store.reaper.chores_in_hand = store.reaper.chores.len();
+            (std::mem::take(&mut store.reaper.chores), store.peers.clone())
+        };
+        let (count, mut left) = (chores.len(), Vec::new());
         for chore in chores {
             let is_due = self.timeline.driver.check().and_then(|()| chore.after.poll(&self.timeline, &peers));
             let is_due = is_due.and_then(|due| Ok(due && (!chore.blocks || self.is_idle(obstacle, false)?)));
@@ -226,7 +237,9 @@ impl Memory {
             }
         }
         let did_any = left.len() < count;
-        self.store.lock().reaper.chores.append(&mut left);
+        let reaper = &mut self.store.lock().reaper;
+        reaper.chores.append(&mut left);
+        reaper.chores_in_hand = 0;
         did_any
     }
 

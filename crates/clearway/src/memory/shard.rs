@@ -69,7 +69,7 @@ struct Spare {
 #[derive(Debug)]
 pub(super) struct User {
     pub lane: Arc<Lane>,
-    /// Whether all its uses were captured. They are then over once the capture is.
+    /// Whether all its uses were captured. If it is freed in that capture, they are over once that is.
     pub is_captured: bool,
 }
 

@@ -31,7 +31,9 @@ impl Planner<'_> {
                 for run in heap.runs(|tag| tag.kind == Kind::Deferred) {
                     let pages =
                         store.table.pages_within(space, run.clone()).map(|page| page.bytes).sum::<u64>();
-                    whole += if tenant.pool.is_retained() || !helps(tenant.pool.id) { 0 } else { pages };
+                    let pool = &tenant.pool;
+                    let stays = if pool.id == self.pool.id { pool.is_frozen() } else { pool.is_retained() };
+                    whole += if stays || !helps(pool.id) { 0 } else { pages };
                     if index == self.shard.index && class == self.request.class as usize {
                         longest_run = longest_run.max(run.end - run.start);
                         longest_end = longest_end.max(run.end - run.start - pages);
@@ -52,6 +54,9 @@ impl Planner<'_> {
         let (pool, joins) = (self.pool.id, matches!(self.pool.backing, Backing::Pages));
         let can_wait = could_fit && !self.memory.is_in_capture(&self.pool);
         if can_wait {
+            if !joins && !self.pool.is_frozen() {
+                self.store.park_pool(pool);
+            }
             self.store.doom_idle(|other| if other == pool { !joins } else { !self.attempt.is_source_short });
             if self.store.doomed_bytes > 0 {
                 // Without a reaper the pages stay doomed, and the wait ends in an error at its deadline.

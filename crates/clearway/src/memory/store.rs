@@ -355,6 +355,15 @@ impl Store {
         self.park_from(local, &idle);
     }
 
+    /// Parks all of one pool's idle pages.
+    pub(super) fn park_pool(&mut self, pool: u64) {
+        for index in 0..self.tenants.len() {
+            if self.tenants[index].pool.id == pool {
+                self.park_idle(&mut self.tenants[index].shard.clone().lock(), |_| true);
+            }
+        }
+    }
+
     pub(super) fn unpark(&mut self, page: PageId) -> Option<Parked> {
         let parked = self.parked.remove(&page)?;
         if parked.doomed {

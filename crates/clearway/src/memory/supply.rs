@@ -10,11 +10,15 @@ use super::shard::Placed;
 use super::shortage::Shortage;
 use super::store::{Handle, Shown};
 use super::trim::Ticket;
-use super::{Backing, Memory, Notice, Patience, PoolCore, Request, Shard};
+use super::{Backing, Kind, Memory, Notice, Patience, PoolCore, Request, Shard};
 use crate::history::Action;
-use crate::order::Fence;
+use crate::order::{Closed, Fence, Owner};
 use crate::sync::Backoff;
 use crate::{Error, OutOfMemory, Result};
+
+/// How long a request waits for memory that another thread's capture holds up. That thread may itself be
+/// waiting for this one, or for a lock of the caller's such as Python's.
+const CAPTURE_WAIT: Duration = Duration::from_secs(5);
 
 /// How a step that calls the driver ended, if not in an error.
 pub(super) enum Outcome {
@@ -56,7 +60,10 @@ impl<'a> Waiting<'a> {
             {
                 return Err(error.clone());
             }
-            if !memory.config.deterministic || self.since.elapsed() >= memory.config.oom_wait {
+            if !memory.config.deterministic
+                || self.since.elapsed() >= memory.config.oom_wait
+                || memory.timeline.driver.gate.is_closed()
+            {
                 return Ok(false);
             }
             let (fences, releasing) = {
@@ -87,10 +94,25 @@ impl Memory {
         if pending == 0 || self.timeline.driver.gate.is_closed() {
             return Ok(());
         }
-        let is_short = room.min(self.driver_room(&self.pool)?) / 2 < pending;
+        let is_short = room.min(self.driver_room(&self.pool)?) < pending;
         let _waiting = is_short.then(|| Waiting::begin(self));
-        let deadline = Instant::now() + if is_short { patience } else { Duration::ZERO };
-        self.finish_trim(&ticket, Patience::WhileIdle(Some(deadline))).map(drop)
+        let now = Instant::now();
+        let patience =
+            if is_short { Patience::Until(Some(now + patience)) } else { Patience::WhileIdle(Some(now)) };
+        self.finish_trim(&ticket, patience).map(drop)
+    }
+
+    /// Closes the gate for one miss if its stream is in a capture that nobody told us of.
+    fn notice_capture(&self, shard: &Shard, request: Request) -> Option<Closed> {
+        let lane = shard
+            .lock()
+            .lane
+            .clone()
+            .filter(|lane| request.kind == Kind::Raw && lane.owner != Owner::Device)?;
+        let handle = lane.handle().ok()?;
+        // SAFETY: the caller holds the stream open.
+        lane.driver.call(|device| unsafe { device.capture_id(handle) }).ok()??;
+        lane.driver.gate.close(CAPTURE_WAIT)
     }
 
     /// Polls each fence, and returns whether all have passed.
@@ -101,6 +123,7 @@ impl Memory {
 
     pub(super) fn supply(self: &Arc<Self>, shard: &Arc<Shard>, request: Request) -> Result<Placed> {
         self.timeline.driver.check()?;
+        let _capture = self.notice_capture(shard, request);
         self.hooks.reclaim(false);
         self.collect_if_timing_is_free()?;
         while self.config.deterministic && self.reclaim_oldest(shard, request.class)? {
@@ -132,7 +155,8 @@ impl Memory {
                     let free = self.driver_room(&pool)?;
                     let gained =
                         attempt.driver_room.is_some_and(|room| free >= room.saturating_add(self.granule));
-                    if shortage.worth_waiting && waited < self.config.oom_wait {
+                    let is_held_up = waited >= CAPTURE_WAIT && self.timeline.driver.gate.is_closed();
+                    if shortage.worth_waiting && waited < self.config.oom_wait && !is_held_up {
                         attempt.drained = waiting.get_or_insert_with(|| Waiting::begin(self)).pause()?;
                     } else if gained && second_chances > 0 {
                         // Another thread's attempt, or a release, held this memory a moment ago.
@@ -206,7 +230,7 @@ impl Memory {
             limit_bytes: shortage.limit,
             waited,
             kept_free_bytes: self.config.keep_free,
-            in_capture: self.is_in_capture(&store.tenants[shard.index].pool),
+            in_capture: driver.gate.is_closed(),
             source,
         })))
     }

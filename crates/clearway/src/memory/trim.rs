@@ -95,6 +95,11 @@ impl Memory {
         Ok(Ticket::new(store, self.config.deterministic.then_some(only)))
     }
 
+    pub(crate) fn is_idle_now(&self) -> Result<bool> {
+        let peers = self.store.lock().peers.clone();
+        Ok(self.timeline.activity(&peers, IDLE_WITHIN)?.0 == Activity::Idle)
+    }
+
     pub(crate) fn finish_trim(self: &Arc<Self>, ticket: &Ticket, patience: Patience) -> Result<Trimmed> {
         let (Patience::Until(deadline) | Patience::WhileIdle(deadline)) = patience;
         let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));

@@ -63,13 +63,18 @@ impl Timeline {
         lane
     }
 
+    /// Leaves a lane out of all later fences.
+    pub(crate) fn forget_lane(&self, lane: &Lane) {
+        self.lanes.lock().retain(|other| other.id != lane.id);
+    }
+
     /// Forgets the lanes that are closed and idle.
     pub(crate) fn sweep(&self) -> Result<()> {
         let Some(_pass) = self.driver.gate.pass() else { return Ok(()) };
         let closed: Vec<_> = self.lanes.lock().iter().filter(|lane| lane.is_closed()).cloned().collect();
         for lane in closed {
             if lane.try_retire()? {
-                self.lanes.lock().retain(|other| other.id != lane.id);
+                self.forget_lane(&lane);
             }
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clearway::PoolOptions;
 
-use crate::rig::{GIB, MIB, blank, everywhere_with, out_of_memory};
+use crate::rig::{GIB, MIB, any_size, blank, everywhere_with, out_of_memory};
 
 #[test]
 fn on_a_busy_device_another_streams_cache_is_pending_and_not_allocatable() {
@@ -54,7 +54,7 @@ fn what_the_budget_calls_allocatable_can_be_allocated_without_waiting_for_queued
                             stream.alloc_raw(bytes).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
                         rig.free(block);
                     } else if rng.u8(..5) < 3 {
-                        live.extend(stream.alloc_raw(1 + rng.u64(..64 * MIB >> rng.clone().u32(..8))));
+                        live.extend(stream.alloc_raw(any_size(&mut rng, 64 * MIB, 8)));
                     } else if !live.is_empty() {
                         rig.free(live.swap_remove(rng.usize(..live.len())));
                     }

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use clearway::{Buffer, MemoryMode};
 use clearway_testkit::PATIENCE;
 
-use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, blank, everywhere_with, hold};
+use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, any_size, blank, everywhere_with, hold};
 
 /// A sharded model's forward pass, which gathers two layers ahead on a stream of its own. The host stays
 /// at most `lead` layers ahead of the device. Returns the peak reserved.
@@ -65,7 +65,7 @@ fn offsets(
     let (mut live, mut offsets, mut first_seen) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..150 {
         let stream = &streams[program.usize(..3)];
-        let mut buffer = blank(stream, 1 + program.u64(..24 * MIB >> program.clone().u32(..8)));
+        let mut buffer = blank(stream, any_size(&mut program, 24 * MIB, 8));
         stream.run(&mut buffer, |bytes| bytes[0] = 1).unwrap();
         let (address, segments) = (buffer.address(), rig.device(0).snapshot().segments);
         let segment = segments.iter().rfind(|segment| segment.address <= address).unwrap();

@@ -3,7 +3,7 @@
 use clearway::history::{Action, BlockState};
 use clearway::{Category, Ledger, PoolOptions, Scope};
 
-use crate::rig::{GIB, MIB, Rig, blank, everywhere, everywhere_with, hold};
+use crate::rig::{GIB, MIB, Rig, any_size, blank, everywhere, everywhere_with, hold};
 
 fn on_device(ledger: &Ledger) -> u64 {
     ledger
@@ -107,10 +107,7 @@ fn a_trackers_totals_are_the_allocators_whatever_threads_do() {
                 let _scope = Scope::open(&format!("thread {index}"));
                 for _ in 0..1000 {
                     let category = [Category::Buffer, Category::Workspace][rng.usize(..2)];
-                    live.push(blank(
-                        &streams[index].in_category(category),
-                        1 + rng.u64(..1 << rng.clone().u32(..24)),
-                    ));
+                    live.push(blank(&streams[index].in_category(category), any_size(&mut rng, 8 * MIB, 24)));
                     if live.len() > 20 {
                         let buffer = live.swap_remove(rng.usize(..20));
                         // SAFETY: it queues nothing, and only makes the buffer another stream's too.

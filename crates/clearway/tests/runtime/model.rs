@@ -75,8 +75,8 @@ impl Program<'_> {
         let (address, handle) = if raw {
             let address = stream.alloc_raw(8 * words as u64)?;
             // SAFETY: the block is host memory, and this is its first use, on its own stream.
-            stream
-                .run((), move |()| write(unsafe { std::slice::from_raw_parts_mut(address as _, words) }))?;
+            let first_use = move |()| write(unsafe { std::slice::from_raw_parts_mut(address as _, words) });
+            stream.run((), first_use)?;
             (address, Handle::Raw(stream.record()?))
         } else {
             // SAFETY: only the words that are written here are ever read.

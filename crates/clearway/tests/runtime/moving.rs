@@ -3,7 +3,7 @@
 use clearway::{MemoryMode, Runtime, Stream};
 use clearway_testkit::{PATIENCE, StandIn, Switches};
 
-use crate::rig::{Driver, GIB, MIB, Rig, blank, mapped};
+use crate::rig::{Driver, GIB, MIB, Rig, any_size, blank, mapped};
 
 fn allocate(stream: &Stream, sizes: impl Iterator<Item = u64>) -> Vec<u64> {
     sizes.map(|bytes| stream.alloc_raw(bytes).unwrap()).collect()
@@ -34,8 +34,7 @@ fn offloading_and_restoring_weights_reserves_within_five_percent_of_the_peak() {
         for _ in 0..20 {
             let offloaded: Vec<_> = (0..48).filter(|_| rng.bool()).collect();
             offloaded.iter().for_each(|&at| rig.free(weights[at]));
-            let mut activations =
-                allocate(&stream, (0..150).map(|_| rng.u64(1..200 * MIB >> rng.clone().u32(..6))));
+            let mut activations = allocate(&stream, (0..150).map(|_| any_size(&mut rng, 200 * MIB, 6)));
             rng.shuffle(&mut activations);
             // A few outlive the round, in the middle of where the weights were.
             let outputs = activations.split_off(140);
@@ -55,7 +54,7 @@ fn offloading_and_restoring_weights_reserves_within_five_percent_of_the_peak() {
 /// A forward pass that keeps some of its blocks, a backward pass that makes gradients, and an update.
 fn training_step(rig: &Rig, stream: &Stream, seed: u64) {
     let mut rng = fastrand::Rng::with_seed(seed);
-    let mut size = move || rng.u64(1..400 * MIB >> rng.clone().u32(..10));
+    let mut size = move || any_size(&mut rng, 400 * MIB, 10);
     let mut saved = Vec::new();
     for _ in 0..60 {
         let scratch = allocate(stream, [size(), size()].into_iter());

@@ -220,6 +220,12 @@ pub(crate) fn blank(stream: &Stream, bytes: u64) -> Buffer<u8> {
     unsafe { stream.uninit(bytes as usize) }.unwrap()
 }
 
+/// A size of up to `most` bytes, whose limit is halved a random number of times, fewer than `halvings`.
+pub(crate) fn any_size(rng: &mut fastrand::Rng, most: u64, halvings: u32) -> u64 {
+    let limit = most >> rng.u32(..halvings);
+    rng.u64(1..=limit)
+}
+
 /// The message of an error that says that an argument is wrong.
 #[track_caller]
 pub(crate) fn refusal<T: std::fmt::Debug>(result: clearway::Result<T>) -> String {
