@@ -57,6 +57,13 @@ pub trait Device: Debug + Send + Sync {
     /// The sticky error that this device has reported, if any. It makes no vendor call.
     fn fault(&self) -> Option<Error>;
 
+    /// Calls `work` once with this device current and the thread's capture mode relaxed, as a vendor's
+    /// other libraries need, and then restores both. `work` must not unwind.
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        work();
+        Ok(())
+    }
+
     /// Blocks until all work queued so far, on every stream, has ended.
     fn synchronize(&self) -> Result<()>;
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use clearway_driver::{RawStream, StreamOrdering};
 
 use crate::history::Snapshot;
+use crate::interop::Guests;
 use crate::ledger::Tally;
 use crate::memory::{Backing, Config, Memory, Patience, Shard};
 use crate::order::{Closed, Driver, Gate, Lane, Owner, Timeline};
@@ -35,12 +36,15 @@ struct Shared {
     common: Common,
     mapping_fault: Option<String>,
     pool_names: Names,
+    guests: Guests,
     default_stream: OnceLock<(Arc<Lane>, Arc<Shard>)>,
     streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        // What they leave to the reaper must reach it before it is told to end.
+        self.guests.evict();
         self.memory.close();
         self.pinned.close();
     }
@@ -105,6 +109,7 @@ impl Device {
             pinned_shard: pinned.new_shard(&pinned.pool, None),
             mapping_fault,
             pool_names: Mutex::new(Rank::Leaf, Default::default()),
+            guests: Guests::new(),
             pinned,
             common,
             default_stream: OnceLock::new(),
@@ -123,6 +128,10 @@ impl Device {
 
     pub(crate) fn memories(&self) -> [&Arc<Memory>; 2] {
         [&self.0.memory, &self.0.pinned]
+    }
+
+    pub(crate) fn guests(&self) -> &Guests {
+        &self.0.guests
     }
 
     pub(crate) fn pool_names(&self) -> &Names {
@@ -293,7 +302,7 @@ impl Device {
     }
 
     /// The gates that its captures close, and that a wait for the whole device must pass.
-    fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
+    pub(crate) fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
         let common = self.driver().info().captures_span_devices.then_some(&self.0.common.gate);
         std::iter::once(&self.driver().gate).chain(common)
     }

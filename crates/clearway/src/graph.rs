@@ -28,6 +28,8 @@ pub struct Graph {
     raw: RawGraph,
     uses: Uses,
     pool: Pool,
+    /// It lives until the graph is destroyed, after its last launch.
+    life: Arc<()>,
 }
 
 /// One capture, as its stream sees it.
@@ -40,6 +42,8 @@ pub(crate) struct Capture {
     uses: Mutex<Uses>,
     /// The blocks allocated in it. One that is dropped is free for later work in the capture.
     born: Mutex<Vec<Weak<Shared>>>,
+    /// It is gone once the capture's work can never run again.
+    pub life: Weak<()>,
 }
 
 impl Capture {
@@ -88,6 +92,7 @@ struct Recording<'a> {
     pool: &'a Pool,
     stream: &'a Stream,
     capture: &'a Capture,
+    life: Arc<()>,
 }
 
 impl Recording<'_> {
@@ -113,7 +118,7 @@ impl Recording<'_> {
             add(&mut uses, &shared, true);
             outputs.push(shared);
         }
-        Some(raw.map(|raw| Graph { raw, uses, pool: self.pool.clone() }))
+        Some(raw.map(|raw| Graph { raw, uses, pool: self.pool.clone(), life: self.life.clone() }))
     }
 }
 
@@ -170,19 +175,20 @@ impl Pool {
             };
             self.0.outputs.write().retain(is_needed);
         }
-        let base = device.new_stream()?;
+        let (base, life) = (device.new_stream()?, Arc::new(()));
         let capture = Arc::new(Capture {
             lane: base.lane().id,
             is_open: DriverLock::new(true),
             uses: Mutex::new(Rank::Leaf, Uses::new()),
             born: Mutex::new(Rank::Leaf, Vec::new()),
+            life: Arc::downgrade(&life),
         });
         let stream = base.for_capture(state.clone(), shard, capture.clone());
 
         let _closed = device.close_gate()?;
         // SAFETY: `base` holds the stream open, and only `recording` ends the capture.
         device.driver().call(|device| unsafe { device.begin_capture(base.lane().raw) })?;
-        let recording = Recording { pool: self, stream: &stream, capture: &capture };
+        let recording = Recording { pool: self, stream: &stream, capture: &capture, life };
         let value = record(&stream)?;
         Ok((recording.end().unwrap_or_else(|| unreachable!("only `recording` ends the capture"))?, value))
     }
@@ -241,11 +247,13 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        let (raw, state) = (self.raw, &self.pool.0.state);
+        let (raw, state, life) = (self.raw, &self.pool.0.state, self.life.clone());
         if let Ok(launches) = state.launches.conflicts(true) {
-            // SAFETY: nobody else has the graph, and the chore follows its last launch.
-            let run =
-                Box::new(move |device: &dyn clearway_driver::Device| unsafe { device.destroy_graph(raw) });
+            let run = Box::new(move |device: &dyn clearway_driver::Device| {
+                drop(life);
+                // SAFETY: nobody else has the graph, and the chore follows its last launch.
+                unsafe { device.destroy_graph(raw) }
+            });
             state.device.memory().add_chore(Chore { after: Fence::after(launches), blocks: false, run });
         }
     }

@@ -32,6 +32,7 @@ mod event;
 pub mod framework;
 mod graph;
 pub mod history;
+pub mod interop;
 mod ledger;
 mod memory;
 mod order;

@@ -94,6 +94,14 @@ impl GpuDevice {
 }
 
 impl Device for GpuDevice {
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        let entry = Function { name: "selecting the device", pointer: () };
+        self.context.call(entry, format_args!("calling a library"), |()| {
+            work();
+            SUCCESS
+        })
+    }
+
     fn info(&self) -> &DeviceInfo {
         &self.info
     }

@@ -58,7 +58,8 @@ impl Planner<'_> {
         let is_tight = to_map > 0 && reserved + to_map > policy::move_above(demand);
         // A move at a new peak is not one that a loop keeps making.
         let is_new_peak = demand > self.store.peak_demand;
-        let own_time = Allowance::clock(local.gauges.added(ALL, ALLOCATIONS), local.gauges.added(ALL, ALLOCATED_BYTES));
+        let own_time =
+            Allowance::clock(local.gauges.added(ALL, ALLOCATIONS), local.gauges.added(ALL, ALLOCATED_BYTES));
         let heap_bytes = local.heaps[Class::Large as usize].total_bytes();
         let allowance = self.store.tenants[self.shard.index].moves.widen(heap_bytes);
         let may_move = is_tight

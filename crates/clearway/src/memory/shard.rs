@@ -120,7 +120,9 @@ impl Shard {
             return !local.watched && local.free(class, address, kind).is_some();
         }
         let block = local.heaps[Class::Small as usize].block(address).filter(|block| block.tag.kind == kind);
-        let Some((id, bytes, tag)) = block.map(|block| (block.id, block.bytes, *block.tag)) else { return false };
+        let Some((id, bytes, tag)) = block.map(|block| (block.id, block.bytes, *block.tag)) else {
+            return false;
+        };
         local.gauges.remove(Class::Small, tag.row(bytes));
         local.spare = Some(Spare { id, address, bytes });
         true

@@ -130,6 +130,10 @@ impl Stream {
         self.0.pool.as_deref()
     }
 
+    pub(crate) fn capture(&self) -> Option<&Capture> {
+        self.0.capture.as_deref()
+    }
+
     /// Fails if this is a capture's stream.
     pub(crate) fn check_eager(&self, what: &str) -> Result<()> {
         match self.0.capture {

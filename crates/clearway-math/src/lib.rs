@@ -1,0 +1,13 @@
+//! Vendor math libraries for [Clearway](clearway), wrapped so that they hide no memory and no waits.
+//!
+//! One policy serves CUDA, ROCm and the host. The vendors' libraries are loaded when they are first
+//! needed, so a missing one is an error only for the calls that need it.
+
+mod blas;
+mod error;
+mod handles;
+mod library;
+
+pub use error::{Error, LibraryError, Result};
+#[doc(hidden)]
+pub use library::use_library_file;

@@ -1,0 +1,58 @@
+//! Counts and names the calls in which a vendor library can wait for the device.
+
+use std::time::{Duration, Instant};
+
+use super::Interop;
+use crate::{Device, Error, Result};
+
+/// The calls of one name in which a vendor library could wait for the whole device.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LibraryWait {
+    /// The call, by the vendor's name for it, such as `cublasCreate`.
+    pub call: &'static str,
+    /// How often it has begun.
+    pub count: u64,
+    /// How long those that have ended took.
+    pub total: Duration,
+}
+
+impl Device {
+    /// The calls so far in which a vendor library could wait for this device, in the order of first use.
+    pub fn library_waits(&self) -> Vec<LibraryWait> {
+        self.guests().waits.lock().clone()
+    }
+}
+
+impl Interop<'_> {
+    /// Like [`Self::while_current`], for a call that can **block** until the whole device is idle.
+    /// It is counted under `call` in [`Device::library_waits`].
+    ///
+    /// Such a wait would invalidate a capture. So during one this is an error and `work` does not run,
+    /// and no capture begins until `work` has ended.
+    pub fn may_wait<R>(self, call: &'static str, work: impl FnOnce() -> R) -> Result<R> {
+        let passes: Option<Vec<_>> = self.0.gates().map(|gate| gate.pass()).collect();
+        let _passes = passes.ok_or_else(|| {
+            Error::InvalidArgument(format!(
+                "{call} can wait for all of {}, which would invalidate the open capture: \
+                 warm the library up before capturing",
+                self.0.name()
+            ))
+        })?;
+        self.while_current(|| {
+            self.count(call, 1, Duration::ZERO);
+            let start = Instant::now();
+            let value = work();
+            self.count(call, 0, start.elapsed());
+            value
+        })
+    }
+
+    fn count(self, call: &'static str, count: u64, time: Duration) {
+        let mut waits = self.0.guests().waits.lock();
+        match waits.iter_mut().find(|wait| wait.call == call) {
+            Some(wait) => (wait.count, wait.total) = (wait.count + count, wait.total + time),
+            None => waits.push(LibraryWait { call, count, total: time }),
+        }
+    }
+}
