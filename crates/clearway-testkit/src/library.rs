@@ -34,6 +34,9 @@ pub(crate) fn build(vendor: Vendor, hidden: &[&str]) -> io::Result<PathBuf> {
     let mut sources =
         fs::read_dir(root.join("src"))?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     sources.extend((vendor == Vendor::Hip).then(|| root.join("hip/hip.c")));
+    for entry in fs::read_dir(root.join("solver"))? {
+        sources.push(entry?.path());
+    }
     sources.sort();
     let mut digest = DefaultHasher::new();
     (FLAGS, vendor, hidden).hash(&mut digest);

@@ -59,4 +59,4 @@ pub use pool::{Checkpoint, Pool, PoolOptions, PoolSource};
 pub use runtime::{Library, Runtime};
 pub use settings::{Backend, Builder, MemoryMode, Setting, SettingSource};
 pub use share::Export;
-pub use stream::{Operands, Pointers, Slices, Stream, StreamOptions};
+pub use stream::{Guard, Operands, Pointers, Slices, Stream, StreamOptions};

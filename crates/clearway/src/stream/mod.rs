@@ -1,6 +1,8 @@
 //! An ordered queue of work on one device.
 
+mod guard;
 mod operands;
+mod staging;
 mod submit;
 mod transfer;
 
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
+pub use guard::Guard;
 pub(crate) use operands::{Access, slice_of};
 pub use operands::{Operands, Pointers, Slices};
 pub(crate) use submit::refused_in_host_function;

@@ -222,7 +222,7 @@ impl Stream {
 /// # Safety
 /// The regions are the operands' in the order of their declaration, in host memory. Until `'a` ends,
 /// nothing else writes any of them or reads one that is declared as written.
-unsafe fn slices<'a, S: Shape>(regions: &[Region]) -> S::Slices<'a> {
+pub(super) unsafe fn slices<'a, S: Shape>(regions: &[Region]) -> S::Slices<'a> {
     let mut regions = regions.iter().copied();
     // SAFETY: as the caller says.
     unsafe { S::slices(&mut || regions.next().unwrap_or_default()) }

@@ -7,6 +7,7 @@ use clearway_driver::Transfer;
 
 use super::Stream;
 use super::operands::Access;
+use crate::block::Block;
 use crate::{Buffer, Error, PinnedBuffer, Result};
 
 fn check_lengths(from: usize, to: usize) -> Result<()> {
@@ -103,12 +104,19 @@ impl Stream {
 
     fn transfer<T: Pod>(&self, transfer: Transfer, from: &Buffer<T>, to: &mut Buffer<T>) -> Result<()> {
         check_lengths(from.len(), to.len())?;
-        let (driver, target, source) = (self.device().driver(), to.address(), from.address());
-        self.submit(&[Access::read(from), Access::write(to)], |handle| match from.block.bytes {
+        self.copy_block(transfer, &from.block, &to.block)
+    }
+
+    /// The blocks are distinct and of one size, and the caller holds `to` exclusively.
+    pub(super) fn copy_block(&self, transfer: Transfer, from: &Block, to: &Block) -> Result<()> {
+        let accesses = [(from, false), (to, true)].map(|(block, writes)| Access { block, writes, len: 0 });
+        let driver = self.device().driver();
+        self.submit(&accesses, |handle| match from.bytes {
             0 => Ok(()),
-            // SAFETY: `self` holds the stream open. The two ends are distinct blocks of this length,
-            // which `submit` keeps valid and free of conflicting work until the copy has ended.
-            bytes => driver.call(|device| unsafe { device.copy(handle, transfer, target, source, bytes) }),
+            // SAFETY: `self` holds the stream open. `submit` keeps both blocks valid and free of
+            // conflicting work until the copy has ended.
+            bytes => driver
+                .call(|device| unsafe { device.copy(handle, transfer, to.address, from.address, bytes) }),
         })
     }
 }
