@@ -7,6 +7,7 @@ mod blas;
 mod error;
 mod handles;
 mod library;
+pub mod solver;
 
 pub use error::{Error, LibraryError, Result};
 #[doc(hidden)]

@@ -1,0 +1,176 @@
+//! The host's solvers, from `faer`. Each runs on the stream's thread, in a workspace from the ledger.
+
+use std::mem::MaybeUninit;
+
+use clearway::{Buffer, Stream};
+use faer::dyn_stack::{MemStack, StackReq};
+use faer::linalg::cholesky::llt::factor as llt;
+use faer::linalg::lu::partial_pivoting::factor as lu;
+use faer::linalg::qr::no_pivoting::factor as qr;
+use faer::linalg::{evd, householder, svd, triangular_solve};
+use faer::traits::RealField;
+use faer::{ColMut, Conj, MatMut, MatRef, Par};
+
+use super::engine::{Routines, are_finite, scratch};
+use super::{Real, Svd};
+use crate::Result;
+
+pub(super) struct Faer;
+
+const PAR: Par = Par::Seq;
+
+fn workspace(stream: &Stream, needed: StackReq) -> Result<Buffer<u8>> {
+    // SAFETY: `stack` hands it to `faer` as uninitialized memory.
+    unsafe { scratch(stream, needed.unaligned_bytes_required()) }
+}
+
+fn stack(workspace: &mut [u8]) -> &mut MemStack {
+    // SAFETY: the two types have one layout, and nothing reads a workspace as bytes after its call.
+    MemStack::new(unsafe { &mut *(std::ptr::from_mut(workspace) as *mut [MaybeUninit<u8>]) })
+}
+
+fn matrix<T>(data: &mut [T], rows: usize) -> MatMut<'_, T> {
+    let columns = data.len() / rows;
+    MatMut::from_column_major_slice_mut(data, rows, columns)
+}
+
+/// Writes a permutation as LAPACK's swaps. Row `i` of the result is now at `source[i]`, and the row
+/// that is now at `i` belongs at `target[i]`.
+fn write_swaps(source: &mut [u32], target: &mut [u32], pivots: &mut [i32]) {
+    for (row, pivot) in pivots.iter_mut().enumerate() {
+        let (from, displaced) = (source[row], target[row]);
+        (source[displaced as usize], target[from as usize]) = (from, displaced);
+        *pivot = from as i32 + 1;
+    }
+}
+
+impl<T: Real + RealField> Routines<T> for Faer {
+    fn lu(
+        &self,
+        stream: &Stream,
+        n: usize,
+        a: &mut Buffer<T>,
+        pivots: &mut Buffer<i32>,
+        info: &mut Buffer<i32>,
+    ) -> Result<()> {
+        let mut work = workspace(stream, lu::lu_in_place_scratch::<u32, T>(n, n, PAR, Default::default()))?;
+        // SAFETY: `faer` writes both directions of the permutation before it reads them.
+        let mut order = unsafe { scratch::<u32>(stream, 2 * n) }?;
+        Ok(stream.run((a, pivots, info, &mut order, &mut work), move |(a, pivots, info, order, work)| {
+            let (source, target) = order.split_at_mut(n);
+            lu::lu_in_place(matrix(a, n), source, target, PAR, stack(work), Default::default());
+            write_swaps(source, target, pivots);
+            let zero = a.iter().step_by(n + 1).position(|&pivot| pivot == T::zeroed());
+            info[0] = zero.map_or(0, |pivot| pivot as i32 + 1);
+        })?)
+    }
+
+    fn solve(
+        &self,
+        stream: &Stream,
+        [n, _]: [usize; 2],
+        factors: &Buffer<T>,
+        pivots: &Buffer<i32>,
+        b: &mut Buffer<T>,
+    ) -> Result<()> {
+        Ok(stream.run((factors, pivots, b), move |(factors, pivots, b)| {
+            for column in b.chunks_exact_mut(n) {
+                pivots.iter().enumerate().for_each(|(row, &pivot)| column.swap(row, pivot as usize - 1));
+            }
+            let factors = MatRef::from_column_major_slice(factors, n, n);
+            triangular_solve::solve_unit_lower_triangular_in_place(factors, matrix(b, n), PAR);
+            triangular_solve::solve_upper_triangular_in_place(factors, matrix(b, n), PAR);
+        })?)
+    }
+
+    fn cholesky(&self, stream: &Stream, n: usize, a: &mut Buffer<T>, info: &mut Buffer<i32>) -> Result<()> {
+        let mut work = workspace(stream, llt::cholesky_in_place_scratch::<T>(n, PAR, Default::default()))?;
+        Ok(stream.run((a, info, &mut work), move |(a, info, work)| {
+            let outcome = llt::cholesky_in_place(
+                matrix(a, n),
+                Default::default(),
+                PAR,
+                stack(work),
+                Default::default(),
+            );
+            if let Err(llt::LltError::NonPositivePivot { index }) = outcome {
+                info[0] = index as i32 + 1;
+            }
+        })?)
+    }
+
+    fn qr(&self, stream: &Stream, [m, n]: [usize; 2], a: &mut Buffer<T>, q: &mut Buffer<T>) -> Result<()> {
+        let (k, block) = (m.min(n), qr::recommended_block_size::<T>(m, n));
+        let factoring = qr::qr_in_place_scratch::<T>(m, n, block, PAR, Default::default());
+        let forming =
+            householder::apply_block_householder_sequence_on_the_left_in_place_scratch::<T>(m, block, k);
+        let mut work = workspace(stream, factoring.or(forming))?;
+        // SAFETY: the closure fills it first.
+        let mut blocks = unsafe { scratch::<T>(stream, block * k) }?;
+        Ok(stream.run((a, q, &mut blocks, &mut work), move |(a, q, blocks, work)| {
+            blocks.fill(T::zeroed());
+            let (mut a, mut q, mut blocks) = (matrix(a, m), matrix(q, m), matrix(blocks, block));
+            qr::qr_in_place(a.as_mut(), blocks.as_mut(), PAR, stack(work), Default::default());
+            q.as_mut().diagonal_mut().fill(T::one_impl());
+            householder::apply_block_householder_sequence_on_the_left_in_place_with_conj(
+                a.as_ref().subcols(0, k),
+                blocks.as_ref(),
+                Conj::No,
+                q,
+                PAR,
+                stack(work),
+            );
+        })?)
+    }
+
+    fn eigen(
+        &self,
+        stream: &Stream,
+        n: usize,
+        a: &mut Buffer<T>,
+        values: &mut Buffer<T>,
+        info: &mut Buffer<i32>,
+    ) -> Result<()> {
+        let needed =
+            evd::self_adjoint_evd_scratch::<T>(n, evd::ComputeEigenvectors::Yes, PAR, Default::default());
+        let mut work = workspace(stream, needed)?;
+        // SAFETY: the closure fills it first.
+        let mut input = unsafe { scratch::<T>(stream, a.len()) }?;
+        Ok(stream.run((a, values, info, &mut input, &mut work), move |(a, values, info, input, work)| {
+            input.copy_from_slice(a);
+            let is_finite = input.chunks_exact(n).enumerate().all(|(j, column)| are_finite(&column[j..]));
+            let (input, values) = (matrix(input, n), ColMut::from_slice_mut(values).as_diagonal_mut());
+            let converged = is_finite
+                && evd::self_adjoint_evd(
+                    input.as_ref(),
+                    values,
+                    Some(matrix(a, n)),
+                    PAR,
+                    stack(work),
+                    Default::default(),
+                )
+                .is_ok();
+            info[0] = i32::from(!converged);
+        })?)
+    }
+
+    fn svd(
+        &self,
+        stream: &Stream,
+        [m, n]: [usize; 2],
+        a: &mut Buffer<T>,
+        Svd { u, values, vt }: &mut Svd<T>,
+        info: &mut Buffer<i32>,
+    ) -> Result<()> {
+        let thin = svd::ComputeSvdVectors::Thin;
+        let mut work = workspace(stream, svd::svd_scratch::<T>(m, n, thin, thin, PAR, Default::default()))?;
+        Ok(stream.run((&*a, u, values, vt, info, &mut work), move |(a, u, values, vt, info, work)| {
+            let (u, v) = (Some(matrix(u, m)), Some(matrix(vt, n).transpose_mut()));
+            let (input, values) =
+                (MatRef::from_column_major_slice(a, m, n), ColMut::from_slice_mut(values).as_diagonal_mut());
+            let converged =
+                are_finite(a) && svd::svd(input, values, u, v, PAR, stack(work), Default::default()).is_ok();
+            info[0] = i32::from(!converged);
+        })?)
+    }
+}

@@ -1,0 +1,166 @@
+//! What the solvers give: factors, and the verdict on whether they exist.
+
+use std::time::Duration;
+
+use clearway::{Buffer, PinnedBuffer, Stream};
+
+use crate::Error;
+
+/// A failed factorization, or a failed call.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum SolverError {
+    /// LU met a pivot of exactly zero.
+    #[error("the matrix is singular: pivot {pivot}, counted from 0, is zero. Regularize it, or use the SVD")]
+    #[non_exhaustive]
+    Singular {
+        /// The first such place on the diagonal, counted from 0.
+        pivot: usize,
+    },
+
+    /// Cholesky met a pivot that is not positive.
+    #[error(
+        "the matrix is not positive definite: pivot {pivot}, counted from 0, is not positive. \
+         Add to its diagonal, or use LU"
+    )]
+    #[non_exhaustive]
+    NotPositiveDefinite {
+        /// The first such place on the diagonal, counted from 0.
+        pivot: usize,
+    },
+
+    /// The iteration for eigenvalues or singular values did not converge.
+    #[error("the iteration did not converge: look for NaN or infinity in the matrix, or use f64")]
+    #[non_exhaustive]
+    NoConvergence,
+
+    /// The call itself failed, whatever the matrix holds.
+    #[error(transparent)]
+    Call(#[from] Error),
+}
+
+impl From<clearway::Error> for SolverError {
+    fn from(error: clearway::Error) -> Self {
+        Self::Call(error.into())
+    }
+}
+
+/// What a positive `info` means.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Breakdown {
+    Singular,
+    NotPositiveDefinite,
+    NoConvergence,
+}
+
+/// Factors whose work is queued. Only once that has ended is it known whether the matrix has any.
+#[derive(Debug)]
+#[must_use = "only a wait tells whether the factorization succeeded"]
+pub struct Pending<F> {
+    factors: F,
+    info: PinnedBuffer<i32>,
+    breakdown: Breakdown,
+}
+
+impl<F> Pending<F> {
+    pub(super) fn new(
+        stream: &Stream,
+        info: &Buffer<i32>,
+        breakdown: Breakdown,
+        factors: F,
+    ) -> Result<Self, SolverError> {
+        let mut on_host = stream.device().pinned_zeros(1)?;
+        stream.copy_to_host(info, &mut on_host)?;
+        Ok(Self { factors, info: on_host, breakdown })
+    }
+
+    fn judge(&self, info: i32) -> Result<(), SolverError> {
+        let place = info.unsigned_abs() as usize;
+        Err(match self.breakdown {
+            _ if info == 0 => return Ok(()),
+            _ if info < 0 => SolverError::Call(Error::Unsupported(format!(
+                "the vendor's solver refused its argument {place}: update the library, or try another provider"
+            ))),
+            Breakdown::Singular => SolverError::Singular { pivot: place - 1 },
+            Breakdown::NotPositiveDefinite => SolverError::NotPositiveDefinite { pivot: place - 1 },
+            Breakdown::NoConvergence => SolverError::NoConvergence,
+        })
+    }
+
+    /// **Blocks** until the factorization has ended, and gives its factors or why there are none.
+    /// It waits for no later work, and for no other stream.
+    pub fn wait(self) -> Result<F, SolverError> {
+        self.judge(self.info.read(|info| info[0])?).map(|()| self.factors)
+    }
+
+    /// Like [`Self::wait`], but gives up with [`clearway::Error::Timeout`], and can then be called again.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<&F, SolverError> {
+        self.judge(self.info.read_timeout(timeout, |info| info[0])?).map(|()| &self.factors)
+    }
+
+    /// The factors, for queueing more work without a wait. If a later wait fails, their numbers and all
+    /// that came of them mean nothing.
+    pub fn unchecked(&self) -> &F {
+        &self.factors
+    }
+}
+
+/// `P A = L U`, as LAPACK's `getrf` stores it. It cannot be changed, since a solve trusts the pivots.
+#[derive(Debug)]
+pub struct Lu<T> {
+    pub(super) factors: Buffer<T>,
+    pub(super) pivots: Buffer<i32>,
+}
+
+impl<T> Lu<T> {
+    /// `U` on and above the diagonal, and below it `L`, whose own diagonal is ones.
+    pub fn factors(&self) -> &Buffer<T> {
+        &self.factors
+    }
+
+    /// `P`, as swaps in order: row `i` with row `pivots[i] - 1`, where rows are counted from 0.
+    pub fn pivots(&self) -> &Buffer<i32> {
+        &self.pivots
+    }
+}
+
+/// `A = L Lᵀ`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Cholesky<T> {
+    /// `L` is its lower triangle. As in LAPACK, what lies above the diagonal is **not** zeroed.
+    pub lower: Buffer<T>,
+}
+
+/// `A = Q R`, where `k` is the lesser of the rows and the columns.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Qr<T> {
+    /// `rows` by `k`, with orthonormal columns.
+    pub q: Buffer<T>,
+    /// `rows` by `columns`, and `R` is its upper triangle. As in LAPACK, what lies below the diagonal is
+    /// **not** zeroed.
+    pub upper: Buffer<T>,
+}
+
+/// `A = V diag(values) Vᵀ`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Eigen<T> {
+    /// The eigenvalues, least first.
+    pub values: Buffer<T>,
+    /// `V`, whose orthonormal columns are the eigenvectors, in the same order.
+    pub vectors: Buffer<T>,
+}
+
+/// `A = U diag(values) Vᵀ`, where `k` is the lesser of the rows and the columns.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Svd<T> {
+    /// `rows` by `k`, with orthonormal columns.
+    pub u: Buffer<T>,
+    /// The `k` singular values, greatest first.
+    pub values: Buffer<T>,
+    /// `Vᵀ`: `k` by `columns`, with orthonormal rows.
+    pub vt: Buffer<T>,
+}
