@@ -34,6 +34,21 @@ fn matrix<T>(data: &mut [T], rows: usize) -> MatMut<'_, T> {
     MatMut::from_column_major_slice_mut(data, rows, columns)
 }
 
+/// Multiplies by a power of two, which is exact. The factor itself may be out of range, so it takes two steps.
+fn scale<T: Real + RealField>(numbers: &mut [T], exponent: i32) {
+    let [first, second] = [exponent / 2, exponent - exponent / 2].map(|part| 2f64.powi(part));
+    numbers.iter_mut().for_each(|number| *number = T::from_f64_impl((*number).into() * first * second));
+}
+
+/// Brings the largest element near 1, and gives the exponent that undoes it. Unlike LAPACK, `faer` does
+/// not, and is then silently wrong where the squares of the elements are out of range.
+fn normalize<T: Real + RealField>(numbers: &mut [T]) -> i32 {
+    let largest = numbers.iter().fold(0.0, |largest, &number| number.into().abs().max(largest));
+    let exponent = if largest > 0.0 && largest.is_finite() { largest.log2() as i32 } else { 0 };
+    scale(numbers, -exponent);
+    exponent
+}
+
 /// Writes a permutation as LAPACK's swaps. Row `i` of the result is now at `source[i]`, and the row
 /// that is now at `i` belongs at `target[i]`.
 fn write_swaps(source: &mut [u32], target: &mut [u32], pivots: &mut [i32]) {
@@ -109,17 +124,18 @@ impl<T: Real + RealField> Routines<T> for Faer {
         let mut blocks = unsafe { scratch::<T>(stream, block * k) }?;
         Ok(stream.run((a, q, &mut blocks, &mut work), move |(a, q, blocks, work)| {
             blocks.fill(T::zeroed());
-            let (mut a, mut q, mut blocks) = (matrix(a, m), matrix(q, m), matrix(blocks, block));
-            qr::qr_in_place(a.as_mut(), blocks.as_mut(), PAR, stack(work), Default::default());
+            let (exponent, mut q, mut blocks) = (normalize(a), matrix(q, m), matrix(blocks, block));
+            qr::qr_in_place(matrix(a, m), blocks.as_mut(), PAR, stack(work), Default::default());
             q.as_mut().diagonal_mut().fill(T::one_impl());
             householder::apply_block_householder_sequence_on_the_left_in_place_with_conj(
-                a.as_ref().subcols(0, k),
+                matrix(a, m).as_ref().subcols(0, k),
                 blocks.as_ref(),
                 Conj::No,
                 q,
                 PAR,
                 stack(work),
             );
+            scale(a, exponent);
         })?)
     }
 
@@ -138,18 +154,14 @@ impl<T: Real + RealField> Routines<T> for Faer {
         let mut input = unsafe { scratch::<T>(stream, a.len()) }?;
         Ok(stream.run((a, values, info, &mut input, &mut work), move |(a, values, info, input, work)| {
             input.copy_from_slice(a);
-            let is_finite = input.chunks_exact(n).enumerate().all(|(j, column)| are_finite(&column[j..]));
-            let (input, values) = (matrix(input, n), ColMut::from_slice_mut(values).as_diagonal_mut());
-            let converged = is_finite
-                && evd::self_adjoint_evd(
-                    input.as_ref(),
-                    values,
-                    Some(matrix(a, n)),
-                    PAR,
-                    stack(work),
-                    Default::default(),
-                )
-                .is_ok();
+            input.chunks_exact_mut(n).enumerate().for_each(|(j, column)| column[..j].fill(T::zeroed()));
+            let exponent = normalize(input);
+            let (diagonal, vectors) = (ColMut::from_slice_mut(values).as_diagonal_mut(), Some(matrix(a, n)));
+            let lower = MatRef::from_column_major_slice(input, n, n);
+            let converged = are_finite(input)
+                && evd::self_adjoint_evd(lower, diagonal, vectors, PAR, stack(work), Default::default())
+                    .is_ok();
+            scale(values, exponent);
             info[0] = i32::from(!converged);
         })?)
     }
@@ -164,12 +176,13 @@ impl<T: Real + RealField> Routines<T> for Faer {
     ) -> Result<()> {
         let thin = svd::ComputeSvdVectors::Thin;
         let mut work = workspace(stream, svd::svd_scratch::<T>(m, n, thin, thin, PAR, Default::default()))?;
-        Ok(stream.run((&*a, u, values, vt, info, &mut work), move |(a, u, values, vt, info, work)| {
+        Ok(stream.run((a, u, values, vt, info, &mut work), move |(a, u, values, vt, info, work)| {
+            let (exponent, diagonal) = (normalize(a), ColMut::from_slice_mut(values).as_diagonal_mut());
             let (u, v) = (Some(matrix(u, m)), Some(matrix(vt, n).transpose_mut()));
-            let (input, values) =
-                (MatRef::from_column_major_slice(a, m, n), ColMut::from_slice_mut(values).as_diagonal_mut());
-            let converged =
-                are_finite(a) && svd::svd(input, values, u, v, PAR, stack(work), Default::default()).is_ok();
+            let input = MatRef::from_column_major_slice(a, m, n);
+            let converged = are_finite(a)
+                && svd::svd(input, diagonal, u, v, PAR, stack(work), Default::default()).is_ok();
+            scale(values, exponent);
             info[0] = i32::from(!converged);
         })?)
     }

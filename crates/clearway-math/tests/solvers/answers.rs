@@ -141,3 +141,26 @@ fn one_provider_solves_with_the_factors_of_another() {
         }
     });
 }
+
+#[test]
+fn a_matrix_whose_squares_would_overflow_or_vanish_keeps_its_accuracy() {
+    everywhere(|rig @ Rig { stream, solver, .. }| {
+        let mut random = fastrand::Rng::with_seed(3);
+        let a = Matrix::of(5, 5, |_, _| random.f64() - 0.5);
+        let expected =
+            [svd::<f64>(rig, &a).remove(1), eigh::<f64>(rig, &a).remove(0), qr::<f64>(rig, &a).remove(1)];
+        for scale in [1e-38, 1e-30, 1e30, 1e38] {
+            let scaled = Matrix::of(5, 5, |i, j| a.at(i, j) * scale).upload::<f32>(stream);
+            let unscaled = |result, columns| {
+                let result = Matrix::download::<f32>(stream, &result, 5, columns);
+                Matrix::of(5, columns, |i, j| result.at(i, j) / scale)
+            };
+            let results = [
+                unscaled(solver.svd(stream, &scaled, 5, 5).unwrap().wait().unwrap().values, 1),
+                unscaled(solver.symmetric_eigen(stream, &scaled, 5).unwrap().wait().unwrap().values, 1),
+                unscaled(solver.qr(stream, &scaled, 5, 5).unwrap().upper, 5).upper(),
+            ];
+            results.iter().zip(&expected).for_each(|(result, expected)| result.assert_near::<f32>(expected));
+        }
+    });
+}

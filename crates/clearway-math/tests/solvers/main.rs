@@ -6,3 +6,4 @@ mod failures;
 mod matrix;
 mod resources;
 mod rig;
+mod stand_in;
