@@ -37,6 +37,7 @@ static PROFILE: Profile = Profile {
     name: "cuda",
     names: Names::Cuda,
     find,
+    capability: [MAJOR, MINOR],
     maps_by_default: true,
     captures_span_devices: false,
     event_waits_block_queries: false,
@@ -59,6 +60,8 @@ constants! {
     MPS_CLIENT_TERMINATED: Status = 810, CUDA_ERROR_MPS_CLIENT_TERMINATED;
     EXTERNAL_DEVICE: Status = 911, CUDA_ERROR_EXTERNAL_DEVICE;
 
+    MAJOR: Attribute = 75, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    MINOR: Attribute = 76, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
     CAN_MAP: Attribute = 102, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
     CAN_EXPORT: Attribute = 103, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
     CAN_RDMA: Attribute = 110, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;

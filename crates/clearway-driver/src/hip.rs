@@ -40,6 +40,7 @@ static PROFILE: Profile = Profile {
     name: "hip",
     names: Names::Hip,
     find,
+    capability: [MAJOR, MINOR],
     // AMD calls the mapping calls beta, and they have lost data on some targets.
     maps_by_default: false,
     captures_span_devices: true,
@@ -61,6 +62,8 @@ static PROFILE: Profile = Profile {
 constants! {
     INVALID_DEVICE_POINTER: Status = 17, hipErrorInvalidDevicePointer;
     INSUFFICIENT_DRIVER: Status = 35, hipErrorInsufficientDriver;
+    MAJOR: Attribute = 23, hipDeviceAttributeComputeCapabilityMajor;
+    MINOR: Attribute = 61, hipDeviceAttributeComputeCapabilityMinor;
     CAN_MAP: Attribute = 89, hipDeviceAttributeVirtualMemoryManagementSupported;
 }
 

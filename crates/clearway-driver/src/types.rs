@@ -85,6 +85,8 @@ pub struct DeviceInfo {
     pub ordinal: usize,
     /// The product name.
     pub model: String,
+    /// The major and minor compute capability, where the driver gives one. On HIP, `gfx942` is (9, 4).
+    pub capability: Option<(u32, u32)>,
     /// All of the device's memory.
     pub total_bytes: u64,
     /// The unit of pages and mappings, or `None` where memory cannot be mapped.

@@ -214,6 +214,12 @@ impl StandIn {
         unsafe { self.symbol::<unsafe extern "C" fn(c_int)>("nullgpu_set_hip_version")(version) }
     }
 
+    /// Makes every device report a compute capability other than 9.0. Call it before opening one.
+    pub fn set_capability(&self, major: i32, minor: i32) {
+        // SAFETY: that is its signature.
+        unsafe { self.symbol::<unsafe extern "C" fn(c_int, c_int)>("nullgpu_set_capability")(major, minor) }
+    }
+
     /// One device's counter. `COUNTERS` in `tests/nullgpu/src/nullgpu.h` lists the names.
     #[track_caller]
     pub fn counter(&self, device: usize, name: &str) -> u64 {

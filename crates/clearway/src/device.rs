@@ -11,7 +11,7 @@ use clearway_driver::{RawStream, StreamOrdering};
 use crate::history::Snapshot;
 use crate::interop::Guests;
 use crate::ledger::Tally;
-use crate::memory::{Backing, Config, Memory, Patience, Shard};
+use crate::memory::{Backing, Config, Memory, Patience, Shard, Workspace};
 use crate::order::{Closed, Driver, Gate, Lane, Owner, Timeline};
 use crate::pool::Names;
 use crate::runtime::Common;
@@ -37,7 +37,7 @@ struct Shared {
     mapping_fault: Option<String>,
     pool_names: Names,
     guests: Guests,
-    default_stream: OnceLock<(Arc<Lane>, Arc<Shard>)>,
+    default_stream: OnceLock<(Arc<Lane>, Arc<Workspace>)>,
     streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
 }
 
@@ -192,11 +192,11 @@ impl Device {
 
     /// The default stream, which orders itself with every blocking stream.
     pub fn default_stream(&self) -> Stream {
-        let (lane, shard) = self.0.default_stream.get_or_init(|| {
+        let (lane, workspace) = self.0.default_stream.get_or_init(|| {
             let lane = self.memory().timeline.add_lane(RawStream::DEFAULT, Owner::Device);
-            (lane.clone(), self.memory().new_shard(&self.memory().pool, Some(lane)))
+            (lane.clone(), Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))))
         });
-        Stream::new(self.clone(), lane.clone(), shard.clone(), StreamOptions::new().blocking(true))
+        Stream::new(self.clone(), lane.clone(), workspace.clone(), StreamOptions::new().blocking(true))
     }
 
     /// A new stream of normal priority, which has no implicit order with any other.
@@ -254,7 +254,7 @@ impl Device {
         Stream::new(
             self.clone(),
             lane.clone(),
-            self.memory().new_shard(&self.memory().pool, Some(lane)),
+            Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))),
             options,
         )
     }

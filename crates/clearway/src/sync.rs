@@ -4,7 +4,7 @@
 //! that, and check that no driver call is made under any of them.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::PoisonError;
+use std::sync::{PoisonError, TryLockError};
 use std::time::Duration;
 
 #[cfg(loom)]
@@ -191,6 +191,15 @@ impl<T> DriverLock<T> {
     pub(crate) fn write(&self) -> impl DerefMut<Target = T> {
         assert_no_lock_held();
         self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` if someone holds it.
+    pub(crate) fn try_write(&self) -> Option<impl DerefMut<Target = T>> {
+        match self.0.try_write() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 #include "../src/nullgpu.h"
 
 enum { ROCM_7_1 = 70100000, CAN_MAP = 89, CUDA_CAN_MAP = 102 };
+enum { MAJOR = 23, CUDA_MAJOR = 75, MINOR = 61, CUDA_MINOR = 76 };
 
 static int hip_version = 70125424;
 
@@ -62,7 +63,10 @@ HIP_CALL(SetDevice, (int d), ON(d, (current = &devices[d], OK)))
 HIP_CALL(DeviceGet, (int *device, int d), cuDeviceGet(device, d))
 HIP_CALL(DeviceGetName, (char *name, int length, int d), cuDeviceGetName(name, length, d))
 HIP_CALL(DeviceGetAttribute, (int *value, int which, int d),
-         which == CAN_MAP ? cuDeviceGetAttribute(value, CUDA_CAN_MAP, d) : INVALID_VALUE)
+         which == CAN_MAP ? cuDeviceGetAttribute(value, CUDA_CAN_MAP, d)
+         : which == MAJOR ? cuDeviceGetAttribute(value, CUDA_MAJOR, d)
+         : which == MINOR ? cuDeviceGetAttribute(value, CUDA_MINOR, d)
+                          : INVALID_VALUE)
 HIP_CALL(GetDevicePropertiesR0600, (void), NOT_SUPPORTED) /* its presence marks ROCm 6 and later */
 HIP_CALL(DeviceTotalMem, (size_t *bytes, int d), cuDeviceTotalMem_v2(bytes, d))
 HIP_CALL(DeviceCanAccessPeer, (int *can, int d, int peer), cuDeviceCanAccessPeer(can, d, peer))

@@ -174,7 +174,7 @@ API int cuDeviceCanAccessPeer(int *can, int ordinal, int peer) {
 }
 
 /* An H100 SXM, indexed by CUdevice_attribute. Anything not listed is 0. */
-static const int attributes[256] = {
+static int attributes[256] = {
     [1] = 1024,                               /* threads per block */
     [2] = 1024, [3] = 1024, [4] = 64,         /* block dimensions */
     [5] = INT32_MAX, [6] = 65535, [7] = 65535, /* grid dimensions */
@@ -207,6 +207,9 @@ static const int attributes[256] = {
     [111] = 1024,                             /* reserved shared memory per block */
     [120] = 1,                                /* cluster launch */
 };
+
+/* Sets the compute capability that every device reports. */
+API void nullgpu_set_capability(int major, int minor) { attributes[75] = major, attributes[76] = minor; }
 
 API int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
     enum { PCI_BUS_ID = 33 };

@@ -7,6 +7,7 @@ mod text;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use clearway::interop::BlasWorkspace;
 use clearway::{Backend, Builder, MemoryMode, Runtime};
 
 use self::report::{BackendReport, DeviceReport, Library, Memory, Report, SelfTest};
@@ -120,6 +121,7 @@ fn examine_device(runtime: &Runtime, ordinal: usize, settings: &Builder) -> Resu
         },
         memory_mode: report::mode_word(device.memory_mode()),
         mapping_fault: device.mapping_fault().map(str::to_owned),
+        blas_workspace: BlasWorkspace::from_env(&device).into(),
         self_tests,
     })
 }

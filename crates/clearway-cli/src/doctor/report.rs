@@ -56,6 +56,7 @@ pub(super) struct DeviceReport {
     pub memory_mode: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mapping_fault: Option<String>,
+    pub blas_workspace: BlasWorkspace,
     /// In the mode in force, and then in segment mode if mapped mode failed.
     pub self_tests: Vec<SelfTest>,
 }
@@ -65,6 +66,20 @@ pub(super) struct Memory {
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub outside_bytes: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct BlasWorkspace {
+    pub bytes: u64,
+    pub source: &'static str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+impl From<clearway::interop::BlasWorkspace> for BlasWorkspace {
+    fn from(size: clearway::interop::BlasWorkspace) -> Self {
+        Self { bytes: size.bytes(), source: size.source, warnings: size.warnings }
+    }
 }
 
 #[derive(Serialize)]

@@ -40,15 +40,17 @@ fn backend(backend: &BackendReport, is_in_force: bool) -> String {
 }
 
 fn device(device: &DeviceReport) -> impl Iterator<Item = String> {
-    let DeviceReport { name, model, memory, memory_mode, mapping_fault, self_tests } = device;
+    let DeviceReport { name, model, memory, memory_mode, mapping_fault, blas_workspace, self_tests } = device;
     let [total, free, outside] = [memory.total_bytes, memory.free_bytes, memory.outside_bytes].map(size);
     let fallback = if mapping_fault.is_some() { ", since mapping failed its check" } else { "" };
     let facts = [
         format!("\n{name}, {model}"),
         format!("  Memory     {total}, of which {free} is free and {outside} is held outside Clearway"),
         format!("  Mode       {memory_mode}{fallback}"),
+        format!("  BLAS       {} of workspace per stream ({})", size(blas_workspace.bytes), blas_workspace.source),
     ];
-    facts.into_iter().chain(self_tests.iter().map(self_test))
+    let warnings = blas_workspace.warnings.iter().map(|warning| format!("  Warning    {warning}"));
+    facts.into_iter().chain(warnings).chain(self_tests.iter().map(self_test))
 }
 
 fn self_test(test: &SelfTest) -> String {

@@ -31,6 +31,8 @@ pub(crate) struct Profile {
     pub(crate) names: Names,
     /// Finds the functions that only this vendor has, or names the first that is missing.
     pub(crate) find: unsafe fn(&libloading::Library) -> Result<Box<dyn Vendor>, &'static str>,
+    /// The attributes that hold the major and the minor compute capability.
+    pub(crate) capability: [c_int; 2],
     pub(crate) maps_by_default: bool,
     pub(crate) captures_span_devices: bool,
     /// Whether a thread that blocks on an event keeps others from querying it.

@@ -21,14 +21,16 @@ pub(super) fn read(
         context.call(driver.core.priorities, what, |read| read(&mut least, &mut greatest))?;
     }
 
-    // A driver that does not know an attribute lacks the feature.
-    let features = driver.vendor.page_features(&|attribute| {
+    let attribute = |attribute| {
         let mut value = 0;
         // SAFETY: the pointer is to a live local.
         let read =
             driver.call(driver.core.attribute, what, |read| unsafe { read(&mut value, attribute, device) });
-        read.is_ok() && value != 0
-    });
+        read.ok().and(u32::try_from(value).ok())
+    };
+    let [major, minor] = driver.profile.capability.map(attribute);
+    // A driver that does not know an attribute lacks the feature.
+    let features = driver.vendor.page_features(&|which| attribute(which).is_some_and(|value| value != 0));
     let mut pages = PageProperties {
         kind: PAGE_PINNED,
         handle_types: 0,
@@ -51,6 +53,7 @@ pub(super) fn read(
     let info = DeviceInfo {
         ordinal,
         model: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        capability: major.zip(minor),
         total_bytes: total as u64,
         page_granularity: (unit > 0).then_some(unit as u64),
         maps_by_default: unit > 0 && driver.profile.maps_by_default,

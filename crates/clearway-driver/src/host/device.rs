@@ -33,6 +33,7 @@ impl HostDevice {
         let info = DeviceInfo {
             ordinal,
             model: "Host CPU".into(),
+            capability: None,
             total_bytes: status.capacity,
             page_granularity: Some(GRANULE),
             maps_by_default: true,

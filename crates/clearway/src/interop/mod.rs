@@ -1,8 +1,9 @@
 //! What the wrapper of a vendor library needs, so that the library hides neither memory nor waits.
 //!
 //! `clearway-math` is built on this. A program that only uses such wrappers needs nothing here but
-//! [`Device::library_waits`].
+//! [`Device::library_waits`]. Scratch memory comes from [`Stream::with_workspace`](crate::Stream::with_workspace).
 
+mod blas_workspace;
 mod progress;
 mod waits;
 
@@ -11,6 +12,7 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+pub use blas_workspace::BlasWorkspace;
 pub use progress::Progress;
 pub use waits::LibraryWait;
 
@@ -64,6 +66,11 @@ impl Interop<'_> {
             Some("hip") => Backend::Hip,
             _ => Backend::Host,
         }
+    }
+
+    /// The major and minor compute capability of a GPU. On HIP, `gfx942` is (9, 4).
+    pub fn capability(self) -> Option<(u32, u32)> {
+        self.0.driver().info().capability
     }
 
     /// The device's one value of type `T`. If it has none, `make` gives it, under no lock. Of two

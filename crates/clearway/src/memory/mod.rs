@@ -36,8 +36,9 @@ mod store;
 mod supply;
 mod trim;
 mod watch;
+mod workspace;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use clearway_heap::{Address, GRAIN};
@@ -56,6 +57,7 @@ pub(crate) use shard::Shard;
 pub use stats::{BySize, Stat, Stats};
 pub(crate) use trim::Patience;
 pub use trim::Trimmed;
+pub(crate) use workspace::{Held, Workspace};
 
 use crate::ledger::Label;
 use crate::order::{Lane, Timeline};
@@ -154,6 +156,8 @@ pub(crate) struct Memory {
     deferred: Mutex<Deferred>,
     /// Keeps mappings from being unmapped while a peer is given access to them.
     mappings: DriverLock<()>,
+    /// The streams' workspaces that have held memory.
+    workspaces: Mutex<Vec<Weak<Workspace>>>,
 }
 
 impl Memory {
@@ -182,6 +186,7 @@ impl Memory {
             changed: Condvar::default(),
             deferred: Mutex::new(Rank::Leaf, Deferred::default()),
             mappings: DriverLock::new(()),
+            workspaces: Mutex::new(Rank::Leaf, Vec::new()),
         })
     }
 

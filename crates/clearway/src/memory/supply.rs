@@ -122,7 +122,7 @@ impl Memory {
                 Step::ReserveAddresses(bytes) => self.reserve_addresses(shard, request, bytes)?,
                 Step::Map(order) => self.map(shard, request, order)?,
                 Step::AllocateSegment(bytes) => self.allocate_segment(&pool, shard, request, bytes)?,
-                Step::Short(_) if self.hooks.reclaim(true) => {
+                Step::Short(_) if self.hooks.reclaim(true) || self.clear_workspaces() > 0 => {
                     (attempt.could_fit, attempt.driver_room, attempt.looked) = (None, None, false);
                     continue;
                 }

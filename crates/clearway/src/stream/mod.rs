@@ -3,6 +3,7 @@
 mod operands;
 mod submit;
 mod transfer;
+mod workspace;
 
 use std::ffi::c_void;
 use std::sync::{Arc, Weak};
@@ -17,8 +18,8 @@ pub(crate) use submit::refused_in_host_function;
 use crate::block::{Block, Home};
 use crate::buffer::bytes_of;
 use crate::graph::Capture;
-use crate::memory::{Kind, Memory, Shard};
-use crate::order::{Lane, Mark};
+use crate::memory::{Kind, Memory, Shard, Workspace};
+use crate::order::{Lane, Mark, Owner};
 use crate::pool::PoolState;
 use crate::{Budget, Buffer, Category, Device, Error, Event, Pool, Result};
 
@@ -39,6 +40,7 @@ pub(crate) struct StreamState {
     options: StreamOptions,
     pool: Option<Arc<PoolState>>,
     capture: Option<Arc<Capture>>,
+    workspace: Arc<Workspace>,
     /// For a view, the stream that it holds open.
     base: Option<Stream>,
 }
@@ -46,6 +48,9 @@ pub(crate) struct StreamState {
 impl Drop for StreamState {
     fn drop(&mut self) {
         if self.base.is_none() {
+            if self.lane.owner != Owner::Device {
+                self.memory.close_workspace(&self.workspace);
+            }
             self.device.close_stream(&self.lane);
         }
     }
@@ -77,10 +82,11 @@ impl StreamOptions {
 }
 
 impl Stream {
-    pub(crate) fn new(device: Device, lane: Arc<Lane>, shard: Arc<Shard>, options: StreamOptions) -> Self {
-        let (memory, category) = (device.memory().clone(), Category::Buffer);
+    /// It allocates from the shard that the workspace does.
+    pub(crate) fn new(device: Device, lane: Arc<Lane>, workspace: Arc<Workspace>, options: StreamOptions) -> Self {
+        let (memory, shard, category) = (device.memory().clone(), workspace.shard.clone(), Category::Buffer);
         let (pool, capture, base) = (None, None, None);
-        Self(Arc::new(StreamState { shard, memory, category, lane, device, options, pool, capture, base }))
+        Self(Arc::new(StreamState { shard, memory, category, lane, device, options, pool, capture, workspace, base }))
     }
 
     /// The same queue, allocating in another way.
@@ -95,6 +101,7 @@ impl Stream {
             options: state.options,
             pool: state.pool.clone(),
             capture: state.capture.clone(),
+            workspace: state.workspace.clone(),
             base: Some(state.base.as_ref().unwrap_or(self).clone()),
         };
         change(&mut view);
@@ -103,6 +110,7 @@ impl Stream {
 
     pub(crate) fn for_capture(&self, pool: Arc<PoolState>, shard: Arc<Shard>, capture: Arc<Capture>) -> Self {
         self.view(|view| {
+            view.workspace = Workspace::new(shard.clone());
             (view.pool, view.shard, view.capture, view.category) =
                 (Some(pool), shard, Some(capture), Category::Graph);
         })

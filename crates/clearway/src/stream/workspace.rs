@@ -1,0 +1,63 @@
+//! Lends a stream's scratch memory to one library call at a time.
+
+use std::ffi::c_void;
+
+use super::{Access, Stream, refused_in_host_function};
+use crate::block::{Block, Home};
+use crate::memory::{Held, Kind};
+use crate::{Category, Device, Result};
+
+impl Stream {
+    /// Calls `queue` with at least `bytes` of scratch memory, aligned to 256 bytes, for the work of a
+    /// library call. Zero bytes give a null pointer.
+    ///
+    /// The stream keeps the memory, under [`Category::Workspace`], so only a call that needs more than
+    /// any before it allocates. It is freed with the stream, by [`Device::clear_workspaces`], and when
+    /// an allocation finds the device full. In a capture, the graph owns it instead.
+    ///
+    /// The memory may be used by the work that `queue` queues on this stream with [`Self::launch`] or
+    /// [`Self::run_repeating`], and by nothing else. Its contents do not last from one call to the next.
+    /// Another thread's call on this stream **blocks** until `queue` has returned, so `queue` must not
+    /// wait for work, or ask for this stream's workspace again.
+    #[inline]
+    pub fn with_workspace<R>(&self, bytes: u64, queue: impl FnOnce(*mut c_void) -> R) -> Result<R> {
+        if bytes == 0 {
+            return Ok(queue(std::ptr::null_mut()));
+        }
+        // The lock's holder may be waiting for memory that the closure which this thread is in holds back.
+        if clearway_driver::in_host_function() {
+            return Err(refused_in_host_function("use a workspace"));
+        }
+        let mut held = self.0.workspace.held.write();
+        if held.bytes < bytes {
+            self.grow_workspace(&mut held, bytes)?;
+        }
+        Ok(queue(std::ptr::with_exposed_provenance_mut(held.address as usize)))
+    }
+
+    #[cold]
+    fn grow_workspace(&self, held: &mut Held, bytes: u64) -> Result<()> {
+        let state = &self.0;
+        state.device.driver().check()?;
+        let (Some(capture), Some(pool)) = (&state.capture, &state.pool) else {
+            return state.memory.resize_workspace(&state.workspace, held, bytes);
+        };
+        capture.while_open(|| {
+            let address = state.memory.allocate(&state.shard, bytes, Kind::Tracked, Category::Workspace)?;
+            let block = Block::new(address, bytes, Home::Graph(pool.clone(), state.shard.clone()));
+            capture.declare(&[Access { block: &block, writes: true, len: 0 }])?;
+            *held = Held { address, bytes };
+            Ok(())
+        })
+    }
+}
+
+impl Device {
+    /// Frees the [workspace](Stream::with_workspace) of each stream, and returns their bytes. It never
+    /// blocks, and queued work keeps the memory that it uses.
+    ///
+    /// A graph keeps its own, and so does a stream on which another thread is in a library call.
+    pub fn clear_workspaces(&self) -> u64 {
+        self.memory().clear_workspaces()
+    }
+}
