@@ -13,7 +13,10 @@ type Variables<'a> = &'a [(&'a str, &'a str)];
 
 fn doctor(mut command: Command, variables: Variables) -> Command {
     for (name, _) in std::env::vars_os() {
-        if ["CLEARWAY_", "NULLGPU_", "PYTORCH_"].iter().any(|ours| name.to_string_lossy().starts_with(ours)) {
+        if ["CLEARWAY_", "NULLGPU_", "PYTORCH_", "CUBLAS", "HIPBLAS", "ROCBLAS"]
+            .iter()
+            .any(|ours| name.to_string_lossy().starts_with(ours))
+        {
             command.env_remove(name);
         }
     }
@@ -221,4 +224,20 @@ fn bad_setting_or_usage_exits_2_and_names_it() {
         assert_eq!((status.code(), &stdout[..]), (Some(2), &b""[..]));
         assert!(String::from_utf8_lossy(&stderr).contains(name));
     }
+}
+
+#[test]
+fn blas_workspace_is_shown_with_its_source_and_its_warnings() {
+    let workspace = |command| json_of(command, 0)["devices"][0]["blas_workspace"].clone();
+    assert_eq!(workspace(on("cuda", &[])), json!({"bytes": 32 * MIB, "source": "default"}));
+    let both = [("HIPBLAS_WORKSPACE_CONFIG", ":4096:2:16:8"), ("ROCBLAS_WORKSPACE_CONFIG", ":16:8")];
+    assert_eq!(
+        workspace(on("hip", &both)),
+        json!({"bytes": 8_519_680, "source": "HIPBLAS_WORKSPACE_CONFIG"})
+    );
+    let text = text_of(on_host(&[("CUBLAS_WORKSPACE_CONFIG", "junk")]), 0);
+    assert!(
+        text.contains("of workspace per stream (default)\n  Warning    CUBLAS_WORKSPACE_CONFIG is \"junk\""),
+        "{text}"
+    );
 }

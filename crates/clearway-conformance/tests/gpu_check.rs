@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use clearway_conformance::CASES;
-use clearway_testkit::StandIn;
+use clearway_testkit::{BlasRelease, BlasStandIn, StandIn};
 
 const FAITHFUL: [(&str, &str); 7] = [
     ("NULLGPU_REAL_MEMORY", "1"),
@@ -23,8 +23,11 @@ fn gpu_check(settings: &[(&str, &str)], arguments: &[&str]) -> (i32, String) {
 fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&str]) -> (i32, String) {
     let (cuda, hip, folder) = (StandIn::new(), StandIn::hip(), tempfile::tempdir().unwrap());
     for name in libraries {
-        let stand_in = if name.contains("hip") { &hip } else { &cuda };
-        std::fs::copy(stand_in.path(), folder.path().join(name)).unwrap();
+        let (driver, release) =
+            if name.contains("hip") { (&hip, BlasRelease::Rocm7) } else { (&cuda, BlasRelease::Cuda) };
+        let blas = name.contains("blas").then(|| BlasStandIn::new(driver, release));
+        std::fs::copy(blas.as_ref().map_or(driver.path(), BlasStandIn::path), folder.path().join(name))
+            .unwrap();
     }
     let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-check"));
     command.env_clear().env("LD_LIBRARY_PATH", folder.path()).envs(settings.iter().copied());
@@ -34,10 +37,12 @@ fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&s
 
 #[test]
 fn a_conforming_library_passes_and_its_waits_are_reported() {
-    for (vendor, library, skipped) in [("--cuda", "libcuda.so.1", 0), ("--hip", "libamdhip64.so.7", 2)] {
-        let (status, report) = gpu_check_with(&[library], &FAITHFUL, &[vendor]);
+    let cuda = ["libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13"];
+    let hip = ["libamdhip64.so.7", "libhipblas.so.3", "libhipblaslt.so.1"];
+    for (vendor, libraries, skipped) in [("--cuda", cuda, 0), ("--hip", hip, 2)] {
+        let (status, report) = gpu_check_with(&libraries, &FAITHFUL, &[vendor]);
         assert_eq!(status, 0, "{report}");
-        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 3 - skipped);
+        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 5 - skipped);
         assert!(report.contains(&summary), "{report}");
         let probes = report.lines().filter(|line| line.contains("the call"));
         assert_eq!(

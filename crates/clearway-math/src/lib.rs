@@ -8,6 +8,8 @@ mod error;
 mod handles;
 mod library;
 
+pub use blas::{Activation, Blas, BlasProvider, Element, Epilogue, Gemm};
 pub use error::{Error, LibraryError, Result};
+pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use library::use_library_file;

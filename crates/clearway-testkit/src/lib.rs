@@ -3,12 +3,14 @@
 //!
 //! Being for tests, they panic when they cannot do their job.
 
+mod blas;
 mod gate;
 mod library;
 mod stand_in;
 
 use std::time::{Duration, Instant};
 
+pub use blas::{BlasRelease, BlasStandIn};
 pub use gate::Gate;
 pub use stand_in::{StandIn, Switches};
 

@@ -47,7 +47,11 @@ fn device(device: &DeviceReport) -> impl Iterator<Item = String> {
         format!("\n{name}, {model}"),
         format!("  Memory     {total}, of which {free} is free and {outside} is held outside Clearway"),
         format!("  Mode       {memory_mode}{fallback}"),
-        format!("  BLAS       {} of workspace per stream ({})", size(blas_workspace.bytes), blas_workspace.source),
+        format!(
+            "  BLAS       {} of workspace per stream ({})",
+            size(blas_workspace.bytes),
+            blas_workspace.source
+        ),
     ];
     let warnings = blas_workspace.warnings.iter().map(|warning| format!("  Warning    {warning}"));
     facts.into_iter().chain(warnings).chain(self_tests.iter().map(self_test))

@@ -6,7 +6,8 @@ const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 
 /// In each list, the first that is set wins. Only the first applies off ROCm.
-const BLAS_VARIABLES: &[&str] = &["CUBLAS_WORKSPACE_CONFIG", "HIPBLAS_WORKSPACE_CONFIG", "ROCBLAS_WORKSPACE_CONFIG"];
+const BLAS_VARIABLES: &[&str] =
+    &["CUBLAS_WORKSPACE_CONFIG", "HIPBLAS_WORKSPACE_CONFIG", "ROCBLAS_WORKSPACE_CONFIG"];
 const LT_VARIABLES: &[&str] = &["CUBLASLT_WORKSPACE_SIZE", "HIPBLASLT_WORKSPACE_SIZE"];
 
 /// The size of the workspace that BLAS and Lt share on each stream of a device.

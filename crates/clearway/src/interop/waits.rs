@@ -35,7 +35,7 @@ impl Interop<'_> {
         let _passes = passes.ok_or_else(|| {
             Error::InvalidArgument(format!(
                 "{call} can wait for all of {}, which would invalidate the open capture: \
-                 warm the library up before capturing",
+                 warm the library up before capturing, or call after the capture",
                 self.0.name()
             ))
         })?;

@@ -41,7 +41,10 @@ impl Memory {
         bytes: u64,
     ) -> Result<()> {
         self.free_workspace(workspace, held);
-        *held = Held { address: self.allocate(&workspace.shard, bytes, Kind::Tracked, Category::Workspace)?, bytes };
+        *held = Held {
+            address: self.allocate(&workspace.shard, bytes, Kind::Tracked, Category::Workspace)?,
+            bytes,
+        };
         let (mut known, this) = (self.workspaces.lock(), Arc::downgrade(workspace));
         known.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&this));
         known.push(this);
@@ -64,7 +67,9 @@ impl Memory {
     /// Frees every stream's block that no call is using, and returns their bytes.
     pub(crate) fn clear_workspaces(self: &Arc<Self>) -> u64 {
         let known: Vec<_> = self.workspaces.lock().iter().filter_map(Weak::upgrade).collect();
-        let free = |workspace: &Arc<Workspace>| Some(self.free_workspace(workspace, &mut *workspace.held.try_write()?));
+        let free = |workspace: &Arc<Workspace>| {
+            Some(self.free_workspace(workspace, &mut *workspace.held.try_write()?))
+        };
         known.iter().filter_map(free).sum()
     }
 }

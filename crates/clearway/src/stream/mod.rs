@@ -83,10 +83,26 @@ impl StreamOptions {
 
 impl Stream {
     /// It allocates from the shard that the workspace does.
-    pub(crate) fn new(device: Device, lane: Arc<Lane>, workspace: Arc<Workspace>, options: StreamOptions) -> Self {
+    pub(crate) fn new(
+        device: Device,
+        lane: Arc<Lane>,
+        workspace: Arc<Workspace>,
+        options: StreamOptions,
+    ) -> Self {
         let (memory, shard, category) = (device.memory().clone(), workspace.shard.clone(), Category::Buffer);
         let (pool, capture, base) = (None, None, None);
-        Self(Arc::new(StreamState { shard, memory, category, lane, device, options, pool, capture, workspace, base }))
+        Self(Arc::new(StreamState {
+            shard,
+            memory,
+            category,
+            lane,
+            device,
+            options,
+            pool,
+            capture,
+            workspace,
+            base,
+        }))
     }
 
     /// The same queue, allocating in another way.

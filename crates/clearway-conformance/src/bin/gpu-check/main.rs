@@ -2,6 +2,7 @@
 //!
 //! Each case and probe runs in a child process, so a hang or a failed context ends only that one.
 
+mod blas;
 mod busy;
 mod child;
 mod probe;
@@ -13,6 +14,7 @@ use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 
+use self::blas::BLAS_CASES;
 use self::child::Outcome;
 use self::probe::PROBES;
 
@@ -59,7 +61,7 @@ fn load(vendor: Option<&str>) -> Result<Box<dyn Backend>, String> {
 
 /// The child's side: one case or probe, which panics if it fails.
 fn run_here(name: &str, vendor: &str) -> Result<ExitCode, String> {
-    let case = CASES.iter().chain(PROBES).find(|case| case.name == name);
+    let case = CASES.iter().chain(BLAS_CASES).chain(PROBES).find(|case| case.name == name);
     let case = case.ok_or_else(|| format!("there is no case or probe named {name}"))?;
     let backend = load(Some(vendor))?;
     if let Some(need) = case.needs.iter().find(|need| !need.is_met_by(&*backend)) {
@@ -75,7 +77,8 @@ fn run_all(vendor: Option<&str>, words: &[&str]) -> Result<ExitCode, String> {
         return Err(format!("there is no option {option} in that place\n\n{USAGE}"));
     }
     let wanted = |name: &&str| words.is_empty() || words.iter().any(|word| name.contains(word));
-    let names: Vec<&str> = CASES.iter().chain(PROBES).map(|case| case.name).filter(wanted).collect();
+    let names: Vec<&str> =
+        CASES.iter().chain(BLAS_CASES).chain(PROBES).map(|case| case.name).filter(wanted).collect();
     if names.is_empty() {
         return Err(format!("no case or probe has any of {words:?} in its name. Give no word to run all"));
     }

@@ -1,0 +1,119 @@
+//! Checks our declarations against the vendors' own, and our symbols against NVIDIA's libraries.
+//! `scripts/check-headers` provides the files.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::classic::Classic;
+use super::lt::Lt;
+use super::status::HIP_UNKNOWN;
+use super::symbols::*;
+use crate::library::Vendor;
+
+macro_rules! types {
+    ($($ours:ident = $cuda:literal | $hip:literal;)*) => {
+        &[$((stringify!($ours), size_of::<$ours>(), [$cuda, $hip])),*]
+    };
+}
+
+/// Each of our types, with its size and the C type that it stands for.
+const TYPES: &[(&str, usize, [&str; 2])] = types! {
+    Status = "cublasStatus_t" | "hipblasStatus_t";
+    BlasHandle = "cublasHandle_t" | "hipblasHandle_t";
+    LtHandle = "cublasLtHandle_t" | "hipblasLtHandle_t";
+    Description = "cublasLtMatmulDesc_t" | "hipblasLtMatmulDesc_t";
+    Layout = "cublasLtMatrixLayout_t" | "hipblasLtMatrixLayout_t";
+    Preference = "cublasLtMatmulPreference_t" | "hipblasLtMatmulPreference_t";
+    RawStream = "cudaStream_t" | "hipStream_t";
+    Operation = "cublasOperation_t" | "hipblasOperation_t";
+    DataType = "cudaDataType" | "hipDataType";
+    ComputeType = "cublasComputeType_t" | "hipblasComputeType_t";
+    GemmAlgorithm = "cublasGemmAlgo_t" | "hipblasGemmAlgo_t";
+    AtomicsMode = "cublasAtomicsMode_t" | "hipblasAtomicsMode_t";
+    DescriptionAttribute = "cublasLtMatmulDescAttributes_t" | "hipblasLtMatmulDescAttributes_t";
+    LayoutAttribute = "cublasLtMatrixLayoutAttribute_t" | "hipblasLtMatrixLayoutAttribute_t";
+    PreferenceAttribute = "cublasLtMatmulPreferenceAttributes_t" | "hipblasLtMatmulPreferenceAttributes_t";
+    Stride = "long long" | "hipblasStride";
+};
+
+/// Rust's name for each C type that has another.
+const PRELUDE: &str = "
+#include <stddef.h>
+typedef void c_void; typedef int c_int; typedef size_t usize; typedef uint64_t u64; typedef int64_t i64;
+";
+
+fn variable(name: &str) -> OsString {
+    std::env::var_os(name).unwrap_or_else(|| panic!("set {name}, or run scripts/check-headers"))
+}
+
+fn c_type(rust: &str) -> String {
+    match rust.split_whitespace().collect::<Vec<_>>()[..] {
+        ["*mut", target] => format!("{target} *"),
+        ["*const", target] => format!("{target} const *"),
+        _ => rust.to_owned(),
+    }
+}
+
+/// Compiles all that we declare for a vendor, and `claims`, after `header`.
+fn check(vendor: Vendor, folders: &str, header: &str, mut claims: Vec<String>) {
+    let lt = vendor.pick(&["cublasLt", "hipblasLt"]);
+    let mut source = format!(
+        "{header}{PRELUDE}typedef {lt}MatmulAlgo_t Algorithm; typedef {lt}MatmulHeuristicResult_t Heuristic;\n"
+    );
+    claims.push(format!("sizeof(Heuristic) <= {} && offsetof(Heuristic, algo) == 0", size_of::<Heuristic>()));
+    claims.push(format!("_Alignof(Heuristic) <= {}", align_of::<Heuristic>()));
+    for (ours, bytes, theirs) in TYPES {
+        source += &format!("typedef {} {ours};\n", vendor.pick(theirs));
+        claims.push(format!("sizeof({ours}) == {bytes}"));
+    }
+    claims.extend(
+        CONSTANTS.iter().map(|both| vendor.pick(both)).map(|(name, value)| format!("{name} == {value}")),
+    );
+    let tables = [Handles::SIGNATURES, Workspaces::SIGNATURES, Products::SIGNATURES, Matmuls::SIGNATURES];
+    for (names, parameters, result) in tables.concat() {
+        let parameters: Vec<_> = parameters.iter().map(|parameter| c_type(parameter)).collect();
+        let (name, parameters) = (vendor.pick(names), parameters.join(", "));
+        claims.push(format!("__builtin_types_compatible_p(__typeof__({name}), {result}({parameters}))"));
+    }
+    source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
+
+    let mut compiler = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
+    compiler
+        .args(["-fsyntax-only", "-w", "-x", "c", "-"])
+        .env("CPATH", variable(folders))
+        .stdin(Stdio::piped());
+    let mut compiler = compiler.spawn().expect("a C compiler named cc, or in CC");
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    assert!(compiler.wait().unwrap().success(), "the compiler names what differs");
+}
+
+#[test]
+fn every_signature_layout_and_constant_matches_cublas() {
+    check(Vendor::Cuda, "CUBLAS_INCLUDE_PATH", "#include <cublasLt.h>", Vec::new());
+}
+
+#[test]
+fn every_signature_layout_and_constant_matches_hipblas() {
+    let header = "#define __HIP_PLATFORM_AMD__\n#include <hipblaslt/hipblaslt.h>";
+    check(
+        Vendor::Hip,
+        "HIPBLAS_INCLUDE_PATH",
+        header,
+        vec![format!("HIPBLAS_STATUS_UNKNOWN == {HIP_UNKNOWN}")],
+    );
+}
+
+#[test]
+fn every_symbol_resolves_in_the_real_cublas() {
+    let device =
+        clearway::Runtime::builder().backend(clearway::Backend::Host).build().unwrap().device(0).unwrap();
+    for spec in [BLAS[0], LT[0]] {
+        let file = Path::new(&variable("CUBLAS_LIBRARY_DIR")).join(spec.files[0]);
+        // SAFETY: it is NVIDIA's library.
+        unsafe { crate::use_library_file(&device, spec.name, &file) };
+    }
+    Lt::load(&device, Vendor::Cuda).unwrap();
+    Classic::load(&device, Vendor::Cuda).unwrap();
+}

@@ -1,0 +1,125 @@
+//! The libraries' handles, and the waits that come with them.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{null_mut, without_provenance_mut};
+use std::thread;
+
+use clearway_math::BlasProvider;
+use clearway_testkit::{BlasRelease, eventually};
+
+use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, hold, on_gpus};
+
+#[test]
+fn products_after_a_warm_up_never_wait_for_a_busy_stream() {
+    everywhere(|rig| {
+        let (busy, stream) = (rig.stream(), rig.stream());
+        let mut square = Square::new(&stream, 2);
+        rig.blas.warm_up(1).unwrap();
+        let (waits, _gate) = (rig.device.library_waits(), hold(&busy));
+        for provider in PROVIDERS {
+            square.queue(&rig.through(provider), &stream).unwrap();
+            square.check(&stream);
+        }
+        assert_eq!(rig.device.library_waits(), waits);
+    });
+}
+
+#[test]
+fn creating_a_handle_is_counted_by_name() {
+    on_gpus(|rig| {
+        let stream = rig.stream();
+        Square::new(&stream, 2).queue(&rig.blas, &stream).unwrap();
+        rig.blas.warm_up(3).unwrap();
+        rig.blas.warm_up(2).unwrap();
+        let waits: Vec<_> =
+            rig.device.library_waits().into_iter().map(|wait| (wait.call, wait.count)).collect();
+        let names = if rig.is_rocm() {
+            ["hipblasCreate", "hipblasLtCreate"]
+        } else {
+            ["cublasCreate", "cublasLtCreate"]
+        };
+        assert_eq!(waits, names.map(|name| (name, 3)));
+        assert_eq!(rig.vendor().driver.counter(1, "device_syncs"), 6);
+    });
+}
+
+#[test]
+fn product_leaves_the_threads_own_device_current() {
+    on_gpus(|rig| {
+        let (stream, driver) = (rig.stream(), &rig.vendor().driver);
+        driver.set_current_device(0);
+        for provider in PROVIDERS {
+            Square::new(&stream, 2).queue(&rig.through(provider), &stream).unwrap();
+            assert_eq!(driver.current_device(), Some(0));
+        }
+    });
+}
+
+#[test]
+fn handles_are_destroyed_by_no_caller_and_only_once_the_device_is_idle() {
+    for release in RELEASES {
+        let Rig { device, blas, vendor } = Rig::on(release);
+        let (stream, library) = (device.new_stream().unwrap(), &vendor.as_ref().unwrap().library);
+        blas.warm_up(2).unwrap();
+        let gate = hold(&stream);
+        Square::new(&stream, 2).queue(&blas, &stream).unwrap();
+        drop((stream, blas, device));
+        assert_eq!(library.counter("destroys"), 0);
+        gate.open();
+        eventually("all handles are destroyed", || library.counter("destroys") == 4);
+        assert_eq!((library.counter("destroys_by_callers"), library.counter("misuses")), (0, 0));
+    }
+}
+
+#[test]
+fn hipblaslt_handle_changes_streams_only_once_its_work_has_ended() {
+    Rig::on(BlasRelease::Rocm7).run(|rig| {
+        let (streams, lt) = ([(); 4].map(|()| rig.stream()), rig.through(BlasProvider::Lt));
+        let mut squares = streams.each_ref().map(|stream| Square::new(stream, 2));
+        lt.warm_up(2).unwrap();
+        let _gate = hold(&streams[0]);
+        squares[0].queue(&lt, &streams[0]).unwrap();
+        for (square, stream) in squares.iter_mut().zip(&streams).skip(1) {
+            square.queue(&lt, stream).unwrap();
+            square.check(stream);
+        }
+        assert_eq!(rig.counter("creates"), 4);
+    });
+}
+
+#[test]
+fn stand_in_refuses_a_missing_or_misaligned_workspace_and_a_shared_handle() {
+    type Data = *mut c_void;
+    type Int = c_int;
+    #[rustfmt::skip]
+    type Gemm = unsafe extern "C" fn(
+        usize, Int, Int, Int, Int, Int, Data, Data, Int, Int, Data, Int, Int, Data, Data, Int, Int, Int, Int,
+    ) -> Int;
+    let rig = Rig::on(BlasRelease::Cuda);
+    let (library, interop, mut handle) = (&rig.vendor().library, rig.device.interop(), 0);
+    // SAFETY: these are the signatures. Every product has no matrices, so none is queued.
+    let gemm = |handle| unsafe {
+        let (gemm, none) = (library.symbol::<Gemm>("cublasGemmEx"), null_mut());
+        interop
+            .while_current(|| {
+                gemm(handle, 0, 0, 1, 1, 1, none, none, 0, 1, none, 0, 1, none, none, 0, 1, 68, -1)
+            })
+            .unwrap()
+    };
+    // SAFETY: these are the signatures, and the handle is live once it is created.
+    let calls = || unsafe {
+        let set_workspace =
+            library.symbol::<unsafe extern "C" fn(usize, Data, usize) -> Int>("cublasSetWorkspace_v2");
+        library.symbol::<unsafe extern "C" fn(*mut usize) -> Int>("cublasCreate_v2")(&mut handle);
+        assert_eq!(set_workspace(handle, without_provenance_mut(128), 1024), 7, "a misaligned workspace");
+        assert_eq!(set_workspace(handle, without_provenance_mut(256), 1024), 0);
+        library.symbol::<unsafe extern "C" fn(usize, Data) -> Int>("cublasSetStream_v2")(handle, null_mut());
+    };
+    interop.while_current(calls).unwrap();
+    assert_eq!(gemm(handle), 3, "a workspace that setting the stream has dropped");
+    assert_eq!(
+        thread::scope(|scope| scope.spawn(|| gemm(handle)).join().unwrap()),
+        13,
+        "another thread's handle"
+    );
+}

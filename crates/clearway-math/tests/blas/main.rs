@@ -1,0 +1,8 @@
+//! Matrix products, on the host and on the stand-in libraries.
+
+mod graphs;
+mod handles;
+mod results;
+mod rig;
+mod sizes;
+mod workspaces;

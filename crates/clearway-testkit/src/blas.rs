@@ -1,0 +1,117 @@
+//! A private copy of the stand-in BLAS and Lt library in `tests/nullgpu/blas`.
+
+use std::ffi::{CString, c_char, c_int};
+use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use libloading::Library;
+use tempfile::TempPath;
+
+use crate::StandIn;
+
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/nullgpu/blas");
+
+/// Whose libraries a [`BlasStandIn`] plays.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BlasRelease {
+    /// cuBLAS and cuBLASLt.
+    Cuda,
+    /// hipBLAS and hipBLASLt of ROCm 7.
+    Rocm7,
+    /// Those of ROCm 6, with no `hipblasSetWorkspace`, and with `_v2` products.
+    Rocm6,
+}
+
+/// One file that is both BLAS and Lt, and computes small products on a [`StandIn`] driver.
+#[derive(Debug)]
+pub struct BlasStandIn {
+    /// Never unloaded, since queued products may outlive the test.
+    library: ManuallyDrop<Library>,
+    path: TempPath,
+}
+
+fn new_file() -> TempPath {
+    let executable = std::env::current_exe().expect("the test's own path");
+    let folder = executable.parent().expect("the test is in a folder");
+    tempfile::Builder::new().suffix(".so").tempfile_in(folder).expect("a new file").into_temp_path()
+}
+
+/// The library's bytes. Each process compiles it once.
+fn built(release: BlasRelease) -> &'static [u8] {
+    static BUILT: [OnceLock<Vec<u8>>; 3] = [const { OnceLock::new() }; 3];
+    BUILT[release as usize].get_or_init(|| {
+        let (file, defines) = (new_file(), &["-DNULLBLAS_HIP", "-DNULLBLAS_ROCM_6"][..release as usize]);
+        let output = Command::new(std::env::var_os("CC").unwrap_or("cc".into()))
+            .args([
+                "-std=gnu11",
+                "-O1",
+                "-Wall",
+                "-Wextra",
+                "-shared",
+                "-fPIC",
+                "-fvisibility=hidden",
+                "-Wl,-Bsymbolic",
+            ])
+            .args(defines)
+            .args(["blas.c", "driver.c", "lt.c", "product.c"].map(|name| Path::new(SOURCES).join(name)))
+            .arg("-o")
+            .arg(&file)
+            .args(["-pthread", "-ldl", "-lm"])
+            .output()
+            .expect("a C compiler named cc, or in CC");
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        std::fs::read(&file).expect("reading the stand-in BLAS")
+    })
+}
+
+impl BlasStandIn {
+    /// A copy that shares no state with any other, on a driver of the same vendor that holds real memory.
+    pub fn new(driver: &StandIn, release: BlasRelease) -> Self {
+        let path = new_file();
+        std::fs::write(&path, built(release)).expect("copying the stand-in BLAS");
+        // SAFETY: it is our own library, whose initializer only looks for a driver.
+        let library = unsafe { Library::new(path.as_os_str()) }.expect("loading the stand-in BLAS");
+        let stand_in = Self { library: ManuallyDrop::new(library), path };
+        let driver = CString::new(driver.path().as_os_str().as_bytes()).expect("a path has no zero byte");
+        type Attach = unsafe extern "C" fn(*const c_char) -> bool;
+        // SAFETY: that is its signature, and the path is a C string.
+        assert!(unsafe { stand_in.symbol::<Attach>("nullblas_attach")(driver.as_ptr()) });
+        stand_in
+    }
+
+    /// This copy's file, which exists until the value is dropped.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Any function of the library, for a test that plays another user of it.
+    ///
+    /// # Safety
+    /// `F` is a pointer to a function with that symbol's signature.
+    #[track_caller]
+    pub unsafe fn symbol<F: Copy>(&self, name: &str) -> F {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        *unsafe { self.library.get(name) }.expect("a symbol of the stand-in BLAS")
+    }
+
+    /// A counter. `COUNTERS` in `tests/nullgpu/blas/blas.h` lists the names. The two that begin with
+    /// `workspace_` describe the latest product.
+    #[track_caller]
+    pub fn counter(&self, name: &str) -> u64 {
+        type Counter = unsafe extern "C" fn(*const c_char) -> u64;
+        let text = CString::new(name).unwrap_or_default();
+        // SAFETY: that is its signature, and the name is a C string.
+        let value = unsafe { self.symbol::<Counter>("nullblas_counter")(text.as_ptr()) };
+        assert_ne!(value, u64::MAX, "there is no counter {name:?}");
+        value
+    }
+
+    /// Makes setting a workspace return `status` from now on.
+    pub fn set_workspace_status(&self, status: i32) {
+        // SAFETY: that is its signature.
+        unsafe { self.symbol::<unsafe extern "C" fn(c_int)>("nullblas_set_workspace_status")(status) }
+    }
+}

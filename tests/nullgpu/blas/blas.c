@@ -1,0 +1,76 @@
+/* The entry points of cuBLAS or hipBLAS. */
+#include "blas.h"
+
+#include <sched.h>
+
+#ifdef NULLBLAS_ROCM_6
+#define SET_WORKSPACE rocblas_set_workspace
+#define GEMM hipblasGemmEx_v2
+#define GEMM_BATCHED hipblasGemmStridedBatchedEx_v2
+/* These take other enumerations in ROCm 6. */
+API int hipblasGemmEx(void) { return misuse(INVALID_VALUE); }
+API int hipblasGemmStridedBatchedEx(void) { return misuse(INVALID_VALUE); }
+#else
+#define SET_WORKSPACE EITHER(cublasSetWorkspace_v2, hipblasSetWorkspace)
+#define GEMM EITHER(cublasGemmEx, hipblasGemmEx)
+#define GEMM_BATCHED EITHER(cublasGemmStridedBatchedEx, hipblasGemmStridedBatchedEx)
+#endif
+
+enum { DEFAULT_ALGORITHM = EITHER(-1, 160), ROCBLAS_ARENA_BYTES = 32 << 20 };
+
+static atomic_int workspace_status;
+
+/* Makes setting a workspace return this status from now on. */
+API void nullblas_set_workspace_status(int status) { workspace_status = status; }
+
+API int EITHER(cublasCreate_v2, hipblasCreate)(Handle **out) { return create_handle(out, HIP ? ROCBLAS_ARENA_BYTES : 0); }
+API int EITHER(cublasDestroy_v2, hipblasDestroy)(Handle *handle) { return destroy_handle(handle); }
+
+API int EITHER(cublasSetAtomicsMode, hipblasSetAtomicsMode)(Handle *handle, int mode) {
+    return mode == 0 || mode == 1 ? enter(handle) : misuse(INVALID_VALUE);
+}
+
+API int EITHER(cublasSetStream_v2, hipblasSetStream)(Handle *handle, void *stream) {
+    TRY(enter(handle));
+    handle->stream = stream, handle->user = pthread_self();
+    if (!HIP) handle->has_workspace = false;
+    sched_yield(); /* A thread that shares the handle gets its chance. */
+    return OK;
+}
+
+API int SET_WORKSPACE(Handle *handle, void *workspace, size_t bytes) {
+    TRY(enter(handle));
+    if (!HIP && (uintptr_t)workspace % 256) return misuse(INVALID_VALUE);
+    free_own_memory(handle);
+    /* To rocBLAS, no memory means that it is to find its own. */
+    handle->has_workspace = !HIP || (workspace && bytes);
+    handle->workspace = workspace, handle->workspace_bytes = workspace ? bytes : 0;
+    return workspace_status;
+}
+
+API int GEMM_BATCHED(Handle *handle, int op_a, int op_b, int m, int n, int k, const void *alpha,
+                     const void *a, int a_type, int lda, long long a_stride,
+                     const void *b, int b_type, int ldb, long long b_stride, const void *beta,
+                     void *c, int c_type, int ldc, long long c_stride, int batch, int compute, int algorithm) {
+    TRY(enter(handle));
+    if (!pthread_equal(handle->user, pthread_self())) return misuse(EXECUTION_FAILED);
+    if (algorithm != DEFAULT_ALGORITHM) return misuse(INVALID_VALUE);
+    bool has_workspace = handle->has_workspace;
+    if (!has_workspace && (!handle->own_memory || is_capturing(handle->stream))) return misuse(ALLOC_FAILED);
+    Product product = {
+        op_a, op_b, compute,
+        {a_type, op_a == OP_N ? m : k, op_a == OP_N ? k : m, lda, a_stride, batch},
+        {b_type, op_b == OP_N ? k : n, op_b == OP_N ? n : k, ldb, b_stride, batch},
+        {c_type, m, n, ldc, c_stride, batch},
+        a, b, NULL, c, EPILOGUE_NONE, handle->workspace, has_workspace ? handle->workspace_bytes : 0,
+    };
+    counters.gemms++, counters.products_in_own_memory += !has_workspace;
+    return queue_product(&product, alpha, beta, handle->stream, has_workspace ? NULL : handle);
+}
+
+API int GEMM(Handle *handle, int op_a, int op_b, int m, int n, int k, const void *alpha,
+             const void *a, int a_type, int lda, const void *b, int b_type, int ldb, const void *beta,
+             void *c, int c_type, int ldc, int compute, int algorithm) {
+    return GEMM_BATCHED(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, 0, b, b_type, ldb, 0, beta,
+                        c, c_type, ldc, 0, 1, compute, algorithm);
+}

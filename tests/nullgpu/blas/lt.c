@@ -1,0 +1,87 @@
+/* The entry points of cuBLASLt or hipBLASLt. */
+#include "blas.h"
+
+#define LT(name) EITHER(cublasLt##name, hipblasLt##name)
+
+enum { TRANSA = EITHER(3, 0), TRANSB = EITHER(4, 1), EPILOGUE = EITHER(7, 2), BIAS_POINTER = EITHER(8, 3) };
+enum { BATCH_COUNT = EITHER(5, 0), BATCH_OFFSET = EITHER(6, 1), MAX_WORKSPACE_BYTES = 1 };
+enum { HIPBLASLT_OWN_BYTES = 26 << 20, CHOSEN = 0xa160 };
+
+typedef struct { int compute, op_a, op_b; uint32_t epilogue; const void *bias; } Description;
+typedef struct { uint64_t workspace_bytes; } Preference;
+typedef struct { uint64_t mark, workspace_bytes, rest[EITHER(6, 1)]; } Algorithm;
+typedef struct { Algorithm algorithm; size_t workspace_bytes; int state; float waves; int reserved[4]; } Heuristic;
+
+#define CREATE(out, ...) \
+    ((*(out) = malloc(sizeof **(out))) ? (**(out) = (__typeof__(**(out))){__VA_ARGS__}, OK) : ALLOC_FAILED)
+/* An attribute must come in the size that the vendor gives it. */
+#define ATTRIBUTE(which, field) \
+    if (attribute == (which)) return bytes == sizeof(field) ? (memcpy(&(field), value, bytes), OK) : misuse(INVALID_VALUE)
+
+API int LT(Create)(Handle **out) { return create_handle(out, HIP ? HIPBLASLT_OWN_BYTES : 0); }
+API int LT(Destroy)(Handle *handle) { return destroy_handle(handle); }
+API int LT(MatmulDescDestroy)(Description *description) { return free(description), OK; }
+API int LT(MatrixLayoutDestroy)(Layout *layout) { return free(layout), OK; }
+API int LT(MatmulPreferenceDestroy)(Preference *preference) { return free(preference), OK; }
+API int LT(MatmulPreferenceCreate)(Preference **out) { return CREATE(out, 0); }
+
+API int LT(MatmulDescCreate)(Description **out, int compute, int scale) {
+    if (scale != (compute == COMPUTE_64F ? R_64F : R_32F)) return misuse(INVALID_VALUE);
+    return CREATE(out, compute, OP_N, OP_N, EPILOGUE_NONE, NULL);
+}
+
+API int LT(MatrixLayoutCreate)(Layout **out, int type, uint64_t rows, uint64_t columns, int64_t leading) {
+    return CREATE(out, type, rows, columns, leading, 0, 1);
+}
+
+API int LT(MatmulDescSetAttribute)(Description *description, int attribute, const void *value, size_t bytes) {
+    ATTRIBUTE(TRANSA, description->op_a);
+    ATTRIBUTE(TRANSB, description->op_b);
+    ATTRIBUTE(EPILOGUE, description->epilogue);
+    ATTRIBUTE(BIAS_POINTER, description->bias);
+    return misuse(INVALID_VALUE);
+}
+
+API int LT(MatrixLayoutSetAttribute)(Layout *layout, int attribute, const void *value, size_t bytes) {
+    ATTRIBUTE(BATCH_COUNT, layout->batch);
+    ATTRIBUTE(BATCH_OFFSET, layout->stride);
+    return misuse(INVALID_VALUE);
+}
+
+API int LT(MatmulPreferenceSetAttribute)(Preference *preference, int attribute, const void *value, size_t bytes) {
+    ATTRIBUTE(MAX_WORKSPACE_BYTES, preference->workspace_bytes);
+    return misuse(INVALID_VALUE);
+}
+
+static Product product_of(const Description *it, const Layout *a, const Layout *b, const Layout *c) {
+    return (Product){.op_a = it->op_a, .op_b = it->op_b, .compute = it->compute, .a = *a, .b = *b, .c = *c,
+                     .bias = it->bias, .epilogue = it->epilogue};
+}
+
+/* Its one algorithm takes all the workspace that it is offered. On HIP there is none for f64. */
+API int LT(MatmulAlgoGetHeuristic)(Handle *handle, Description *description, Layout *a, Layout *b, Layout *c, Layout *d,
+                                   Preference *preference, int wanted, Heuristic *results, int *found) {
+    TRY(enter(handle));
+    Product product = product_of(description, a, b, c);
+    TRY(check_product(&product));
+    if (wanted < 1 || c != d) return misuse(INVALID_VALUE);
+    *found = 0;
+    if (HIP && c->type == R_64F) return NOT_SUPPORTED;
+    uint64_t bytes = preference->workspace_bytes;
+    *found = 1, *results = (Heuristic){.algorithm = {CHOSEN, bytes, {0}}, .workspace_bytes = bytes};
+    return OK;
+}
+
+API int LT(Matmul)(Handle *handle, Description *description, const void *alpha, const void *a, Layout *a_layout,
+                   const void *b, Layout *b_layout, const void *beta, const void *c, Layout *c_layout,
+                   void *d, Layout *d_layout, const Algorithm *algorithm, void *workspace, size_t bytes, void *stream) {
+    TRY(enter(handle));
+    if (c != d || c_layout != d_layout || !algorithm || algorithm->mark != CHOSEN) return misuse(INVALID_VALUE);
+    if (bytes < algorithm->workspace_bytes || (bytes && !workspace) || (uintptr_t)workspace % 256)
+        return misuse(INVALID_VALUE);
+    Product product = product_of(description, a_layout, b_layout, c_layout);
+    product.a_data = a, product.b_data = b, product.c_data = d;
+    product.workspace = workspace, product.workspace_bytes = bytes;
+    counters.matmuls++;
+    return queue_product(&product, alpha, beta, stream, HIP ? handle : NULL);
+}
