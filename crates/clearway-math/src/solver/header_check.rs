@@ -17,18 +17,6 @@ const PRELUDE: &str = "
 typedef int c_int; typedef signed char c_schar;
 ";
 
-/// What CUDA's headers need of `crt/`, which comes only with its compiler.
-const HOST_DEFINES: &str = "
-#define __host__
-#define __device__
-#define __device_builtin__
-#define __cudart_builtin__
-#define __align__(n) __attribute__((aligned(n)))
-#define __builtin_align__(n) __align__(n)
-#define CUDARTAPI
-#define CUDART_CB
-";
-
 fn c_type(rust: &str, element: &str) -> String {
     match rust {
         "()" => "void".to_owned(),
@@ -66,17 +54,10 @@ fn check(header: &str, types: &[(&str, &str)], constants: &[Named], mut claims: 
     claims.extend(constants.iter().map(|(value, name)| format!("{name} == {value}")));
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
 
-    let fallback = tempfile::tempdir().unwrap();
-    std::fs::create_dir(fallback.path().join("crt")).unwrap();
-    std::fs::write(fallback.path().join("crt/host_defines.h"), HOST_DEFINES).unwrap();
-    std::fs::write(fallback.path().join("crt/host_config.h"), "").unwrap();
     let folders = std::env::var_os("SOLVER_INCLUDE_PATH")
         .expect("SOLVER_INCLUDE_PATH, as scripts/check-headers sets it");
     let mut compiler = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
-    compiler
-        .env("CPATH", folders)
-        .args(["-fsyntax-only", "-w", "-x", "c", "-", "-idirafter"])
-        .arg(fallback.path());
+    compiler.env("CPATH", folders).args(["-fsyntax-only", "-w", "-x", "c", "-"]);
     let mut compiler = compiler.stdin(Stdio::piped()).spawn().expect("a C compiler named cc, or in CC");
     compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(compiler.wait().unwrap().success(), "the compiler names what differs from {header}");
