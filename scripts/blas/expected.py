@@ -76,6 +76,8 @@ def cases() -> list[Case]:
 
 
 if __name__ == "__main__":
-    print("# Made by scripts/blas/expected.py. Each line: m n k transpose_a transpose_b batch alpha beta bias activation,")
+    print(
+        "# Made by scripts/blas/expected.py. Each line: m n k transpose_a transpose_b batch alpha beta bias activation,"
+    )
     print("# then the leading dimension, stride and length of A, B and C, then all of C's buffer after the product.")
     print("\n".join(line(case) for case in cases()))

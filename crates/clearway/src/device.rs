@@ -43,8 +43,6 @@ struct Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // What they leave to the reaper must reach it before it is told to end.
-        self.guests.evict();
         self.memory.close();
         self.pinned.close();
     }

@@ -5,7 +5,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::thread;
 
 use clearway_math::BlasProvider;
-use clearway_testkit::{BlasRelease, eventually};
+use clearway_testkit::{BlasRelease, PATIENCE, eventually};
 
 use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, hold, on_gpus};
 
@@ -122,4 +122,14 @@ fn stand_in_refuses_a_missing_or_misaligned_workspace_and_a_shared_handle() {
         13,
         "another thread's handle"
     );
+}
+
+#[test]
+fn reaper_takes_work_after_its_device_is_gone() {
+    let reaper = Rig::new(None, |builder| builder).device.interop().reaper();
+    for _ in 0..20 {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        reaper.when_idle(move || sender.send(thread::current().id()).unwrap());
+        assert_ne!(receiver.recv_timeout(PATIENCE).unwrap(), thread::current().id());
+    }
 }

@@ -31,10 +31,6 @@ impl Guests {
     pub(crate) fn new() -> Self {
         Self { states: Mutex::new(Rank::Leaf, HashMap::new()), waits: Mutex::new(Rank::Leaf, Vec::new()) }
     }
-
-    pub(crate) fn evict(&mut self) {
-        self.states.get_mut().clear();
-    }
 }
 
 /// A device, as the wrapper of a library sees it. [`Device::interop`] gives one.
@@ -109,8 +105,7 @@ pub struct Reaper(Arc<Memory>);
 
 impl Reaper {
     /// Has `work` run with the device current, once the work queued so far has ended, the device is idle
-    /// and no capture is open. It returns at once. `work` is dropped without running if the device
-    /// fails, or had been dropped before.
+    /// and no capture is open. It returns at once. `work` is dropped without running if the device fails.
     pub fn when_idle(&self, work: impl FnOnce() + Send + 'static) {
         let driver = self.0.timeline.driver.clone();
         let run = Box::new(move |_: &dyn clearway_driver::Device| {

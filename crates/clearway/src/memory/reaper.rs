@@ -161,6 +161,8 @@ impl Memory {
                 store = self.changed.wait(store);
             }
             if !store.has_reaping_to_do() {
+                // A library's state can outlive the device, and leave a chore when it goes.
+                store.reaper.started = false;
                 break;
             }
             drop(store);

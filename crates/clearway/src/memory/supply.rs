@@ -112,6 +112,10 @@ impl Memory {
         let mut attempt = Attempt::default();
         let mut waiting: Option<Waiting<'_>> = None;
         let mut second_chances = 2;
+        // Other threads' library calls can take their workspaces back, so a request clears them only so often.
+        let mut clearings = 0..4;
+        let mut clear_workspaces =
+            || !clearings.is_empty() && self.clear_workspaces() > 0 && clearings.next().is_some();
         loop {
             let outcome = match self.plan(shard, request, &mut attempt) {
                 Step::Done(placed) => return Ok(placed),
@@ -123,7 +127,7 @@ impl Memory {
                 Step::ReserveAddresses(bytes) => self.reserve_addresses(shard, request, bytes)?,
                 Step::Map(order) => self.map(shard, request, order)?,
                 Step::AllocateSegment(bytes) => self.allocate_segment(&pool, shard, request, bytes)?,
-                Step::Short(_) if self.hooks.reclaim(true) || self.clear_workspaces() > 0 => {
+                Step::Short(_) if self.hooks.reclaim(true) || clear_workspaces() => {
                     (attempt.could_fit, attempt.driver_room, attempt.looked) = (None, None, false);
                     continue;
                 }
