@@ -90,6 +90,7 @@ fn json_of_a_sound_device_has_exactly_the_documented_fields() {
         "devices": [{
             "name": "host:0", "model": device["model"], "memory_mode": "mapped",
             "memory": {"total_bytes": 1024 * MIB, "free_bytes": 1024 * MIB, "outside_bytes": 0},
+            "blas_workspace": {"bytes": 8_519_680, "source": "default"},
             "self_tests": [{"memory_mode": "mapped", "passed": true, "verified_bytes": 184 * MIB,
                             "pages_moved": pages_moved, "released_bytes": 56 * MIB}],
         }],
