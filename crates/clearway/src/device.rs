@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use clearway_driver::{RawStream, StreamOrdering};
 
 use crate::history::Snapshot;
+use crate::interop::Guests;
 use crate::ledger::Tally;
-use crate::memory::{Backing, Config, Memory, Patience, Shard};
+use crate::memory::{Backing, Config, Memory, Patience, Shard, Workspace};
 use crate::order::{Closed, Driver, Gate, Lane, Owner, Timeline};
 use crate::pool::Names;
 use crate::runtime::Common;
@@ -35,7 +36,8 @@ struct Shared {
     common: Common,
     mapping_fault: Option<String>,
     pool_names: Names,
-    default_stream: OnceLock<(Arc<Lane>, Arc<Shard>)>,
+    guests: Guests,
+    default_stream: OnceLock<(Arc<Lane>, Arc<Workspace>)>,
     streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
 }
 
@@ -105,6 +107,7 @@ impl Device {
             pinned_shard: pinned.new_shard(&pinned.pool, None),
             mapping_fault,
             pool_names: Mutex::new(Rank::Leaf, Default::default()),
+            guests: Guests::new(),
             pinned,
             common,
             default_stream: OnceLock::new(),
@@ -123,6 +126,10 @@ impl Device {
 
     pub(crate) fn memories(&self) -> [&Arc<Memory>; 2] {
         [&self.0.memory, &self.0.pinned]
+    }
+
+    pub(crate) fn guests(&self) -> &Guests {
+        &self.0.guests
     }
 
     pub(crate) fn pool_names(&self) -> &Names {
@@ -183,11 +190,11 @@ impl Device {
 
     /// The default stream, which orders itself with every blocking stream.
     pub fn default_stream(&self) -> Stream {
-        let (lane, shard) = self.0.default_stream.get_or_init(|| {
+        let (lane, workspace) = self.0.default_stream.get_or_init(|| {
             let lane = self.memory().timeline.add_lane(RawStream::DEFAULT, Owner::Device);
-            (lane.clone(), self.memory().new_shard(&self.memory().pool, Some(lane)))
+            (lane.clone(), Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))))
         });
-        Stream::new(self.clone(), lane.clone(), shard.clone(), StreamOptions::new().blocking(true))
+        Stream::new(self.clone(), lane.clone(), workspace.clone(), StreamOptions::new().blocking(true))
     }
 
     /// A new stream of normal priority, which has no implicit order with any other.
@@ -245,7 +252,7 @@ impl Device {
         Stream::new(
             self.clone(),
             lane.clone(),
-            self.memory().new_shard(&self.memory().pool, Some(lane)),
+            Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))),
             options,
         )
     }
@@ -293,7 +300,7 @@ impl Device {
     }
 
     /// The gates that its captures close, and that a wait for the whole device must pass.
-    fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
+    pub(crate) fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
         let common = self.driver().info().captures_span_devices.then_some(&self.0.common.gate);
         std::iter::once(&self.driver().gate).chain(common)
     }
