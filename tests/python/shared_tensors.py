@@ -11,6 +11,7 @@ import torch.multiprocessing as mp
 
 COUNT = 10_000_000  # several pages
 PATIENCE = 120
+ROUNDS = 50
 
 
 def values(first, count=COUNT):
@@ -36,6 +37,18 @@ def child(pipe):
     while nullgpu.counters()["live_imports"]:
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+    # A consumer that queues each step before the last has ended is never idle, and must still let go.
+    stream, last = torch.cuda.Stream(), torch.cuda.Event()
+    for _ in range(ROUNDS):
+        nullgpu.busy(0, stream.cuda_stream, 50)
+        step = stream.record_event()
+        pipe.send("next")
+        answer(pipe)
+        assert nullgpu.counters()["live_imports"] <= 34
+        last.synchronize()
+        last = step
+    torch.cuda.synchronize()
     assert nullgpu.counters()["misuses"] == 0
 
 
@@ -53,6 +66,9 @@ def main():
     large.copy_(values(2))
     torch.cuda.synchronize()
     pipe.send("written")
+    for _ in range(ROUNDS):
+        answer(pipe)
+        pipe.send(values(0, 1).cuda())
     process.join(PATIENCE)
     assert process.exitcode == 0 and torch.equal(earlier.cpu(), values(5, 1_000_000))
 

@@ -52,7 +52,7 @@ pub unsafe extern "C" fn clearway_export(
 }
 
 /// Gives a device an address for what another process exported. It **blocks** on that process, for at most a
-/// minute for each page.
+/// minute for each page, and for up to five seconds while many earlier imports have yet to close.
 ///
 /// # Safety
 /// `size` bytes at `handle` are readable, and `start` and `out` are writable.

@@ -6,16 +6,21 @@
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 use clearway_driver::{IpcHandle, RawPage};
 
 use super::courier::{self, Connection, Ticket};
 use crate::memory::{Chore, Exported, Memory};
 use crate::order::Fence;
+use crate::sync::Backoff;
 use crate::{Device, Error, Result, Runtime};
 
 /// The last byte is the version of the format.
 const MAGIC: [u8; 8] = *b"clrwypg\x01";
+
+/// With this many imports still to close, a new one first gives the reaper a few seconds to catch up.
+const BACKLOG: usize = 32;
 
 /// The segment, or the run of pages, that holds a raw block.
 pub fn base_of(runtime: &Runtime, address: u64) -> Result<Range<u64>> {
@@ -73,8 +78,12 @@ fn parse(handle: &[u8]) -> Option<(&Ticket, Vec<[u64; 2]>)> {
 }
 
 /// Maps what [`export`] named. For pages it **blocks** on the exporter, for at most a minute each.
+/// It also blocks for up to five seconds while many earlier imports have yet to close.
 pub fn import(device: &Device, handle: &[u8]) -> Result<Import> {
-    let driver = device.driver();
+    let (driver, start, mut backoff) = (device.driver(), Instant::now(), Backoff::new());
+    while device.memory().chores_waiting() >= BACKLOG && start.elapsed() < Duration::from_secs(5) {
+        backoff.sleep();
+    }
     if let Ok(segment) = handle.try_into() {
         let address = driver.call(|device| device.import_memory(&IpcHandle(segment)))?;
         return Ok(Import { device: device.clone(), address, reserved_bytes: 0, pages: Vec::new() });
@@ -119,17 +128,15 @@ impl Drop for Import {
             if reserved_bytes == 0 {
                 return device.close_import(address);
             }
-            let mut at = address;
-            for (page, bytes, is_mapped) in pages {
-                is_mapped.then(|| device.unmap(at, bytes)).transpose()?;
-                device.release_page(page)?;
-                at += bytes;
-            }
+            // Each unmap may wait for the device, so one takes them all.
+            let mapped = pages.iter().filter(|(.., is_mapped)| *is_mapped).map(|(_, bytes, _)| bytes).sum();
+            (mapped > 0).then(|| device.unmap(address, mapped)).transpose()?;
+            pages.into_iter().try_for_each(|(page, ..)| device.release_page(page))?;
             device.free_addresses(address, reserved_bytes)
         });
         // Its exporter must not free a segment that is still open, and pages hold the exporter's memory. So
         // only a few pages wait for an idle device.
-        let blocks = reserved_bytes > 0 && self.device.memory().chores_waiting() < 16;
+        let blocks = reserved_bytes > 0 && self.device.memory().chores_waiting() < BACKLOG / 2;
         self.device.memory().add_chore(Chore { after: Fence::over_device(Vec::new()), blocks, run });
     }
 }
