@@ -483,7 +483,7 @@ enum ClearwayStatus clearway_export(const void *address, void (*take)(void *cont
                                                                       uint64_t offset), void *context);
 
 // Gives a device an address for what another process exported. It **blocks** on that process, for at most a
-// minute for each page.
+// minute for each page, and for up to five seconds while many earlier imports have yet to close.
 //
 // # Safety
 // `size` bytes at `handle` are readable, and `start` and `out` are writable.
