@@ -41,9 +41,9 @@ inline const char* read_config() {
 inline void notice_new_config() {
   static const std::string first = AcceleratorAllocatorConfig::last_allocator_settings();
   const std::string now = AcceleratorAllocatorConfig::last_allocator_settings();
-  if (now != first)
-    TORCH_WARN_ONCE("Clearway reads the allocator's settings when CUDA starts, and ignores the change to '", now,
-                    "'. Use PYTORCH_ALLOC_CONF, or a MemPool for tensors that must not be in mapped memory");
+  if (now == first) return;
+  TORCH_WARN_ONCE("Clearway reads the allocator's settings when CUDA starts, and ignores the change to '", now,
+                  "'. Use PYTORCH_ALLOC_CONF, or a MemPool for tensors that must not be in mapped memory");
 }
 
 inline AllocatorConfigInfo describe_config() {
