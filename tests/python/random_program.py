@@ -7,11 +7,13 @@ import random
 import torch
 
 MIB = 1 << 20
+# Before 2.13, PyTorch does not look for ended frees within use_mem_pool, which can raise its peaks.
+KINDS = ["current", "allocated", "freed", *(["peak"] if torch.__version__ >= "2.13" else [])]
 KEYS = [
     f"{figure}.{pool}.{kind}"
     for figure in ("requested_bytes", "allocation", "active")
     for pool in ("all", "small_pool", "large_pool")
-    for kind in ("current", "peak", "allocated", "freed")
+    for kind in KINDS
 ] + ["num_ooms"]
 
 

@@ -48,16 +48,19 @@ class Blocks {
   [[gnu::always_inline]] void* take(size_t bytes, CUDAStream stream) {
     void* block = nullptr;
     if (bytes == 0) return block;
-    if (is_followed()) [[unlikely]] return take_slowly(bytes, stream, nullptr);
+    if (is_followed()) [[unlikely]]
+      return take_slowly(bytes, stream, nullptr);
     const ClearwayStatus status = clearway_alloc(streams_.of(stream), bytes, &block);
-    if (status != CLEARWAY_STATUS_OK) [[unlikely]] fail(status, bytes, stream);
+    if (status != CLEARWAY_STATUS_OK) [[unlikely]]
+      fail(status, bytes, stream);
     return block;
   }
 
   // At `block`, unless that is null.
   [[gnu::noinline]] void* take_slowly(size_t bytes, CUDAStream stream, void* block) {
     if (detours & kForked) check(clearway_alloc(nullptr, 0, nullptr));
-    const std::shared_ptr<ClearwayStream> pooled = detours & (kPools | kUncached) ? the<Pools>().route(stream) : nullptr;
+    const std::shared_ptr<ClearwayStream> pooled =
+        detours & (kPools | kUncached) ? the<Pools>().route(stream) : nullptr;
     ClearwayStream* const from = pooled ? pooled.get() : streams_.of(stream);
     std::optional<History::Call> call;
     if (detours & kEvents) call.emplace(RecordContext::STATE);
@@ -71,7 +74,8 @@ class Blocks {
   }
 
   static void release(void* block) {
-    if (is_followed()) [[unlikely]] return release_slowly(block);
+    if (is_followed()) [[unlikely]]
+      return release_slowly(block);
     check(clearway_free(block));
   }
 
@@ -120,12 +124,14 @@ class Blocks {
       check(clearway_totals(device, &allocated, &reserved));
       c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), allocated, reserved, stream.device());
 #if CLEARWAY_TORCH_MINOR >= 12
-      if (CUDAAllocatorConfig::throw_on_cudamalloc_oom() && limit < total && bytes > limit - std::min(allocated, limit)) {
+      if (CUDAAllocatorConfig::throw_on_cudamalloc_oom() && limit < total &&
+          bytes > limit - std::min(allocated, limit)) {
         rejections[device]++;
         for (const auto& observer : on_rejection.all()) observer(device, bytes, allocated, total);
       }
 #endif
-      for (const auto& observer : on_out_of_memory.all()) observer(device, bytes, limit, budget(stream).driver_free_bytes);
+      for (const auto& observer : on_out_of_memory.all())
+        observer(device, bytes, limit, budget(stream).driver_free_bytes);
       throw;
     }
   }

@@ -100,8 +100,8 @@ class Allocator final : public CUDAAllocator {
   }
 
   cudaError_t memcpyAsync(
-      void* to, int to_device, const void* from, int from_device, size_t bytes, cudaStream_t stream, bool p2p)
-      override {
+      void* to, int to_device, const void* from, int from_device, size_t bytes, cudaStream_t stream,
+      bool p2p) override {
     // Without peer access, only the peer form can copy mapped memory between devices.
     if (p2p || to_device == from_device) return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
     return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
@@ -162,12 +162,14 @@ class Allocator final : public CUDAAllocator {
 
   // History
 
-  SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override { return the<History>().snapshot(pool, with_traces); }
+  SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
+    return the<History>().snapshot(pool, with_traces);
+  }
   bool isHistoryEnabled() override { return detours & kEvents && the<History>().is_on(); }
 
   void recordHistory(
-      bool on, CreateContextFn gather, size_t most, RecordContext level, bool clear, const std::vector<std::string>& skipped)
-      override {
+      bool on, CreateContextFn gather, size_t most, RecordContext level, bool clear,
+      const std::vector<std::string>& skipped) override {
     the<History>().configure(on, gather, most, level, clear, skipped);
   }
 
@@ -195,7 +197,9 @@ class Allocator final : public CUDAAllocator {
 
 #if CLEARWAY_TORCH_MINOR >= 14
   bool supportsUserMetadata() override { return true; }
-  void annotateMemory(const void* block, const std::string& metadata) override { the<History>().annotate(block, metadata); }
+  void annotateMemory(const void* block, const std::string& metadata) override {
+    the<History>().annotate(block, metadata);
+  }
 #endif
 
   void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
@@ -212,7 +216,8 @@ class Allocator final : public CUDAAllocator {
     };
     check(clearway_snapshot(device, call<decltype(visit)>, &visit));
     std::vector<StreamSegmentSize> sizes;
-    for (const auto& [heap, bytes] : heaps) sizes.emplace_back(reinterpret_cast<cudaStream_t>(heap.first), heap.second, bytes);
+    for (const auto& [heap, bytes] : heaps)
+      sizes.emplace_back(reinterpret_cast<cudaStream_t>(heap.first), heap.second, bytes);
     return sizes;
   }
 
@@ -235,7 +240,9 @@ class Allocator final : public CUDAAllocator {
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override { pools_.end(device, pool); }
 
 #if CLEARWAY_TORCH_MINOR >= 16
-  bool isCaptureContext(DeviceIndex device) override { return detours & kPools && CUDAAllocator::isCaptureContext(device); }
+  bool isCaptureContext(DeviceIndex device) override {
+    return detours & kPools && CUDAAllocator::isCaptureContext(device);
+  }
 #endif
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
@@ -246,7 +253,8 @@ class Allocator final : public CUDAAllocator {
     check(clearway_pool_forbid_splitting(pools_.handle(device, pool).get()));
   }
 
-  bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected) override {
+  bool checkPoolLiveAllocations(
+      DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected) override {
     const std::vector<void*> live = blocks_of(pools_.handle(device, pool).get());
     return std::unordered_set<void*>(live.begin(), live.end()) == expected;
   }

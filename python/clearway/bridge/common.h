@@ -24,12 +24,14 @@ void start();
   const std::string message = c10::str("Clearway: ", clearway_last_error());
   // These are the driver's refusals, and both vendors give them these codes.
   if (status == CLEARWAY_STATUS_UNSUPPORTED || status == CLEARWAY_STATUS_DEVICE_FAILED)
-    throw c10::AcceleratorError({__func__, __FILE__, __LINE__}, status == CLEARWAY_STATUS_UNSUPPORTED ? 801 : 999, message);
+    throw c10::AcceleratorError(
+        {__func__, __FILE__, __LINE__}, status == CLEARWAY_STATUS_UNSUPPORTED ? 801 : 999, message);
   TORCH_CHECK(false, message);
 }
 
 inline void check(ClearwayStatus status) {
-  if (status != CLEARWAY_STATUS_OK) [[unlikely]] raise(status);
+  if (status != CLEARWAY_STATUS_OK) [[unlikely]]
+    raise(status);
 }
 
 // Owns what `make` writes to its argument.

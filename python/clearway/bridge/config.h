@@ -21,16 +21,19 @@ inline const char* read_config() {
     const std::string &key = tokens[at], &value = tokens[at + 2];
     // PyTorch's own allocator still serves pinned memory, and Clearway never calls the driver under a lock.
     const bool holds = key.starts_with("pinned_") || key.starts_with("release_lock_on_") ||
-        key.starts_with("throw_on_") || key == "per_process_memory_fraction" || (key == "backend" && value == "native");
+                       key.starts_with("throw_on_") || key == "per_process_memory_fraction" ||
+                       (key == "backend" && value == "native");
     if (key == "expandable_segments") {
       mode = value == "True" ? "mapped" : "segment";
     } else if (!holds) {
       ignored += (ignored.empty() ? "" : ", ") + key;
     }
   }
-  if (!ignored.empty()) TORCH_WARN("Clearway has no use for these keys of PYTORCH_ALLOC_CONF, and ignores them: ", ignored);
+  if (!ignored.empty())
+    TORCH_WARN("Clearway has no use for these keys of PYTORCH_ALLOC_CONF, and ignores them: ", ignored);
   // With this hook NCCL registers every segment, and it mishandles mapped ranges.
-  for (const char* hook : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+  for (const char* hook :
+       {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
     const std::string value = c10::utils::get_env(hook).value_or("");
     if (!value.empty() && std::string_view("1yYtT").find(value[0]) != std::string_view::npos) mode = "segment";
   }
@@ -42,8 +45,9 @@ inline void notice_new_config() {
   static const std::string first = AcceleratorAllocatorConfig::last_allocator_settings();
   const std::string now = AcceleratorAllocatorConfig::last_allocator_settings();
   if (now == first) return;
-  TORCH_WARN_ONCE("Clearway reads the allocator's settings when CUDA starts, and ignores the change to '", now,
-                  "'. Use PYTORCH_ALLOC_CONF, or a MemPool for tensors that must not be in mapped memory");
+  TORCH_WARN_ONCE(
+      "Clearway reads the allocator's settings when CUDA starts, and ignores the change to '", now,
+      "'. Use PYTORCH_ALLOC_CONF, or a MemPool for tensors that must not be in mapped memory");
 }
 
 inline AllocatorConfigInfo describe_config() {

@@ -63,7 +63,9 @@ class History {
 
   bool is_on() const { return is_on_; }
 
-  void configure(bool on, CreateContextFn gather, size_t most, RecordContext level, bool clear, const std::vector<std::string>& skipped) {
+  void configure(
+      bool on, CreateContextFn gather, size_t most, RecordContext level, bool clear,
+      const std::vector<std::string>& skipped) {
     TORCH_CHECK(level == RecordContext::NEVER || gather, "recording stacks needs a function that gathers them");
     unsigned skips = 0;
     for (const std::string& action : skipped) skips |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(action);
@@ -146,7 +148,8 @@ class History {
       if (with_traces) info.device_traces.push_back(std::move(taken.trace));
       const Call call(RecordContext::ALL);
       std::lock_guard lock(mutex_);
-      keep(entry_of({CLEARWAY_ACTION_SNAPSHOT, static_cast<uint32_t>(device), 0, active_bytes, 0, to_label(pool)}, nullptr));
+      keep(entry_of(
+          {CLEARWAY_ACTION_SNAPSHOT, static_cast<uint32_t>(device), 0, active_bytes, 0, to_label(pool)}, nullptr));
     }
     info.config_metadata = describe_config();
     std::lock_guard lock(mutex_);
@@ -202,14 +205,21 @@ class History {
 
   static TraceEntry entry_of(const ClearwayEvent& event, Context context) {
     static constexpr TraceEntry::Action kActions[] = {
-        TraceEntry::ALLOC, TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED,
-        TraceEntry::SEGMENT_ALLOC, TraceEntry::SEGMENT_FREE, TraceEntry::SEGMENT_MAP,
-        TraceEntry::SEGMENT_UNMAP, TraceEntry::SNAPSHOT, TraceEntry::OOM};
+        TraceEntry::ALLOC,         TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED,
+        TraceEntry::SEGMENT_ALLOC, TraceEntry::SEGMENT_FREE,   TraceEntry::SEGMENT_MAP,
+        TraceEntry::SEGMENT_UNMAP, TraceEntry::SNAPSHOT,       TraceEntry::OOM};
     const Notes* notes = current_ ? current_->notes_ : nullptr;
-    return {kActions[event.action], static_cast<DeviceIndex>(event.device), event.address, event.bytes,
-            reinterpret_cast<void*>(event.stream), to_pool(event.pool), c10::getApproximateTime(), std::move(context),
-            notes && !notes->compile_contexts.empty() ? notes->compile_contexts.back() : "N/A",
-            notes ? notes->metadata : ""};
+    return {
+        kActions[event.action],
+        static_cast<DeviceIndex>(event.device),
+        event.address,
+        event.bytes,
+        reinterpret_cast<void*>(event.stream),
+        to_pool(event.pool),
+        c10::getApproximateTime(),
+        std::move(context),
+        notes && !notes->compile_contexts.empty() ? notes->compile_contexts.back() : "N/A",
+        notes ? notes->metadata : ""};
   }
 
   // Has this thread's call drop a stack later. Any other thread drops it here, as PyTorch's allocator does.
@@ -234,7 +244,8 @@ class History {
       return;
     }
     Context context = current_ ? current_->context_ : nullptr;
-    const bool is_range = event.action >= CLEARWAY_ACTION_SEGMENT_ALLOC && event.action <= CLEARWAY_ACTION_SEGMENT_UNMAP;
+    const bool is_range =
+        event.action >= CLEARWAY_ACTION_SEGMENT_ALLOC && event.action <= CLEARWAY_ACTION_SEGMENT_UNMAP;
     Origins& origins = is_range ? records_.segments : records_.blocks;
     switch (event.action) {
       case CLEARWAY_ACTION_ALLOC:

@@ -112,7 +112,9 @@ class Pools {
   };
 
   struct Route {
-    Route(DeviceIndex device, MempoolId_t id, std::shared_ptr<Pool> pool, Filter filter, std::shared_ptr<ClearwayCapture> pause)
+    Route(
+        DeviceIndex device, MempoolId_t id, std::shared_ptr<Pool> pool, Filter filter,
+        std::shared_ptr<ClearwayCapture> pause)
         : device(device), id(id), pool(std::move(pool)), filter(std::move(filter)), pause(std::move(pause)) {}
     const DeviceIndex device;
     const MempoolId_t id;
@@ -130,7 +132,8 @@ class Pools {
   std::shared_ptr<Pool> find(DeviceIndex device, MempoolId_t id) {
     std::lock_guard lock(mutex_);
     const auto pool = pools_.find({device, id});
-    TORCH_CHECK(pool != pools_.end(), "Could not find pool of id (", id.first, ", ", id.second, ") on device ", int{device});
+    TORCH_CHECK(
+        pool != pools_.end(), "Could not find pool of id (", id.first, ", ", id.second, ") on device ", int{device});
     return pool->second;
   }
 

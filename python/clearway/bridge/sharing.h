@@ -50,7 +50,9 @@ class Sharing {
   using Key = std::pair<DeviceIndex, std::string>;
   static constexpr size_t kVendorBytes = 64;
   // PyTorch's own version and tag for a vendor's handle, so that a process without Clearway can receive it.
-  static constexpr const char* kPlainPrefix = "\x01" "c";
+  static constexpr const char* kPlainPrefix =
+      "\x01"
+      "c";
 
   std::mutex mutex_;
   std::map<Key, std::weak_ptr<void>> imports_;

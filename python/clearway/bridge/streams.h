@@ -13,7 +13,8 @@ namespace clearway {
 // The same as getCurrentCUDAStream(), whose own way to the device costs a tenth of an allocation.
 [[gnu::always_inline]] inline CUDAStream current_stream() {
   DeviceIndex device = 0;
-  if (const cudaError_t status = c10::cuda::GetDevice(&device); status != cudaSuccess) [[unlikely]] C10_CUDA_CHECK(status);
+  if (const cudaError_t status = c10::cuda::GetDevice(&device); status != cudaSuccess) [[unlikely]]
+    C10_CUDA_CHECK(status);
   return c10::cuda::getCurrentCUDAStream(device);
 }
 
@@ -27,7 +28,8 @@ class Streams {
     for (size_t probe = 0; probe < kProbes; probe++) {
       const Entry* entry = table_[(slot(device, id) + probe) % kSlots].load(std::memory_order_acquire);
       if (!entry) break;
-      if (entry->first.second == id && entry->first.first == device) [[likely]] return entry->second;
+      if (entry->first.second == id && entry->first.first == device) [[likely]]
+        return entry->second;
     }
     return adopt(stream);
   }
