@@ -4,9 +4,11 @@
 //! stream's workspace, so that a sum is rounded to 16 bits only once.
 
 use std::f64::consts::FRAC_2_PI;
+use std::sync::OnceLock;
 
 use clearway::Stream;
 use gemm::Parallelism;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::element::Kind;
 use super::shape::{Call, Matrix, Product};
@@ -96,6 +98,14 @@ impl<'a, T: Element> View<'a, T> {
     }
 }
 
+/// The threads of all host products, or `None` if they cannot be started. Rayon's global pool will not do:
+/// its threads may all be the user's, waiting for the very stream that needs them.
+fn pool() -> Option<&'static ThreadPool> {
+    static POOL: OnceLock<Option<ThreadPool>> = OnceLock::new();
+    POOL.get_or_init(|| ThreadPoolBuilder::new().thread_name(|index| format!("gemm {index}")).build().ok())
+        .as_ref()
+}
+
 /// `C = alpha * A * B + beta * C`, for `f32` or `f64` and sizes that are not 0.
 fn multiply<T: Element>(
     [m, n, k]: [usize; 3],
@@ -112,15 +122,22 @@ fn multiply<T: Element>(
     let (alpha, beta) = (T::narrow(alpha), T::narrow(beta));
     let [a_right, a_down, b_right, b_down, c_down] =
         [a.right, a.down, b.right, b.down, leading].map(|step| step as isize);
-    let (a, b, c, reads_c) = (a.data.as_ptr(), b.data.as_ptr(), c.as_mut_ptr(), beta.widen() != 0.0);
-    let threads = Parallelism::Rayon(0);
-    // SAFETY: every element that it reaches lies in its slice, and C's rows do not overlap (checked above).
-    // The crate calls the factor of C alpha, and that of the product beta.
-    unsafe {
-        gemm::gemm(
-            m, n, k, c, 1, c_down, reads_c, a, a_right, a_down, b, b_right, b_down, beta, alpha, false,
-            false, false, threads,
-        );
+    let mut run = |threads| {
+        let (a, b, c, reads_c) = (a.data.as_ptr(), b.data.as_ptr(), c.as_mut_ptr(), beta.widen() != 0.0);
+        // SAFETY: every element that it reaches lies in its slice, and C's rows do not overlap (checked above).
+        // The crate calls the factor of C alpha, and that of the product beta.
+        unsafe {
+            gemm::gemm(
+                m, n, k, c, 1, c_down, reads_c, a, a_right, a_down, b, b_right, b_down, beta, alpha, false,
+                false, false, threads,
+            );
+        }
+    };
+    // The crate would not split a smaller product, so that is spared the trip to another thread.
+    let is_large = m.saturating_mul(n).saturating_mul(k) >= gemm::get_threading_threshold();
+    match is_large.then(pool).flatten() {
+        Some(pool) => pool.install(|| run(Parallelism::Rayon(0))),
+        None => run(Parallelism::None),
     }
 }
 

@@ -201,3 +201,21 @@ fn every_rocblas_status_becomes_hipblas_own_and_an_unknown_one_is_an_error() {
         }
     });
 }
+
+#[test]
+fn host_product_ends_while_every_thread_of_rayons_global_pool_waits_for_one() {
+    const SIDE: usize = 128;
+    Rig::new(None, |builder| builder).run(|rig| {
+        let (device, blas) = (&rig.device, &rig.blas);
+        let all_are_here = std::sync::Barrier::new(rayon::current_num_threads());
+        rayon::broadcast(|_| {
+            all_are_here.wait();
+            let stream = device.new_stream().unwrap();
+            let (a, mut c) =
+                (stream.upload(&vec![1.0f32; SIDE * SIDE]).unwrap(), stream.zeros(SIDE * SIDE).unwrap());
+            blas.gemm(&stream, &Gemm::new(SIDE, SIDE, SIDE), &a, &a, &mut c).unwrap();
+            let sums = stream.download_timeout(&c, clearway_testkit::PATIENCE).unwrap();
+            assert!(sums.iter().all(|&sum| sum == SIDE as f32));
+        });
+    });
+}
