@@ -65,7 +65,8 @@ API int GEMM_BATCHED(Handle *handle, int op_a, int op_b, int m, int n, int k, co
         a, b, NULL, c, EPILOGUE_NONE, handle->workspace, has_workspace ? handle->workspace_bytes : 0,
     };
     counters.gemms++, counters.products_in_own_memory += !has_workspace;
-    return queue_product(&product, alpha, beta, handle->stream, has_workspace ? NULL : handle);
+    /* rocBLAS may pass a product to a hipBLASLt handle of its own, whatever the workspace. */
+    return queue_product(&product, alpha, beta, handle->stream, HIP || !has_workspace ? handle : NULL);
 }
 
 API int GEMM(Handle *handle, int op_a, int op_b, int m, int n, int k, const void *alpha,

@@ -31,12 +31,14 @@ pub(super) struct Classic {
 /// wait for the device, so a handle never changes its kind.
 struct Session<const OWNS_MEMORY: bool> {
     raw: BlasHandle,
+    vendor: Vendor,
     destroy: unsafe extern "C" fn(BlasHandle) -> Status,
 }
 
 impl<const OWNS_MEMORY: bool> Handle for Session<OWNS_MEMORY> {
+    /// Even with a workspace of ours, rocBLAS's handle may hold one of hipBLASLt, which streams must not share.
     fn keeps_scratch(&self) -> bool {
-        OWNS_MEMORY
+        self.vendor == Vendor::Hip
     }
 
     fn destroy(self) {
@@ -95,7 +97,7 @@ impl Classic {
         let mut raw = 0;
         // SAFETY: the pointer is to a live local.
         caller.call(self.handles.create, |create| unsafe { create(&mut raw) })?;
-        let session = Session { raw, destroy: self.handles.destroy.pointer };
+        let session = Session { raw, vendor: self.vendor, destroy: self.handles.destroy.pointer };
         // Before ROCm 7 atomics are on by default, and make results differ from run to run.
         // SAFETY: the handle is live.
         let mut ready =

@@ -139,7 +139,8 @@ impl Blas {
     ///
     /// A product that finds no free handle creates one itself, or fails if a capture is open. So call
     /// this before a capture, and before work that must not be waited for, with the number of threads
-    /// that will make products at once. On ROCm, Lt needs a handle for each busy stream and each live graph.
+    /// that will make products at once. On ROCm, each busy stream and each live graph also holds a handle
+    /// of each library that it uses, so count the streams, and call this before every capture.
     pub fn warm_up(&self, count: usize) -> Result<()> {
         let Some(vendor) = self.state.vendor else { return Ok(()) };
         self.classic(vendor)?.warm_up(&self.device, count, self.shares()[0])?;

@@ -3,7 +3,6 @@
 use std::thread;
 
 use clearway::PoolOptions;
-use clearway_math::BlasProvider;
 use clearway_testkit::{BlasRelease, PATIENCE, eventually};
 
 use crate::rig::{MIB, PROVIDERS, Rig, Square, everywhere, hold, on_gpus};
@@ -46,7 +45,7 @@ fn graph_keeps_its_workspace_when_its_sibling_and_its_thread_are_gone() {
         let (stream, bytes) = (rig.stream(), rig.blas.workspace().bytes());
         let (mut first, mut second) = (Square::new(&stream, 3), Square::new(&stream, 5));
         let pool = rig.device.new_pool(PoolOptions::new()).unwrap();
-        rig.blas.warm_up(1).unwrap();
+        rig.blas.warm_up(2).unwrap();
         let capture =
             |square: &mut Square| pool.capture(|stream| Ok(square.queue(&rig.blas, stream)?)).unwrap().0;
         let (graph, sibling) = thread::scope(|scope| {
@@ -97,13 +96,18 @@ fn capture_with_no_handle_ready_is_told_to_warm_up_and_stays_valid() {
 }
 
 #[test]
-fn hipblaslt_handle_of_a_live_graph_is_lent_to_no_stream() {
-    Rig::on(BlasRelease::Rocm7).run(|rig| {
-        let (stream, lt) = (rig.stream(), rig.through(BlasProvider::Lt));
-        let mut square = Square::new(&stream, 3);
-        lt.warm_up(1).unwrap();
-        let _graph = rig.device.capture(|stream| Ok(square.queue(&lt, stream)?)).unwrap();
-        square.queue(&lt, &stream).unwrap();
-        assert_eq!(rig.counter("creates"), 3);
-    });
+fn rocm_handle_of_a_live_graph_is_lent_to_no_stream_and_no_other_graph() {
+    for provider in PROVIDERS {
+        Rig::on(BlasRelease::Rocm7).run(|rig| {
+            let (stream, blas) = (rig.stream(), rig.through(provider));
+            let mut square = Square::new(&stream, 3);
+            blas.warm_up(1).unwrap();
+            let mut capture = || rig.device.capture(|stream| Ok(square.queue(&blas, stream)?));
+            let _graph = capture().unwrap();
+            let error = capture().unwrap_err();
+            assert!(error.to_string().contains("warm the library up before capturing"), "{error}");
+            square.queue(&blas, &stream).unwrap();
+            assert_eq!(rig.counter("creates"), 3);
+        });
+    }
 }

@@ -4,7 +4,6 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::thread;
 
-use clearway_math::BlasProvider;
 use clearway_testkit::{BlasRelease, PATIENCE, eventually};
 
 use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, hold, on_gpus};
@@ -72,19 +71,21 @@ fn handles_are_destroyed_by_no_caller_and_only_once_the_device_is_idle() {
 }
 
 #[test]
-fn hipblaslt_handle_changes_streams_only_once_its_work_has_ended() {
-    Rig::on(BlasRelease::Rocm7).run(|rig| {
-        let (streams, lt) = ([(); 4].map(|()| rig.stream()), rig.through(BlasProvider::Lt));
-        let mut squares = streams.each_ref().map(|stream| Square::new(stream, 2));
-        lt.warm_up(2).unwrap();
-        let _gate = hold(&streams[0]);
-        squares[0].queue(&lt, &streams[0]).unwrap();
-        for (square, stream) in squares.iter_mut().zip(&streams).skip(1) {
-            square.queue(&lt, stream).unwrap();
-            square.check(stream);
-        }
-        assert_eq!(rig.counter("creates"), 4);
-    });
+fn rocm_handle_changes_streams_only_once_its_work_has_ended() {
+    for provider in PROVIDERS {
+        Rig::on(BlasRelease::Rocm7).run(|rig| {
+            let (streams, blas) = ([(); 4].map(|()| rig.stream()), rig.through(provider));
+            let mut squares = streams.each_ref().map(|stream| Square::new(stream, 2));
+            blas.warm_up(2).unwrap();
+            let _gate = hold(&streams[0]);
+            squares[0].queue(&blas, &streams[0]).unwrap();
+            for (square, stream) in squares.iter_mut().zip(&streams).skip(1) {
+                square.queue(&blas, stream).unwrap();
+                square.check(stream);
+            }
+            assert_eq!(rig.counter("creates"), 4);
+        });
+    }
 }
 
 #[test]

@@ -52,6 +52,7 @@ fn workspaces_are_labelled_bounded_by_the_streams_in_use_and_releasable() {
         for _ in 0..64 {
             thread::scope(|scope| drop(scope.spawn(|| square.queue(&rig.blas, &stream).unwrap())));
         }
+        square.check(&stream);
         for _ in 0..32 {
             let brief = rig.stream();
             square.queue(&rig.blas, &brief).unwrap();
