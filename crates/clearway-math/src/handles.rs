@@ -1,16 +1,20 @@
 //! A device's handles of one vendor library.
 //!
 //! A handle is lent for one call, so no two threads ever share one, a thread that ends holds none, and
-//! there are only as many as were in use at once. Creating one can wait for the device, and is counted.
+//! those that a burst leaves over are given back. Creating one can wait for the device, and is counted.
 //! Destroying one does too, so only the device's reaper does that.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use clearway::interop::{Progress, Reaper};
 use clearway::{Device, Stream};
 
 use crate::Result;
+
+/// How many free handles a pool keeps beyond its largest warm-up.
+const SLACK: usize = 4;
 
 /// A vendor's handle. Dropping one leaks it, which is what becomes of those of a failed device.
 pub(crate) trait Handle: Send + 'static {
@@ -32,8 +36,75 @@ struct Spare<H> {
 
 /// The handles of type `H` on one device that no call is using.
 pub(crate) struct HandlePool<H: Handle> {
+    shelf: Arc<Shelf<H>>,
+}
+
+/// What a pool shares with the reaper.
+struct Shelf<H> {
     spares: Mutex<Vec<Spare<H>>>,
+    /// The largest warm-up since the free handles were last released.
+    warmed: AtomicUsize,
+    /// Whether the reaper has yet to come for a surplus.
+    is_shrinking: AtomicBool,
     reaper: Reaper,
+}
+
+impl<H: Handle> Shelf<H> {
+    fn spares(&self) -> MutexGuard<'_, Vec<Spare<H>>> {
+        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Forgets the work that has ended, and counts the handles that any stream may have.
+    /// Asking after work is a driver call, but a brief one, and no allocation needs this lock.
+    fn count_free(&self) -> usize {
+        let mut spares = self.spares();
+        for spare in spares.iter_mut() {
+            spare.user.take_if(|(_, work)| work.has_ended());
+        }
+        spares.iter().filter(|spare| spare.user.is_none()).count()
+    }
+
+    fn most_free(&self) -> usize {
+        self.warmed.load(Ordering::Relaxed).saturating_add(SLACK)
+    }
+
+    /// Has the reaper destroy the free handles beyond `kept`, and counts them. That is asked under the lock,
+    /// so that a warm-up which has counted a handle does not lose it.
+    fn release_beyond(&self, kept: impl FnOnce() -> usize) -> usize {
+        self.count_free();
+        let mut spares = self.spares();
+        let (mut free, busy): (Vec<_>, Vec<_>) = spares.drain(..).partition(|spare| spare.user.is_none());
+        let surplus = free.split_off(kept().min(free.len()));
+        spares.extend(free.into_iter().chain(busy));
+        drop(spares);
+        let count = surplus.len();
+        self.destroy(surplus);
+        count
+    }
+
+    fn destroy(&self, spares: Vec<Spare<H>>) {
+        for Spare { handle, .. } in spares {
+            self.reaper.when_idle(|| handle.destroy());
+        }
+    }
+
+    /// A surplus stays on the shelf until the device is idle. Otherwise a device that never is would create
+    /// new handles while the old ones wait for the reaper.
+    fn shrink_when_idle(self: &Arc<Self>) {
+        let has_many = self.spares().len() > self.most_free();
+        if has_many
+            && !self.is_shrinking.load(Ordering::Relaxed)
+            && self.count_free() > self.most_free()
+            && !self.is_shrinking.swap(true, Ordering::Relaxed)
+        {
+            let shelf = Arc::downgrade(self);
+            self.reaper.when_idle(move || {
+                let Some(shelf) = shelf.upgrade() else { return };
+                shelf.is_shrinking.store(false, Ordering::Relaxed);
+                shelf.release_beyond(|| shelf.most_free());
+            });
+        }
+    }
 }
 
 /// A handle that one call has to itself. Drop it after the call's work has been queued.
@@ -46,11 +117,14 @@ pub(crate) struct Lease<'a, H: Handle> {
 impl<H: Handle> HandlePool<H> {
     /// The device's pool. It lives as long as the device, so its handles must not hold that.
     pub(crate) fn of(device: &Device) -> Arc<Self> {
-        device.interop().state(|| Self { spares: Mutex::default(), reaper: device.interop().reaper() })
-    }
-
-    fn spares(&self) -> MutexGuard<'_, Vec<Spare<H>>> {
-        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
+        device.interop().state(|| Self {
+            shelf: Arc::new(Shelf {
+                spares: Mutex::default(),
+                warmed: AtomicUsize::new(0),
+                is_shrinking: AtomicBool::new(false),
+                reaper: device.interop().reaper(),
+            }),
+        })
     }
 
     /// Lends a handle for work on `stream`, which is on the pool's device. If none is free, `create`
@@ -76,41 +150,38 @@ impl<H: Handle> HandlePool<H> {
         call: &'static str,
         create: impl Fn() -> Result<H>,
     ) -> Result<()> {
-        self.forget_ended_work();
-        let free = self.spares().iter().filter(|spare| spare.user.is_none()).count();
-        for _ in free..count {
+        self.shelf.warmed.fetch_max(count, Ordering::Relaxed);
+        for _ in self.shelf.count_free()..count {
             let handle = device.interop().may_wait(call, &create)??;
-            self.spares().push(Spare { handle, user: None });
+            self.shelf.spares().push(Spare { handle, user: None });
         }
         Ok(())
     }
 
+    /// Undoes every warm-up, has the reaper destroy the free handles, and counts them. It never waits.
+    pub(crate) fn release(&self) -> usize {
+        self.shelf.warmed.store(0, Ordering::Relaxed);
+        self.shelf.release_beyond(|| self.shelf.warmed.load(Ordering::Relaxed))
+    }
+
     fn take(&self, stream: u64) -> Option<Spare<H>> {
         let take = || {
-            let mut spares = self.spares();
+            let mut spares = self.shelf.spares();
             let own =
                 spares.iter().rposition(|spare| spare.user.as_ref().is_some_and(|user| user.0 == stream));
             own.or_else(|| spares.iter().rposition(|spare| spare.user.is_none())).map(|at| spares.remove(at))
         };
         take().or_else(|| {
-            self.forget_ended_work();
+            self.shelf.count_free();
             take()
         })
-    }
-
-    /// Asking after work is a driver call, but a brief one, and no allocation needs this lock.
-    fn forget_ended_work(&self) {
-        for spare in self.spares().iter_mut() {
-            spare.user.take_if(|(_, work)| work.has_ended());
-        }
     }
 }
 
 impl<H: Handle> Drop for HandlePool<H> {
     fn drop(&mut self) {
-        for Spare { handle, .. } in std::mem::take(&mut *self.spares()) {
-            self.reaper.when_idle(|| handle.destroy());
-        }
+        let spares = std::mem::take(&mut *self.shelf.spares());
+        self.shelf.destroy(spares);
     }
 }
 
@@ -136,6 +207,7 @@ impl<H: Handle> Drop for Lease<'_, H> {
             let Ok(work) = Progress::of(self.stream) else { return };
             spare.user = Some((self.stream.id(), work));
         }
-        self.pool.spares().push(spare);
+        self.pool.shelf.spares().push(spare);
+        self.pool.shelf.shrink_when_idle();
     }
 }

@@ -92,6 +92,10 @@ impl Classic {
         }
     }
 
+    pub(super) fn release_handles(&self) -> usize {
+        self.pool.release() + self.self_sufficient_pool.release()
+    }
+
     /// The device is current, and may be waited for.
     fn create<const OWNS_MEMORY: bool>(&self, caller: Caller<'_>) -> Result<Session<OWNS_MEMORY>> {
         let mut raw = 0;

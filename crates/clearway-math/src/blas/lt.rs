@@ -99,6 +99,10 @@ impl Lt {
         })
     }
 
+    pub(super) fn release_handles(&self) -> usize {
+        self.pool.release()
+    }
+
     fn create(&self, caller: Caller<'_>) -> Result<Session> {
         let mut raw = 0;
         // SAFETY: the pointer is to a live local.

@@ -148,6 +148,13 @@ impl Blas {
         self.lt(vendor).map_or(Ok(()), |lt| lt.warm_up(&self.device, count))
     }
 
+    /// Gives up the device's free handles, which undoes every [warm-up](Self::warm_up), and returns their
+    /// number. It never waits: they are destroyed in the background, once the device is idle.
+    pub fn release_handles(&self) -> usize {
+        let classic = self.state.classic.get().into_iter().flatten().map(Classic::release_handles);
+        classic.chain(self.state.lt.get().into_iter().flatten().map(Lt::release_handles)).sum()
+    }
+
     /// Queues a product, or a strided batch of them, on `stream`.
     ///
     /// It waits for nothing, unless it has to create a handle: see [`Self::warm_up`]. A product that does

@@ -89,6 +89,55 @@ fn rocm_handle_changes_streams_only_once_its_work_has_ended() {
 }
 
 #[test]
+fn handles_that_a_burst_leaves_over_are_destroyed_down_to_the_warm_up_and_four() {
+    for provider in PROVIDERS {
+        Rig::on(BlasRelease::Rocm7).run(|rig| {
+            let (stream, blas) = (rig.stream(), rig.through(provider));
+            let mut square = Square::new(&stream, 2);
+            blas.set_workspace_bytes(1024);
+            let graphs = [(); 12].map(|()| {
+                blas.warm_up(2).unwrap();
+                rig.device.capture(|stream| Ok(square.queue(&blas, stream)?)).unwrap()
+            });
+            assert_eq!((rig.counter("creates"), rig.counter("destroys")), (13 + 2, 0));
+            drop(graphs);
+            eventually("the surplus is destroyed", || {
+                if rig.counter("destroys") == 0 {
+                    square.queue(&blas, &stream).unwrap();
+                    square.check(&stream);
+                }
+                rig.counter("destroys") > 0
+            });
+            assert!(blas.release_handles() >= (2 + 4) + 2, "the other library has its two as well");
+            eventually("all are destroyed", || {
+                blas.release_handles();
+                rig.counter("destroys") == 15
+            });
+            assert_eq!((rig.counter("creates"), rig.counter("destroys_by_callers")), (15, 0));
+        });
+    }
+}
+
+#[test]
+fn release_takes_the_free_handles_without_waiting_and_leaves_those_in_use() {
+    on_gpus(|rig| {
+        let stream = rig.stream();
+        let mut square = Square::new(&stream, 2);
+        assert_eq!(rig.blas.release_handles(), 0);
+        rig.blas.warm_up(8).unwrap();
+        let gate = hold(&stream);
+        square.queue(&rig.blas, &stream).unwrap();
+        let free = 16 - usize::from(rig.is_rocm());
+        assert_eq!((rig.blas.release_handles(), rig.counter("destroys")), (free, 0));
+        gate.open();
+        square.check(&stream);
+        eventually("the free handles are destroyed", || rig.counter("destroys") == free as u64);
+        square.queue(&rig.blas, &stream).unwrap();
+        square.check(&stream);
+    });
+}
+
+#[test]
 fn stand_in_refuses_a_missing_or_misaligned_workspace_and_a_shared_handle() {
     type Data = *mut c_void;
     type Int = c_int;
