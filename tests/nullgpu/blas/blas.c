@@ -16,7 +16,7 @@ API int hipblasGemmStridedBatchedEx(void) { return misuse(INVALID_VALUE); }
 #define GEMM_BATCHED EITHER(cublasGemmStridedBatchedEx, hipblasGemmStridedBatchedEx)
 #endif
 
-enum { DEFAULT_ALGORITHM = EITHER(-1, 160), ROCBLAS_ARENA_BYTES = 32 << 20 };
+enum { DEFAULT_ALGORITHM = EITHER(-1, 160), ROCBLAS_ARENA_BYTES = 32 << 20, NO_REDUCED_PRECISION = 16 };
 
 static atomic_int workspace_status;
 
@@ -29,6 +29,14 @@ API int EITHER(cublasDestroy_v2, hipblasDestroy)(Handle *handle) { return destro
 API int EITHER(cublasSetAtomicsMode, hipblasSetAtomicsMode)(Handle *handle, int mode) {
     return mode == 0 || mode == 1 ? enter(handle) : misuse(INVALID_VALUE);
 }
+
+#ifndef NULLBLAS_HIP
+API int cublasSetMathMode(Handle *handle, int mode) {
+    TRY(enter(handle));
+    if (mode & ~NO_REDUCED_PRECISION) return misuse(INVALID_VALUE);
+    return handle->math_mode = mode, OK;
+}
+#endif
 
 API int EITHER(cublasSetStream_v2, hipblasSetStream)(Handle *handle, void *stream) {
     TRY(enter(handle));
@@ -65,6 +73,7 @@ API int GEMM_BATCHED(Handle *handle, int op_a, int op_b, int m, int n, int k, co
         a, b, NULL, c, EPILOGUE_NONE, handle->workspace, has_workspace ? handle->workspace_bytes : 0,
     };
     counters.gemms++, counters.products_in_own_memory += !has_workspace;
+    counters.sums_in_16_bits += !HIP && is_16_bit(c_type) && !(handle->math_mode & NO_REDUCED_PRECISION);
     /* rocBLAS may pass a product to a hipBLASLt handle of its own, whatever the workspace. */
     return queue_product(&product, alpha, beta, handle->stream, HIP || !has_workspace ? handle : NULL);
 }

@@ -29,7 +29,7 @@ enum { R_32F = 0, R_64F = 1, R_16F = 2, R_16BF = 14 };
 enum { EPILOGUE_NONE = 1, EPILOGUE_RELU = 2, EPILOGUE_BIAS = 4, EPILOGUE_GELU = 32 };
 
 #define COUNTERS(X) X(creates) X(destroys) X(destroys_by_callers) X(misuses) X(gemms) X(matmuls) \
-    X(products_in_own_memory) X(workspace_address) X(workspace_bytes)
+    X(products_in_own_memory) X(sums_in_16_bits) X(workspace_address) X(workspace_bytes)
 
 typedef struct {
 #define X(name) _Atomic uint64_t name;
@@ -41,6 +41,7 @@ typedef struct {
     int device;
     void *stream;
     pthread_t user;      /* the thread that set the stream */
+    int math_mode;
     bool has_workspace;
     void *workspace;
     size_t workspace_bytes;
@@ -65,6 +66,8 @@ typedef struct {
     void *workspace;
     size_t workspace_bytes;
 } Product;
+
+static inline bool is_16_bit(int type) { return type == R_16F || type == R_16BF; }
 
 /* driver.c */
 extern Counters counters;

@@ -5,10 +5,11 @@
 
 enum { TRANSA = EITHER(3, 0), TRANSB = EITHER(4, 1), EPILOGUE = EITHER(7, 2), BIAS_POINTER = EITHER(8, 3) };
 enum { BATCH_COUNT = EITHER(5, 0), BATCH_OFFSET = EITHER(6, 1), MAX_WORKSPACE_BYTES = 1 };
+enum { REDUCTION_SCHEME_MASK = 3, ALL_SCHEMES = 7, SCHEME_COMPUTE_TYPE = 2 };
 enum { HIPBLASLT_OWN_BYTES = 26 << 20, CHOSEN = 0xa160 };
 
 typedef struct { int compute, op_a, op_b; uint32_t epilogue; const void *bias; } Description;
-typedef struct { uint64_t workspace_bytes; } Preference;
+typedef struct { uint64_t workspace_bytes; uint32_t schemes; } Preference;
 typedef struct { uint64_t mark, workspace_bytes, rest[EITHER(6, 1)]; } Algorithm;
 typedef struct { Algorithm algorithm; size_t workspace_bytes; int state; float waves; int reserved[4]; } Heuristic;
 
@@ -23,7 +24,7 @@ API int LT(Destroy)(Handle *handle) { return destroy_handle(handle); }
 API int LT(MatmulDescDestroy)(Description *description) { return free(description), OK; }
 API int LT(MatrixLayoutDestroy)(Layout *layout) { return free(layout), OK; }
 API int LT(MatmulPreferenceDestroy)(Preference *preference) { return free(preference), OK; }
-API int LT(MatmulPreferenceCreate)(Preference **out) { return CREATE(out, 0); }
+API int LT(MatmulPreferenceCreate)(Preference **out) { return CREATE(out, 0, ALL_SCHEMES); }
 
 API int LT(MatmulDescCreate)(Description **out, int compute, int scale) {
     if (scale != (compute == COMPUTE_64F ? R_64F : R_32F)) return misuse(INVALID_VALUE);
@@ -50,6 +51,7 @@ API int LT(MatrixLayoutSetAttribute)(Layout *layout, int attribute, const void *
 
 API int LT(MatmulPreferenceSetAttribute)(Preference *preference, int attribute, const void *value, size_t bytes) {
     ATTRIBUTE(MAX_WORKSPACE_BYTES, preference->workspace_bytes);
+    if (!HIP) { ATTRIBUTE(REDUCTION_SCHEME_MASK, preference->schemes); }
     return misuse(INVALID_VALUE);
 }
 
@@ -67,6 +69,7 @@ API int LT(MatmulAlgoGetHeuristic)(Handle *handle, Description *description, Lay
     if (wanted < 1 || c != d) return misuse(INVALID_VALUE);
     *found = 0;
     if (HIP && c->type == R_64F) return NOT_SUPPORTED;
+    counters.sums_in_16_bits += !HIP && is_16_bit(c->type) && (preference->schemes & ~SCHEME_COMPUTE_TYPE);
     uint64_t bytes = preference->workspace_bytes;
     *found = 1, *results = (Heuristic){.algorithm = {CHOSEN, bytes, {0}}, .workspace_bytes = bytes};
     return OK;

@@ -20,6 +20,7 @@ pub(super) struct Classic {
     vendor: Vendor,
     handles: Handles,
     products: Products,
+    precision: Option<Precision>,
     workspaces: Workspaces,
     /// Whether `workspaces` is rocBLAS's, whose statuses differ.
     sets_through_rocblas: bool,
@@ -74,8 +75,20 @@ impl Classic {
             };
             (Handles::find(&library, vendor)?, products, workspaces, through_rocblas)
         };
+        // SAFETY: on CUDA it is cuBLAS.
+        let precision =
+            (vendor == Vendor::Cuda).then(|| unsafe { Precision::find(&library, vendor) }).transpose()?;
         let (pool, self_sufficient_pool) = (HandlePool::of(device), HandlePool::of(device));
-        Ok(Self { vendor, handles, products, workspaces, sets_through_rocblas, pool, self_sufficient_pool })
+        Ok(Self {
+            vendor,
+            handles,
+            products,
+            precision,
+            workspaces,
+            sets_through_rocblas,
+            pool,
+            self_sufficient_pool,
+        })
     }
 
     /// rocBLAS takes a size of 0 as leave to allocate, where cuBLAS does without.
@@ -106,6 +119,11 @@ impl Classic {
         // SAFETY: the handle is live.
         let mut ready =
             caller.call(self.handles.set_atomics, |set| unsafe { set(raw, self.vendor.pick(NO_ATOMICS)) });
+        if let Some(Precision { set_math }) = self.precision {
+            // SAFETY: the handle is live.
+            ready =
+                ready.and_then(|()| caller.call(set_math, |set| unsafe { set(raw, FULL_PRECISION_SUMS) }));
+        }
         if self.vendor == Vendor::Hip && !OWNS_MEMORY {
             // A handle's first workspace frees its built-in one, which waits for the device: so do it now.
             // SAFETY: nothing reads this address, since each product first sets a workspace of its own.

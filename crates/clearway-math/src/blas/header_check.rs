@@ -72,7 +72,13 @@ fn check(vendor: Vendor, folders: &str, header: &str, mut claims: Vec<String>) {
         CONSTANTS.iter().map(|both| vendor.pick(both)).map(|(name, value)| format!("{name} == {value}")),
     );
     let tables = [Handles::SIGNATURES, Workspaces::SIGNATURES, Products::SIGNATURES, Matmuls::SIGNATURES];
-    for (names, parameters, result) in tables.concat() {
+    let mut signatures = tables.concat();
+    if vendor == Vendor::Cuda {
+        source += "typedef cublasMath_t MathMode;\n";
+        claims.push(format!("sizeof(MathMode) == {}", size_of::<MathMode>()));
+        signatures.extend(Precision::SIGNATURES);
+    }
+    for (names, parameters, result) in signatures {
         let parameters: Vec<_> = parameters.iter().map(|parameter| c_type(parameter)).collect();
         let (name, parameters) = (vendor.pick(names), parameters.join(", "));
         claims.push(format!("__builtin_types_compatible_p(__typeof__({name}), {result}({parameters}))"));
@@ -91,7 +97,12 @@ fn check(vendor: Vendor, folders: &str, header: &str, mut claims: Vec<String>) {
 
 #[test]
 fn every_signature_layout_and_constant_matches_cublas() {
-    check(Vendor::Cuda, "CUBLAS_INCLUDE_PATH", "#include <cublasLt.h>", Vec::new());
+    let claims = vec![
+        format!("CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION == {FULL_PRECISION_SUMS}"),
+        format!("CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK == {}", REDUCTION_SCHEMES[0]),
+        format!("CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE == {IN_COMPUTE_TYPE}"),
+    ];
+    check(Vendor::Cuda, "CUBLAS_INCLUDE_PATH", "#include <cublasLt.h>", claims);
 }
 
 #[test]

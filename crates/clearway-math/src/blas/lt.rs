@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use clearway::{Device, Stream};
 
+use super::element::Kind;
 use super::shape::{Call, Matrix};
 use super::status::Caller;
 use super::symbols::*;
@@ -122,7 +123,9 @@ impl Lt {
         let session = self.pool.lease(stream, self.api.create.name, || self.create(caller))?;
         let planned = device.interop().while_current(|| {
             let problem = self.describe(caller, call)?;
-            Ok(self.suggest(caller, &session, &problem, share.bytes)?.map(|algorithm| (problem, algorithm)))
+            Ok(self
+                .suggest::<T>(caller, &session, &problem, share.bytes)?
+                .map(|algorithm| (problem, algorithm)))
         })?;
         let planned = match planned {
             Err(Error::Library(error)) if error.code == self.vendor.pick(NOT_SUPPORTED) => None,
@@ -207,7 +210,7 @@ impl Lt {
     }
 
     /// The library's first choice among the algorithms that need at most `bytes`.
-    fn suggest(
+    fn suggest<T: Element>(
         &self,
         caller: Caller<'_>,
         session: &Session,
@@ -222,6 +225,9 @@ impl Lt {
             })
         }?;
         preference.set(MOST_WORKSPACE, bytes)?;
+        if self.vendor == Vendor::Cuda && matches!(T::KIND, Kind::F16 | Kind::Bf16) {
+            preference.set(REDUCTION_SCHEMES, IN_COMPUTE_TYPE)?;
+        }
         let (Problem { description, a, b, c }, mut best, mut found) = (problem, Heuristic::default(), 0);
         // SAFETY: the handle and the descriptors are live, and there is room for the one result asked for.
         caller.call(api.suggest, |suggest| unsafe {

@@ -34,6 +34,7 @@ pub(super) type DataType = c_int;
 pub(super) type ComputeType = c_int;
 pub(super) type GemmAlgorithm = c_int;
 pub(super) type AtomicsMode = c_int;
+pub(super) type MathMode = c_int;
 pub(super) type DescriptionAttribute = c_int;
 pub(super) type LayoutAttribute = c_int;
 pub(super) type PreferenceAttribute = c_int;
@@ -91,6 +92,18 @@ constants! {
     BIAS = 4 CUBLASLT_EPILOGUE_BIAS | 4 HIPBLASLT_EPILOGUE_BIAS;
     BIAS_RELU = 6 CUBLASLT_EPILOGUE_RELU_BIAS | 6 HIPBLASLT_EPILOGUE_RELU_BIAS;
     BIAS_GELU = 36 CUBLASLT_EPILOGUE_GELU_BIAS | 36 HIPBLASLT_EPILOGUE_GELU_BIAS;
+}
+
+// Only CUDA has these. Without them, the parts of a split 16-bit sum may be added in 16 bits.
+pub(super) const FULL_PRECISION_SUMS: MathMode = 16;
+pub(super) const REDUCTION_SCHEMES: &[PreferenceAttribute] = &[3];
+pub(super) const IN_COMPUTE_TYPE: u32 = 2;
+
+table! {
+    /// Only cuBLAS is asked for it.
+    Precision {
+        fn set_math(BlasHandle, MathMode) -> Status = cublasSetMathMode;
+    }
 }
 
 table! {

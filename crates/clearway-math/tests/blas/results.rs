@@ -219,3 +219,14 @@ fn host_product_ends_while_every_thread_of_rayons_global_pool_waits_for_one() {
         });
     });
 }
+
+#[test]
+fn neither_cuda_library_is_allowed_to_add_partial_sums_in_16_bits() {
+    Rig::on(BlasRelease::Cuda).run(|rig| {
+        let stream = rig.stream();
+        for provider in crate::rig::PROVIDERS {
+            Square::new(&stream, 3).queue(&rig.through(provider), &stream).unwrap();
+            assert_eq!(rig.counter("sums_in_16_bits"), 0, "{provider:?}");
+        }
+    });
+}
