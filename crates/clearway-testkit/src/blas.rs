@@ -109,6 +109,14 @@ impl BlasStandIn {
         value
     }
 
+    /// Makes Lt fail with these from now on, when it creates a handle and when it multiplies. 0 is success.
+    pub fn set_lt_statuses(&self, create: i32, matmul: i32) {
+        // SAFETY: that is its signature.
+        unsafe {
+            self.symbol::<unsafe extern "C" fn(c_int, c_int)>("nullblas_set_lt_statuses")(create, matmul)
+        }
+    }
+
     /// Makes setting a workspace return `status` from now on.
     pub fn set_workspace_status(&self, status: i32) {
         // SAFETY: that is its signature.

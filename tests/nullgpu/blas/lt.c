@@ -19,7 +19,16 @@ typedef struct { Algorithm algorithm; size_t workspace_bytes; int state; float w
 #define ATTRIBUTE(which, field) \
     if (attribute == (which)) return bytes == sizeof(field) ? (memcpy(&(field), value, bytes), OK) : misuse(INVALID_VALUE)
 
-API int LT(Create)(Handle **out) { return create_handle(out, HIP ? HIPBLASLT_OWN_BYTES : 0); }
+static atomic_int create_status, matmul_status;
+
+/* Makes creating a handle, and a product, fail with these from now on. */
+API void nullblas_set_lt_statuses(int create, int matmul) { create_status = create, matmul_status = matmul; }
+
+API int LT(Create)(Handle **out) {
+    TRY(create_status);
+    return create_handle(out, HIP ? HIPBLASLT_OWN_BYTES : 0);
+}
+
 API int LT(Destroy)(Handle *handle) { return destroy_handle(handle); }
 API int LT(MatmulDescDestroy)(Description *description) { return free(description), OK; }
 API int LT(MatrixLayoutDestroy)(Layout *layout) { return free(layout), OK; }
@@ -82,6 +91,7 @@ API int LT(Matmul)(Handle *handle, Description *description, const void *alpha, 
     if (c != d || c_layout != d_layout || !algorithm || algorithm->mark != CHOSEN) return misuse(INVALID_VALUE);
     if (bytes < algorithm->workspace_bytes || (bytes && !workspace) || (uintptr_t)workspace % 256)
         return misuse(INVALID_VALUE);
+    TRY(matmul_status);
     Product product = product_of(description, a_layout, b_layout, c_layout);
     product.a_data = a, product.b_data = b, product.c_data = d;
     product.workspace = workspace, product.workspace_bytes = bytes;

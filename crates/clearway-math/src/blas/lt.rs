@@ -128,7 +128,7 @@ impl Lt {
                 .map(|algorithm| (problem, algorithm)))
         })?;
         let planned = match planned {
-            Err(Error::Library(error)) if error.code == self.vendor.pick(NOT_SUPPORTED) => None,
+            Err(error) if self.is_refusal(&error) => None,
             planned => planned?,
         };
         let (problem, algorithm) = planned.ok_or_else(|| self.has_no_algorithm(device, call, share))?;
@@ -140,7 +140,7 @@ impl Lt {
         // SAFETY: the layouts are those that were checked against these buffers, the bias among them, and the
         // work is queued on the stream's handle. The session is ours, and so is the workspace, which has at
         // least `bytes`. The descriptors, the algorithm and the factors outlive the call, which reads them.
-        stream.with_workspace(share.whole_bytes, |workspace| unsafe {
+        let queued = stream.with_workspace(share.whole_bytes, |workspace| unsafe {
             stream.launch(call.operands(), |raw, (a, b, _, c)| {
                 let (a, b, c): (_, _, *mut c_void) = (a.cast(), b.cast(), c.cast());
                 device.interop().while_current(|| {
@@ -166,7 +166,15 @@ impl Lt {
                     })
                 })
             })
-        })???
+        })???;
+        queued.map_err(|error| {
+            if self.is_refusal(&error) { self.has_no_algorithm(device, call, share) } else { error }
+        })
+    }
+
+    /// The library can refuse even the algorithm that it suggested, once it sees the pointers.
+    fn is_refusal(&self, error: &Error) -> bool {
+        matches!(error, Error::Library(error) if error.code == self.vendor.pick(NOT_SUPPORTED))
     }
 
     fn describe<'a, T: Element>(&self, caller: Caller<'a>, call: &Call<'_, T>) -> Result<Problem<'a>> {

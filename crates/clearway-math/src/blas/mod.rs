@@ -141,11 +141,17 @@ impl Blas {
     /// this before a capture, and before work that must not be waited for, with the number of threads
     /// that will make products at once. On ROCm, each busy stream and each live graph also holds a handle
     /// of each library that it uses, so count the streams, and call this before every capture.
+    ///
+    /// A missing Lt is no error, and one that fails is an error only if it is [preferred](Self::prefer).
+    /// Its handles are created either way, and on ROCm each takes about 25 MiB of the device.
     pub fn warm_up(&self, count: usize) -> Result<()> {
         let Some(vendor) = self.state.vendor else { return Ok(()) };
         self.classic(vendor)?.warm_up(&self.device, count, self.shares()[0])?;
-        // Only an epilogue needs Lt, and says so if it is missing.
-        self.lt(vendor).map_or(Ok(()), |lt| lt.warm_up(&self.device, count))
+        // Otherwise only an epilogue needs Lt, and says what is wrong with it.
+        match self.lt(vendor).map(|lt| lt.warm_up(&self.device, count)) {
+            Ok(outcome) if self.provider == BlasProvider::Lt => outcome,
+            _ => Ok(()),
+        }
     }
 
     /// Gives up the device's free handles, which undoes every [warm-up](Self::warm_up), and returns their

@@ -230,3 +230,36 @@ fn neither_cuda_library_is_allowed_to_add_partial_sums_in_16_bits() {
         }
     });
 }
+
+#[test]
+fn blas_steps_in_when_lt_refuses_the_algorithm_that_it_suggested() {
+    on_gpus(|rig| {
+        let (stream, blas) = (rig.stream(), rig.through(BlasProvider::Lt));
+        let (not_supported, internal_error) = if rig.is_rocm() { (7, 6) } else { (15, 14) };
+        let (a, mut c, gemm) =
+            (stream.upload(&[2.0f32]).unwrap(), stream.zeros(1).unwrap(), Gemm::new(1, 1, 1));
+        rig.vendor().library.set_lt_statuses(0, not_supported);
+        blas.gemm(&stream, &gemm, &a, &a, &mut c).unwrap();
+        assert_eq!((stream.download(&c).unwrap(), rig.counter("gemms")), (vec![4.0], 1));
+        let outcome = blas.matmul(&stream, &gemm, &a, &a, &mut c, Epilogue::new().bias(&a));
+        assert!(matches!(outcome, Err(Error::Unsupported(_))), "{outcome:?}");
+
+        rig.vendor().library.set_lt_statuses(0, internal_error);
+        let outcome = blas.gemm(&stream, &gemm, &a, &a, &mut c);
+        assert!(matches!(outcome, Err(Error::Library(_))), "{outcome:?}");
+    });
+}
+
+#[test]
+fn failing_lt_fails_a_warm_up_only_where_it_is_preferred() {
+    on_gpus(|rig| {
+        let stream = rig.stream();
+        let mut square = Square::new(&stream, 3);
+        rig.vendor().library.set_lt_statuses(1, 0);
+        rig.blas.warm_up(1).unwrap();
+        square.queue(&rig.blas, &stream).unwrap();
+        square.check(&stream);
+        let error = rig.through(BlasProvider::Lt).warm_up(1).unwrap_err();
+        assert!(error.to_string().contains("LtCreate failed with status 1"), "{error}");
+    });
+}
