@@ -27,7 +27,9 @@ fn products_after_a_warm_up_never_wait_for_a_busy_stream() {
 fn creating_a_handle_is_counted_by_name() {
     on_gpus(|rig| {
         let stream = rig.stream();
-        Square::new(&stream, 2).queue(&rig.blas, &stream).unwrap();
+        let mut square = Square::new(&stream, 2);
+        square.queue(&rig.blas, &stream).unwrap();
+        square.check(&stream);
         rig.blas.warm_up(3).unwrap();
         rig.blas.warm_up(2).unwrap();
         let waits: Vec<_> =
