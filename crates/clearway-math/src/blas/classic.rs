@@ -20,6 +20,7 @@ pub(super) struct Classic {
     vendor: Vendor,
     handles: Handles,
     products: Products,
+    precision: Option<Precision>,
     workspaces: Workspaces,
     /// Whether `workspaces` is rocBLAS's, whose statuses differ.
     sets_through_rocblas: bool,
@@ -31,12 +32,14 @@ pub(super) struct Classic {
 /// wait for the device, so a handle never changes its kind.
 struct Session<const OWNS_MEMORY: bool> {
     raw: BlasHandle,
+    vendor: Vendor,
     destroy: unsafe extern "C" fn(BlasHandle) -> Status,
 }
 
 impl<const OWNS_MEMORY: bool> Handle for Session<OWNS_MEMORY> {
+    /// Even with a workspace of ours, rocBLAS's handle may hold one of hipBLASLt, which streams must not share.
     fn keeps_scratch(&self) -> bool {
-        OWNS_MEMORY
+        self.vendor == Vendor::Hip
     }
 
     fn destroy(self) {
@@ -72,8 +75,20 @@ impl Classic {
             };
             (Handles::find(&library, vendor)?, products, workspaces, through_rocblas)
         };
+        // SAFETY: on CUDA it is cuBLAS.
+        let precision =
+            (vendor == Vendor::Cuda).then(|| unsafe { Precision::find(&library, vendor) }).transpose()?;
         let (pool, self_sufficient_pool) = (HandlePool::of(device), HandlePool::of(device));
-        Ok(Self { vendor, handles, products, workspaces, sets_through_rocblas, pool, self_sufficient_pool })
+        Ok(Self {
+            vendor,
+            handles,
+            products,
+            precision,
+            workspaces,
+            sets_through_rocblas,
+            pool,
+            self_sufficient_pool,
+        })
     }
 
     /// rocBLAS takes a size of 0 as leave to allocate, where cuBLAS does without.
@@ -90,16 +105,25 @@ impl Classic {
         }
     }
 
+    pub(super) fn release_handles(&self) -> usize {
+        self.pool.release() + self.self_sufficient_pool.release()
+    }
+
     /// The device is current, and may be waited for.
     fn create<const OWNS_MEMORY: bool>(&self, caller: Caller<'_>) -> Result<Session<OWNS_MEMORY>> {
         let mut raw = 0;
         // SAFETY: the pointer is to a live local.
         caller.call(self.handles.create, |create| unsafe { create(&mut raw) })?;
-        let session = Session { raw, destroy: self.handles.destroy.pointer };
+        let session = Session { raw, vendor: self.vendor, destroy: self.handles.destroy.pointer };
         // Before ROCm 7 atomics are on by default, and make results differ from run to run.
         // SAFETY: the handle is live.
         let mut ready =
             caller.call(self.handles.set_atomics, |set| unsafe { set(raw, self.vendor.pick(NO_ATOMICS)) });
+        if let Some(Precision { set_math }) = self.precision {
+            // SAFETY: the handle is live.
+            ready =
+                ready.and_then(|()| caller.call(set_math, |set| unsafe { set(raw, FULL_PRECISION_SUMS) }));
+        }
         if self.vendor == Vendor::Hip && !OWNS_MEMORY {
             // A handle's first workspace frees its built-in one, which waits for the device: so do it now.
             // SAFETY: nothing reads this address, since each product first sets a workspace of its own.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use clearway::{Device, Stream};
 
+use super::element::Kind;
 use super::shape::{Call, Matrix};
 use super::status::Caller;
 use super::symbols::*;
@@ -99,6 +100,10 @@ impl Lt {
         })
     }
 
+    pub(super) fn release_handles(&self) -> usize {
+        self.pool.release()
+    }
+
     fn create(&self, caller: Caller<'_>) -> Result<Session> {
         let mut raw = 0;
         // SAFETY: the pointer is to a live local.
@@ -118,10 +123,12 @@ impl Lt {
         let session = self.pool.lease(stream, self.api.create.name, || self.create(caller))?;
         let planned = device.interop().while_current(|| {
             let problem = self.describe(caller, call)?;
-            Ok(self.suggest(caller, &session, &problem, share.bytes)?.map(|algorithm| (problem, algorithm)))
+            Ok(self
+                .suggest::<T>(caller, &session, &problem, share.bytes)?
+                .map(|algorithm| (problem, algorithm)))
         })?;
         let planned = match planned {
-            Err(Error::Library(error)) if error.code == self.vendor.pick(NOT_SUPPORTED) => None,
+            Err(error) if self.is_refusal(&error) => None,
             planned => planned?,
         };
         let (problem, algorithm) = planned.ok_or_else(|| self.has_no_algorithm(device, call, share))?;
@@ -133,7 +140,7 @@ impl Lt {
         // SAFETY: the layouts are those that were checked against these buffers, the bias among them, and the
         // work is queued on the stream's handle. The session is ours, and so is the workspace, which has at
         // least `bytes`. The descriptors, the algorithm and the factors outlive the call, which reads them.
-        stream.with_workspace(share.whole_bytes, |workspace| unsafe {
+        let queued = stream.with_workspace(share.whole_bytes, |workspace| unsafe {
             stream.launch(call.operands(), |raw, (a, b, _, c)| {
                 let (a, b, c): (_, _, *mut c_void) = (a.cast(), b.cast(), c.cast());
                 device.interop().while_current(|| {
@@ -159,7 +166,15 @@ impl Lt {
                     })
                 })
             })
-        })???
+        })???;
+        queued.map_err(|error| {
+            if self.is_refusal(&error) { self.has_no_algorithm(device, call, share) } else { error }
+        })
+    }
+
+    /// The library can refuse even the algorithm that it suggested, once it sees the pointers.
+    fn is_refusal(&self, error: &Error) -> bool {
+        matches!(error, Error::Library(error) if error.code == self.vendor.pick(NOT_SUPPORTED))
     }
 
     fn describe<'a, T: Element>(&self, caller: Caller<'a>, call: &Call<'_, T>) -> Result<Problem<'a>> {
@@ -203,7 +218,7 @@ impl Lt {
     }
 
     /// The library's first choice among the algorithms that need at most `bytes`.
-    fn suggest(
+    fn suggest<T: Element>(
         &self,
         caller: Caller<'_>,
         session: &Session,
@@ -218,6 +233,9 @@ impl Lt {
             })
         }?;
         preference.set(MOST_WORKSPACE, bytes)?;
+        if self.vendor == Vendor::Cuda && matches!(T::KIND, Kind::F16 | Kind::Bf16) {
+            preference.set(REDUCTION_SCHEMES, IN_COMPUTE_TYPE)?;
+        }
         let (Problem { description, a, b, c }, mut best, mut found) = (problem, Heuristic::default(), 0);
         // SAFETY: the handle and the descriptors are live, and there is room for the one result asked for.
         caller.call(api.suggest, |suggest| unsafe {

@@ -4,7 +4,6 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::thread;
 
-use clearway_math::BlasProvider;
 use clearway_testkit::{BlasRelease, PATIENCE, eventually};
 
 use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, hold, on_gpus};
@@ -28,7 +27,9 @@ fn products_after_a_warm_up_never_wait_for_a_busy_stream() {
 fn creating_a_handle_is_counted_by_name() {
     on_gpus(|rig| {
         let stream = rig.stream();
-        Square::new(&stream, 2).queue(&rig.blas, &stream).unwrap();
+        let mut square = Square::new(&stream, 2);
+        square.queue(&rig.blas, &stream).unwrap();
+        square.check(&stream);
         rig.blas.warm_up(3).unwrap();
         rig.blas.warm_up(2).unwrap();
         let waits: Vec<_> =
@@ -72,18 +73,69 @@ fn handles_are_destroyed_by_no_caller_and_only_once_the_device_is_idle() {
 }
 
 #[test]
-fn hipblaslt_handle_changes_streams_only_once_its_work_has_ended() {
-    Rig::on(BlasRelease::Rocm7).run(|rig| {
-        let (streams, lt) = ([(); 4].map(|()| rig.stream()), rig.through(BlasProvider::Lt));
-        let mut squares = streams.each_ref().map(|stream| Square::new(stream, 2));
-        lt.warm_up(2).unwrap();
-        let _gate = hold(&streams[0]);
-        squares[0].queue(&lt, &streams[0]).unwrap();
-        for (square, stream) in squares.iter_mut().zip(&streams).skip(1) {
-            square.queue(&lt, stream).unwrap();
-            square.check(stream);
-        }
-        assert_eq!(rig.counter("creates"), 4);
+fn rocm_handle_changes_streams_only_once_its_work_has_ended() {
+    for provider in PROVIDERS {
+        Rig::on(BlasRelease::Rocm7).run(|rig| {
+            let (streams, blas) = ([(); 4].map(|()| rig.stream()), rig.through(provider));
+            let mut squares = streams.each_ref().map(|stream| Square::new(stream, 2));
+            blas.warm_up(2).unwrap();
+            let _gate = hold(&streams[0]);
+            squares[0].queue(&blas, &streams[0]).unwrap();
+            for (square, stream) in squares.iter_mut().zip(&streams).skip(1) {
+                square.queue(&blas, stream).unwrap();
+                square.check(stream);
+            }
+            assert_eq!(rig.counter("creates"), 4);
+        });
+    }
+}
+
+#[test]
+fn handles_that_a_burst_leaves_over_are_destroyed_down_to_the_warm_up_and_four() {
+    for provider in PROVIDERS {
+        Rig::on(BlasRelease::Rocm7).run(|rig| {
+            let (stream, blas) = (rig.stream(), rig.through(provider));
+            let mut square = Square::new(&stream, 2);
+            blas.set_workspace_bytes(1024);
+            let graphs = [(); 12].map(|()| {
+                blas.warm_up(2).unwrap();
+                rig.device.capture(|stream| Ok(square.queue(&blas, stream)?)).unwrap()
+            });
+            assert_eq!((rig.counter("creates"), rig.counter("destroys")), (13 + 2, 0));
+            drop(graphs);
+            eventually("the surplus is destroyed", || {
+                if rig.counter("destroys") == 0 {
+                    square.queue(&blas, &stream).unwrap();
+                    square.check(&stream);
+                }
+                rig.counter("destroys") > 0
+            });
+            assert!(blas.release_handles() >= (2 + 4) + 2, "the other library has its two as well");
+            eventually("all are destroyed", || {
+                blas.release_handles();
+                rig.counter("destroys") == 15
+            });
+            assert_eq!((rig.counter("creates"), rig.counter("destroys_by_callers")), (15, 0));
+        });
+    }
+}
+
+#[test]
+fn release_takes_the_free_handles_without_waiting_and_leaves_those_in_use() {
+    on_gpus(|rig| {
+        let stream = rig.stream();
+        let mut square = Square::new(&stream, 2);
+        assert_eq!(rig.blas.release_handles(), 0);
+        rig.blas.warm_up(8).unwrap();
+        let gate = hold(&stream);
+        square.queue(&rig.blas, &stream).unwrap();
+        let free = 16 - usize::from(rig.is_rocm());
+        assert_eq!((rig.blas.release_handles(), rig.counter("destroys")), (free, 0));
+        gate.open();
+        square.check(&stream);
+        eventually("the free handles are destroyed", || rig.counter("destroys") == free as u64);
+        square.queue(&rig.blas, &stream).unwrap();
+        square.check(&stream);
     });
 }
 
