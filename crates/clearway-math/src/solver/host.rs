@@ -6,10 +6,12 @@ use clearway::{Buffer, Stream};
 use faer::dyn_stack::{MemStack, StackReq};
 use faer::linalg::cholesky::llt::factor as llt;
 use faer::linalg::lu::partial_pivoting::factor as lu;
+use faer::linalg::matmul::matmul;
+use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::linalg::qr::no_pivoting::factor as qr;
 use faer::linalg::{evd, householder, svd, triangular_solve};
 use faer::traits::RealField;
-use faer::{ColMut, Conj, MatMut, MatRef, Par};
+use faer::{Accum, Auto, ColMut, Conj, MatMut, MatRef, Par};
 
 use super::engine::{Routines, are_finite, scratch};
 use super::{Real, Svd};
@@ -56,6 +58,50 @@ fn write_swaps(source: &mut [u32], target: &mut [u32], pivots: &mut [i32]) {
         let (from, displaced) = (source[row], target[row]);
         (source[displaced as usize], target[from as usize]) = (from, displaced);
         *pivot = from as i32 + 1;
+    }
+}
+
+/// Factors as many columns of `a` as the square `factor` has, and reflects the other columns to match.
+/// The reflectors go below the diagonal, and their block Householder factor into `factor`'s upper triangle.
+///
+/// `faer`'s own QR drops a column whose remainder is under a threshold that grows with the rows. For a
+/// tall `f32` matrix that is much of the column, so the factors would not multiply back.
+fn reflect<T: RealField>(a: MatMut<'_, T>, mut factor: MatMut<'_, T>, stack: &mut MemStack) {
+    let (width, half) = (factor.ncols(), factor.ncols() / 2);
+    let (mut panel, rest) = a.split_at_col_mut(width);
+    if width == 1 {
+        let (mut head, tail) = panel.as_mut().col_mut(0).split_at_row_mut(1);
+        factor[(0, 0)] = householder::make_householder_in_place(&mut head[0], tail).tau;
+    } else {
+        let (first, mut corner, _, second) = factor.as_mut().split_at_mut(half, half);
+        reflect(panel.as_mut(), first, stack);
+        reflect(panel.as_mut().get_mut(half.., half..), second, stack);
+        // The corner holds the inner products of the first half's reflectors with the second's.
+        let (left, right, left_below, right_below) =
+            panel.as_ref().get(half.., ..).split_at(width - half, half);
+        let (full, unit) = (BlockStructure::Rectangular, BlockStructure::UnitTriangularLower);
+        triangular::matmul(
+            corner.as_mut(),
+            full,
+            Accum::Replace,
+            left.transpose(),
+            full,
+            right,
+            unit,
+            T::one_impl(),
+            PAR,
+        );
+        matmul(corner, Accum::Add, left_below.transpose(), right_below, T::one_impl(), PAR);
+    }
+    if rest.ncols() > 0 {
+        householder::apply_block_householder_transpose_on_the_left_in_place_with_conj(
+            panel.as_ref(),
+            factor.as_ref(),
+            Conj::No,
+            rest,
+            PAR,
+            stack,
+        );
     }
 }
 
@@ -116,7 +162,8 @@ impl<T: Real + RealField> Routines<T> for Faer {
 
     fn qr(&self, stream: &Stream, [m, n]: [usize; 2], a: &mut Buffer<T>, q: &mut Buffer<T>) -> Result<()> {
         let (k, block) = (m.min(n), qr::recommended_block_size::<T>(m, n));
-        let factoring = qr::qr_in_place_scratch::<T>(m, n, block, PAR, Default::default());
+        let factoring =
+            householder::apply_block_householder_transpose_on_the_left_in_place_scratch::<T>(m, block, n);
         let forming =
             householder::apply_block_householder_sequence_on_the_left_in_place_scratch::<T>(m, block, k);
         let mut work = workspace(stream, factoring.or(forming))?;
@@ -125,7 +172,11 @@ impl<T: Real + RealField> Routines<T> for Faer {
         Ok(stream.run((a, q, &mut blocks, &mut work), move |(a, q, blocks, work)| {
             blocks.fill(T::zeroed());
             let (exponent, mut q, mut blocks) = (normalize(a), matrix(q, m), matrix(blocks, block));
-            qr::qr_in_place(matrix(a, m), blocks.as_mut(), PAR, stack(work), Default::default());
+            for at in (0..k).step_by(block) {
+                let width = block.min(k - at);
+                let factor = blocks.as_mut().submatrix_mut(0, at, width, width);
+                reflect(matrix(a, m).get_mut(at.., at..), factor, stack(work));
+            }
             q.as_mut().diagonal_mut().fill(T::one_impl());
             householder::apply_block_householder_sequence_on_the_left_in_place_with_conj(
                 matrix(a, m).as_ref().subcols(0, k),
@@ -175,13 +226,15 @@ impl<T: Real + RealField> Routines<T> for Faer {
         info: &mut Buffer<i32>,
     ) -> Result<()> {
         let thin = svd::ComputeSvdVectors::Thin;
-        let mut work = workspace(stream, svd::svd_scratch::<T>(m, n, thin, thin, PAR, Default::default()))?;
+        // A tall matrix would otherwise pass through `faer`'s own QR: see `reflect`.
+        let params = svd::SvdParams { qr_ratio_threshold: f64::INFINITY, ..Auto::<T>::auto() };
+        let mut work = workspace(stream, svd::svd_scratch::<T>(m, n, thin, thin, PAR, params.into()))?;
         Ok(stream.run((a, u, values, vt, info, &mut work), move |(a, u, values, vt, info, work)| {
             let (exponent, diagonal) = (normalize(a), ColMut::from_slice_mut(values).as_diagonal_mut());
             let (u, v) = (Some(matrix(u, m)), Some(matrix(vt, n).transpose_mut()));
             let input = MatRef::from_column_major_slice(a, m, n);
-            let converged = are_finite(a)
-                && svd::svd(input, diagonal, u, v, PAR, stack(work), Default::default()).is_ok();
+            let converged =
+                are_finite(a) && svd::svd(input, diagonal, u, v, PAR, stack(work), params.into()).is_ok();
             scale(values, exponent);
             info[0] = i32::from(!converged);
         })?)

@@ -164,3 +164,40 @@ fn a_matrix_whose_squares_would_overflow_or_vanish_keeps_its_accuracy() {
         }
     });
 }
+
+#[cfg(feature = "faer")]
+mod tall {
+    use clearway::Category;
+
+    use super::{Matrix, Provider, Rig, qr, svd};
+
+    /// Noise, columns that are nearly parallel, and columns that repeat or vanish before one that does not.
+    fn matrices() -> [Matrix; 3] {
+        let mut random = fastrand::Rng::with_seed(5);
+        let mut normal = || (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
+        let noise = Matrix::of(600_000, 2, |_, _| normal());
+        let parallel = Matrix::of(100_000, 2, |_, j| if j == 0 { 1.0 } else { 10.0 + normal() });
+        let deficient = Matrix::of(100_000, 4, |i, j| {
+            [1.0, 2.0, 0.0, 10.0][j] * noise.at(i, 0) + [0.0, 0.0, 0.0, 1.0][j] * noise.at(i, 1)
+        });
+        [parallel, noise, deficient]
+    }
+
+    #[test]
+    fn the_hosts_qr_multiplies_back_in_single_precision() {
+        Rig::host(Provider::Native).run(|rig| matrices().iter().for_each(|a| drop(qr::<f32>(rig, a))));
+    }
+
+    #[test]
+    fn the_hosts_svd_multiplies_back_in_single_precision_with_a_workspace_like_its_matrix() {
+        Rig::host(Provider::Native).run(|rig| {
+            for a in matrices() {
+                let tracker = rig.device.track();
+                svd::<f32>(rig, &a);
+                let peak = tracker.report().categories[&Category::Workspace].peak_bytes;
+                assert!(peak as usize <= 2 * size_of::<f32>() * a.data.len(), "{peak}");
+                svd::<f32>(rig, &a.transposed());
+            }
+        });
+    }
+}
