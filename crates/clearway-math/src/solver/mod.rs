@@ -55,7 +55,10 @@ pub enum Provider {
 /// The settings for factorizations. It holds no resource, and serves any stream of any device.
 ///
 /// With the native provider a call queues its work and returns, unless it needs a new handle of the
-/// vendor's library: see [`Self::warm_up`]. No call can be captured in a graph.
+/// vendor's library: see [`Self::warm_up`]. The exceptions are [`Self::svd`] and [`Self::symmetric_eigen`],
+/// which **block** on a GPU. No call can be captured in a graph.
+///
+/// A vendor's library may answer a NaN in the input with [`Error::Library`] or, in Cholesky, with success.
 #[derive(Debug, Clone, Copy, Default)]
 #[must_use]
 pub struct Solver {
@@ -126,8 +129,9 @@ impl Solver {
         Self { provider, ..self }
     }
 
-    /// A call to MAGMA first waits at most this long for the work on its stream, and otherwise gives up
-    /// with [`clearway::Error::Timeout`]. Nothing can interrupt the waits within MAGMA.
+    /// A call to MAGMA, and on a GPU any SVD or eigenvalue call, first waits at most this long for the work
+    /// on its stream, and otherwise gives up with [`clearway::Error::Timeout`]. Nothing can interrupt the
+    /// waits within a library.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -136,6 +140,16 @@ impl Solver {
         match self.provider {
             Provider::Native => native(stream),
             Provider::Magma => Ok(Arc::new(magma::Magma::of(stream.device(), self.timeout)?)),
+        }
+    }
+
+    /// A GPU's iterative routines can wait for their stream. Here that wait has a deadline, and holds up
+    /// no capture.
+    fn catch_up(&self, stream: &Stream) -> clearway::Result<()> {
+        match (Vendor::of(stream.device()), self.timeout) {
+            (None, _) => Ok(()),
+            (Some(_), None) => stream.synchronize(),
+            (Some(_), Some(timeout)) => stream.synchronize_timeout(timeout),
         }
     }
 
@@ -153,7 +167,7 @@ impl Solver {
     ///
     /// That can **block** until the device is idle, and is counted in
     /// [`Device::library_waits`](clearway::Device::library_waits). Later calls need another handle only
-    /// if this one is in use by another thread or, on CUDA, by another stream's unfinished work.
+    /// if this one is in use by another thread or by another stream's unfinished work.
     pub fn warm_up(&self, stream: &Stream) -> Result<(), SolverError> {
         self.cholesky(stream, &stream.upload(&[1.0f32])?, 1).map(drop)
     }
@@ -229,6 +243,10 @@ impl Solver {
     }
 
     /// The eigenvalues and eigenvectors of a symmetric `n` by `n` matrix. It reads only the lower triangle.
+    ///
+    /// On a GPU it **blocks** for the work on the stream (see [`Self::timeout`]) and can block for its own.
+    /// It is counted in [`Device::library_waits`](clearway::Device::library_waits), and is an error during
+    /// any capture on the device.
     pub fn symmetric_eigen<T: Real>(
         &self,
         stream: &Stream,
@@ -238,12 +256,17 @@ impl Solver {
         check_shape(stream, a, n, n)?;
         let (mut vectors, mut values, mut info) = (duplicate(stream, a)?, stream.zeros(n)?, stream.zeros(1)?);
         self.unless_empty(stream, n == 0, |routines| {
+            self.catch_up(stream)?;
             routines.eigen(stream, n, &mut vectors, &mut values, &mut info)
         })?;
         Pending::new(stream, &info, Breakdown::NoConvergence, Eigen { values, vectors })
     }
 
     /// Factors a matrix as `A = U diag(values) Vᵀ`, in the reduced form.
+    ///
+    /// On a GPU it **blocks** for the work on the stream (see [`Self::timeout`]) and can block for its own.
+    /// It is counted in [`Device::library_waits`](clearway::Device::library_waits), and is an error during
+    /// any capture on the device.
     pub fn svd<T: Real>(
         &self,
         stream: &Stream,
@@ -261,6 +284,7 @@ impl Solver {
         let mut svd = Svd { u: stream.zeros(m * n)?, values: stream.zeros(n)?, vt: stream.zeros(n * n)? };
         let mut info = stream.zeros(1)?;
         self.unless_empty(stream, n == 0, |routines| {
+            self.catch_up(stream)?;
             routines.svd(stream, [m, n], &mut tall, &mut svd, &mut info)
         })?;
         if is_wide {

@@ -36,7 +36,6 @@ macro_rules! statuses {
     };
 }
 
-const CHECK_THE_DEVICE: &str = "Synchronize the stream to see whether the device has failed";
 const TRY_ANOTHER: &str = "Update the library, or try another provider";
 
 statuses! {
@@ -44,8 +43,8 @@ statuses! {
     ALLOC_FAILED = 2 | 2, "The library could not allocate for itself: trim the device, and retry";
     INVALID_VALUE = 3 | 3, "The matrix may be too large for the routine: split it, or try another provider";
     ARCH_MISMATCH = 4 | 8, "Install a build of the library for this GPU";
-    MAPPING_ERROR = 5 | 4, CHECK_THE_DEVICE;
-    EXECUTION_FAILED = 6 | 5, CHECK_THE_DEVICE;
+    MAPPING_ERROR = 5 | 4, "Synchronize the stream to see whether the device has failed";
+    EXECUTION_FAILED = 6 | 5, "Check the matrix for NaN and infinity, and synchronize the stream to see whether the device has failed";
     INTERNAL_ERROR = 7 | 6, TRY_ANOTHER;
     NOT_SUPPORTED = 9 | 7, TRY_ANOTHER;
 }

@@ -81,7 +81,6 @@ impl<T: Real> Table<T> {
 
 struct SolverHandle {
     raw: RawHandle,
-    vendor: Vendor,
     destroy: unsafe extern "C" fn(RawHandle) -> Status,
     /// hipSOLVER's handle can be born with an arena, which it frees when it is first given a workspace.
     has_arena: bool,
@@ -91,9 +90,10 @@ struct SolverHandle {
 unsafe impl Send for SolverHandle {}
 
 impl Handle for SolverHandle {
-    /// cuSOLVER's holds a cuBLAS handle, whose workspace cannot be replaced.
+    /// cuSOLVER's holds a cuBLAS handle, whose workspace cannot be replaced. hipSOLVER's holds a rocBLAS
+    /// handle, which may hold one of hipBLASLt, whose kernels can deadlock if two streams share it.
     fn keeps_scratch(&self) -> bool {
-        self.vendor == Vendor::Cuda
+        true
     }
 
     fn destroy(self) {
@@ -140,12 +140,12 @@ impl Dense {
             let mut raw = std::ptr::null_mut();
             // SAFETY: it writes a local.
             self.check(stream.device(), create.name, unsafe { (create.pointer)(&mut raw) })?;
-            Ok(SolverHandle { raw, vendor, destroy: destroy.pointer, has_arena: vendor == Vendor::Hip })
+            Ok(SolverHandle { raw, destroy: destroy.pointer, has_arena: vendor == Vendor::Hip })
         })?;
         // SAFETY: the handle is ours alone, and the stream is of its device and outlives the call.
         let set = || unsafe { (set_stream.pointer)(handle.raw, stream.handle()) };
         self.check(stream.device(), set_stream.name, stream.device().interop().while_current(set)?)?;
-        Ok(Call { dense: self, stream, handle })
+        Ok(Call { dense: self, stream, handle, waits: false })
     }
 }
 
@@ -154,13 +154,20 @@ struct Call<'a> {
     dense: &'a Dense,
     stream: &'a Stream,
     handle: Lease<'a, SolverHandle>,
+    waits: bool,
 }
 
 impl Call<'_> {
+    /// For a routine that can wait on the host, which is then counted.
+    fn waiting(self) -> Self {
+        Self { waits: true, ..self }
+    }
+
     /// A workspace of the size that `ask` reports, and that size.
     ///
-    /// cuSOLVER counts it in elements and hipSOLVER in bytes, so as many elements satisfy both. It is
-    /// never empty, which hipSOLVER would take as leave to allocate for itself.
+    /// cuSOLVER counts it in elements. hipSOLVER counts elements or bytes, by its release and its
+    /// environment, so only as many elements are always enough. It is never empty, which hipSOLVER would
+    /// take as leave to allocate for itself.
     fn workspace<T: Real, F>(
         &self,
         query: Function<F>,
@@ -188,10 +195,11 @@ impl Call<'_> {
         operands: O,
         call: impl FnOnce(F, RawHandle, Pointers<O>) -> Status,
     ) -> Result<()> {
-        let (device, raw, frees) = (self.stream.device(), self.handle.raw, self.handle.has_arena);
+        let (device, raw, waits) =
+            (self.stream.device(), self.handle.raw, self.waits || self.handle.has_arena);
         let enqueue = |_, pointers| {
             let work = || call(routine.pointer, raw, pointers);
-            if frees {
+            if waits {
                 device.interop().may_wait(routine.name, work)
             } else {
                 device.interop().while_current(work)
@@ -323,7 +331,7 @@ where
         values: &mut Buffer<T>,
         info: &mut Buffer<i32>,
     ) -> Result<()> {
-        let (shared, mut call) = (&self.table().shared, self.begin(stream)?);
+        let (shared, mut call) = (&self.table().shared, self.begin(stream)?.waiting());
         let (n, job, lower) = (n as c_int, self.constant(symbols::VECTORS), self.constant(symbols::LOWER));
         // SAFETY: the call rule.
         unsafe {
@@ -344,7 +352,7 @@ where
         Svd { u, values, vt }: &mut Svd<T>,
         info: &mut Buffer<i32>,
     ) -> Result<()> {
-        let (Table { shared, own }, mut call) = (self.table(), self.begin(stream)?);
+        let (Table { shared, own }, mut call) = (self.table(), self.begin(stream)?.waiting());
         let [m, n] = shape.map(|side| side as c_int);
         // SAFETY: the call rule. The library only writes `rest`, where it leaves up to `n - 1` numbers.
         unsafe {

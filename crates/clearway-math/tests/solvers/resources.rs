@@ -5,7 +5,7 @@ use std::time::Duration;
 use clearway::{Buffer, Category, Stream};
 use clearway_math::Error;
 use clearway_math::solver::{Provider, Solver, SolverError};
-use clearway_testkit::PATIENCE;
+use clearway_testkit::{PATIENCE, eventually};
 
 use crate::matrix::Matrix;
 use crate::rig::{Rig, hold, natively, on_gpus};
@@ -16,13 +16,19 @@ fn positive_definite(stream: &Stream) -> Buffer<f64> {
     Matrix::of(N, N, |i, j| if i == j { 9.0 } else { 1.0 }).upload(stream)
 }
 
-/// Queues every routine, and waits for none.
+/// Queues every routine that blocks on no backend, and waits for none.
 fn queue_all(solver: &Solver, stream: &Stream, a: &Buffer<f64>) {
     solver.solve(stream, solver.lu(stream, a, N).unwrap().unchecked(), a, N).unwrap();
     drop(solver.cholesky(stream, a, N).unwrap());
-    drop(solver.symmetric_eigen(stream, a, N).unwrap());
     for (rows, columns) in [(9, 4), (4, 9)] {
         solver.qr(stream, a, rows, columns).unwrap();
+    }
+}
+
+/// Calls the routines that block on a GPU.
+fn iterate_all(solver: &Solver, stream: &Stream, a: &Buffer<f64>) {
+    drop(solver.symmetric_eigen(stream, a, N).unwrap());
+    for (rows, columns) in [(9, 4), (4, 9)] {
         drop(solver.svd(stream, a, rows, columns).unwrap());
     }
 }
@@ -32,7 +38,7 @@ fn is_timeout<T>(result: Result<T, SolverError>) -> bool {
 }
 
 #[test]
-fn after_a_warm_up_no_call_waits_and_the_verdict_waits_for_its_own_work_alone() {
+fn after_a_warm_up_no_queuing_call_waits_and_the_verdict_waits_for_its_own_work_alone() {
     natively(|rig @ Rig { stream, solver, device, .. }| {
         solver.warm_up(stream).unwrap();
         let (paid, third) = (rig.waits(), device.new_stream().unwrap());
@@ -40,6 +46,9 @@ fn after_a_warm_up_no_call_waits_and_the_verdict_waits_for_its_own_work_alone() 
         let (_busy, gate) = (hold(&third), hold(stream));
         let a = positive_definite(stream);
         queue_all(solver, stream, &a);
+        if device.name().starts_with("host") {
+            iterate_all(&solver.timeout(Duration::ZERO), stream, &a);
+        }
         let pending = solver.cholesky(stream, &a, N).unwrap();
         let _later = hold(stream);
         assert!(is_timeout(pending.wait_timeout(Duration::ZERO)));
@@ -58,6 +67,7 @@ fn workspaces_stand_in_the_ledger_and_nothing_is_left_behind() {
         stream.synchronize().unwrap();
         let (before, tracker) = (device.ledger().unwrap(), device.track());
         queue_all(solver, stream, &a);
+        iterate_all(solver, stream, &a);
         stream.synchronize().unwrap();
         let (after, workspace) =
             (device.ledger().unwrap(), tracker.report().categories[&Category::Workspace]);
@@ -83,6 +93,43 @@ fn threads_on_one_stream_and_on_their_own_share_no_handle_and_no_workspace() {
                 });
             }
         });
+    });
+}
+
+#[test]
+fn a_handle_never_serves_two_busy_streams() {
+    on_gpus(Provider::Native, |rig @ Rig { stream, solver, device, .. }| {
+        let second = device.new_stream().unwrap();
+        solver.warm_up(stream).unwrap();
+        let factor = |stream| drop(solver.cholesky(stream, &positive_definite(stream), N).unwrap());
+        std::thread::scope(|scope| {
+            let _gate = hold(stream);
+            factor(stream);
+            // A new handle's first routine can wait for the device, and so for the gate.
+            scope.spawn(|| factor(&second));
+            eventually("a second handle", || {
+                matches!(rig.waits()[0], ("cusolverDnCreate" | "hipsolverCreate", 2))
+            });
+        });
+    });
+}
+
+#[test]
+fn on_a_gpu_the_svd_and_eigenvalues_give_up_at_the_deadline_and_are_counted() {
+    on_gpus(Provider::Native, |rig @ Rig { stream, solver, device, .. }| {
+        solver.warm_up(stream).unwrap();
+        let (hasty, producer) = (solver.timeout(Duration::ZERO), device.new_stream().unwrap());
+        let (paid, gate) = (rig.waits(), hold(&producer));
+        let a = positive_definite(&producer);
+        assert!(is_timeout(hasty.svd(stream, &a, N, N)) && is_timeout(hasty.symmetric_eigen(stream, &a, N)));
+        assert_eq!(rig.waits(), paid);
+        gate.open();
+        iterate_all(&solver.timeout(PATIENCE), stream, &a);
+        let waits = rig.waits();
+        assert!(
+            matches!(waits[paid.len()..], [(eigen, 1), (svd, 2)] if eigen.ends_with("Dsyevd") && svd.ends_with("Dgesvd")),
+            "{waits:?}"
+        );
     });
 }
 
