@@ -197,6 +197,9 @@ impl Pool {
 impl Graph {
     /// Queues one run on `stream`. It follows all conflicting work on its buffers, on any stream, and
     /// later work on them follows it. It is an error while the host is using a pinned buffer that conflicts.
+    ///
+    /// It **blocks**, with no deadline, while another thread is queuing work on one of its buffers. That is
+    /// brief, unless a library waits on its own account inside a [guarded](Stream::guarded) call.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let state = &self.pool.0.state;
         stream.check_eager("launch a graph")?;

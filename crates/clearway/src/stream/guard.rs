@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::operands::{Access, Shape};
 use super::{Operands, Pointers, Stream};
@@ -115,6 +115,9 @@ impl Stream {
     /// for the library's, even if `call` fails or panics. Both are waits for an event, so the calling
     /// thread blocks only where the [`Guard`] says so. If the two streams are one, no event is added.
     ///
+    /// While the guard blocks, other threads can launch graphs that use the buffers. It then waits for
+    /// those too, within the one [timeout](Guard::timeout), so launches that never pause can keep it waiting.
+    ///
     /// The default stream follows every blocking stream, so a routine that runs there does too. During a
     /// [capture](crate::Device::capture) on the device, which that could invalidate, it is an error.
     ///
@@ -147,36 +150,64 @@ impl Stream {
         };
         self.check_device(theirs.device(), "library's stream")?;
         theirs.check_eager("be a library's own stream")?;
-        let gates = self.device().gates().filter(|_| theirs.handle().is_null());
-        let _passes: Vec<_> = gates.map(|gate| gate.pass()).collect::<Option<_>>().ok_or_else(|| {
-            Error::InvalidArgument(format!(
-                "{} runs on the default stream of {}, which could invalidate the open capture: \
-                 call it before or after",
-                guard.call,
-                self.device().name()
-            ))
-        })?;
         let mut accesses = Vec::new();
         operands.declare(&mut accesses);
         let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
         let pointers = O::Shape::pointers(&mut || regions.next().unwrap_or_default());
-        self.submit(&accesses, |_| {
+        let (start, mut call) = (Instant::now(), Some(|| call(pointers)));
+        loop {
             if guard.waits_on_host() {
-                self.mark(false)?.wait(guard.timeout, &format!("the work before {}", guard.call))?;
+                // The empty submission puts this stream behind the conflicts. The wait holds no lock or pass.
+                self.submit(&accesses, |_| Ok(()))?;
+                self.mark(false)?.wait_since(
+                    start,
+                    guard.timeout,
+                    &format!("the work before {}", guard.call),
+                )?;
             }
-            theirs.follow(self)?;
-            // SAFETY: the caller vouches for the guard.
-            let outcome = unsafe { guard.make(self, || call(pointers)) };
-            let joined = self.follow(&theirs).inspect_err(|error| lose(&accesses, error));
-            let value = outcome.unwrap_or_else(|panic| resume_unwind(panic));
-            joined.and(value)
-        })
+            let gates = self.device().gates().filter(|_| theirs.handle().is_null());
+            let _passes: Vec<_> = gates.map(|gate| gate.pass()).collect::<Option<_>>().ok_or_else(|| {
+                Error::InvalidArgument(format!(
+                    "{} runs on the default stream of {}, which could invalidate the open capture: \
+                 call it before or after",
+                    guard.call,
+                    self.device().name()
+                ))
+            })?;
+            let made = self.submit(&accesses, |_| {
+                let is_overtaken = guard.waits_on_host() && are_in_use(&accesses)?;
+                let Some(call) = call.take_if(|_| !is_overtaken) else { return Ok(None) };
+                theirs.follow(self)?;
+                // SAFETY: the caller vouches for the guard.
+                let outcome = unsafe { guard.make(self, call) };
+                let joined = self.follow(&theirs).inspect_err(|error| lose(&accesses, error));
+                let value = outcome.unwrap_or_else(|panic| resume_unwind(panic));
+                joined.and(value).map(Some)
+            })?;
+            if let Some(value) = made {
+                return Ok(value);
+            }
+        }
     }
 
     /// Makes later work on this stream wait for the work so far on `other`.
     fn follow(&self, other: &Self) -> Result<()> {
         if self == other { Ok(()) } else { self.lane().wait_for(&other.mark(false)?) }
     }
+}
+
+/// Whether conflicting work has yet to end, as that of a graph which was launched during the guard's wait.
+fn are_in_use(accesses: &[Access<'_>]) -> Result<bool> {
+    for access in accesses {
+        for mark in access.block.conflicts(access.writes)? {
+            match mark.poll() {
+                Ok(false) => return Ok(true),
+                Err(error) if !error.has_stopped_the_device() => return Err(error),
+                _ => {}
+            }
+        }
+    }
+    Ok(false)
 }
 
 /// Retires buffers whose last use nobody can wait for. On a device that has stopped, it has ended.

@@ -2,11 +2,13 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use clearway::{Buffer, Error, Guard, MemoryMode, Stream};
 use clearway_driver::{RawStream, Transfer};
-use clearway_testkit::{Gate, PATIENCE};
+use clearway_testkit::{Gate, PATIENCE, eventually};
 
 use crate::rig::{A_WHILE, Driver, GIB, Rig, everywhere, hold, refusal};
 
@@ -124,6 +126,31 @@ fn a_routine_that_blocks_waits_for_the_callers_stream_alone_and_with_a_deadline(
             gate.open();
             nothing(&ours, &guard.timeout(PATIENCE)).unwrap();
         }
+    });
+}
+
+#[test]
+fn a_graph_can_be_launched_while_the_guard_blocks_and_the_call_then_follows_it() {
+    everywhere(|rig| {
+        let ([ours, other], has_run) = (rig.streams(), Arc::new(AtomicBool::new(false)));
+        let (mut x, flag) = (ours.zeros::<u32>(1).unwrap(), has_run.clone());
+        let record =
+            |stream: &Stream| stream.run_repeating(&mut x, move |_| flag.store(true, Ordering::SeqCst));
+        let (graph, ()) = rig.device(0).capture(record).unwrap();
+        let guard = Guard::new("blocks").on_unknown_streams().timeout(PATIENCE);
+        std::thread::scope(|scope| {
+            let (first, second) = (hold(&ours), hold(&other));
+            let before = rig.seen(0).events;
+            // SAFETY: the call queues nothing.
+            let guarded =
+                scope.spawn(|| unsafe { ours.guarded(&guard, &x, |_| has_run.load(Ordering::SeqCst)) });
+            eventually("the guard's wait", || rig.seen(0).events > before);
+            graph.launch(&other).unwrap();
+            drop(first);
+            assert!(is_held(&other));
+            drop(second);
+            assert!(guarded.join().unwrap().unwrap());
+        });
     });
 }
 
