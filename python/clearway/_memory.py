@@ -170,8 +170,11 @@ def report_lines() -> list[str]:
     lines = []
     for name, (total, categories, _), reserved, waits, blocked in _native.tracked_devices():
         parts = ", ".join(f"{category} {mib(peak)}" for category, (_, peak) in categories.items())
-        lines.append(f"{name}: peak {mib(total[1])} allocated ({parts or 'nothing'}), {mib(reserved)} reserved")
-        lines.append(f"{name}: {waits} waits for memory, {blocked} releases in which the driver blocked")
+        lines.append(f"{name}: peak {mib(total[1])} allocated ({parts or 'nothing'})")
+        lines.append(
+            f"{name}, since its statistics were last reset: peak {mib(reserved)} reserved, {waits} waits for memory, "
+            f"{blocked} releases in which the driver blocked"
+        )
     if lines:
         lines.append(f"flushes: {_native.deferred_flushes()} deferred")
     return lines
