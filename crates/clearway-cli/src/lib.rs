@@ -2,8 +2,10 @@
 //!
 //! Each subcommand is a module with its `Args` and a `run` that returns an exit status.
 
+mod check;
 mod doctor;
 mod output;
+mod progress;
 mod replay;
 mod run;
 
@@ -29,6 +31,8 @@ enum Command {
     Run(run::Args),
     /// Run a PyTorch memory snapshot through Clearway's allocator, and compare the memory reserved
     Replay(replay::Args),
+    /// Find what stalled in profiler traces, and who hung in flight-recorder and Clearway dumps
+    Check(check::Args),
     /// Show the libraries, devices and settings in force, and test each device's memory
     Doctor(doctor::Args),
 }
@@ -44,6 +48,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
     let outcome = match Cli::try_parse_from(run::keep_separator(args)) {
         Ok(Cli { command: Command::Run(args) }) => run::run(args),
         Ok(Cli { command: Command::Replay(args) }) => replay::run(&args),
+        Ok(Cli { command: Command::Check(args) }) => check::run(&args),
         Ok(Cli { command: Command::Doctor(args) }) => doctor::run(&args),
         // Help and the version come this way too.
         Err(usage) => output::finish(usage.print())

@@ -1,12 +1,31 @@
 //! Writing to the standard streams, which `println!` does with a panic if one is closed.
 
+use std::borrow::Cow;
 use std::io::{self, ErrorKind, Write};
+
+use clearway_trace::printable;
+use serde::Serialize;
 
 use crate::Failure;
 
 /// Writes a result and a newline to standard output.
 pub(crate) fn print(text: &str) -> Result<(), Failure> {
     finish(writeln!(io::stdout(), "{text}"))
+}
+
+/// Writes a result as JSON. Characters that JSON allows raw but a terminal would act on are escaped too.
+pub(crate) fn print_json(result: &impl Serialize) -> Result<(), Failure> {
+    let json = serde_json::to_string_pretty(result)
+        .map_err(|error| Failure(format!("cannot write the result as JSON: {error}. Leave out --json.")))?;
+    let mut safe = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character < '\x7f' || matches!(printable(character.encode_utf8(&mut [0; 4])), Cow::Borrowed(_)) {
+            safe.push(character);
+        } else {
+            safe.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        }
+    }
+    print(&safe)
 }
 
 /// Flushes standard output after a write. A reader that has left, as `head` does, is no failure.
@@ -20,6 +39,7 @@ pub(crate) fn finish(written: io::Result<()>) -> Result<(), Failure> {
 }
 
 pub(crate) fn error(message: &str) {
+    let message = message.split('\n').map(printable).collect::<Vec<_>>().join("\n");
     // If standard error fails, the exit status is all that is left to report with.
     let _ = writeln!(io::stderr(), "error: {message}");
 }

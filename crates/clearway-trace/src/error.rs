@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::FileKind;
+
 /// Why a file could not be read. Offsets count bytes after decompression.
 ///
 /// The message does not name the file, since the caller knows it. Text from the file is escaped,
@@ -24,7 +26,7 @@ pub enum ReadError {
         offset: u64,
     },
 
-    /// The gzip stream or the pickle in it breaks the rules of its format.
+    /// The gzip stream or the pickle or JSON in it breaks the rules of its format.
     #[error("the file is damaged near byte {offset}: {cause}. Copy or record it again.")]
     #[non_exhaustive]
     Damaged {
@@ -37,7 +39,7 @@ pub enum ReadError {
     /// The pickle names a class or a function, which loading it in Python would import.
     #[error(
         "the pickle names the global {name:?} near byte {offset}, so loading it could run code. \
-         A memory snapshot holds plain data only: write one with torch.cuda.memory._dump_snapshot()."
+         Memory snapshots and flight-recorder dumps hold plain data only: pass one as PyTorch wrote it."
     )]
     #[non_exhaustive]
     Global {
@@ -51,6 +53,27 @@ pub enum ReadError {
     #[error("not a PyTorch memory snapshot: {cause}. Write one with torch.cuda.memory._dump_snapshot().")]
     #[non_exhaustive]
     NotASnapshot {
+        /// What was found instead.
+        cause: String,
+    },
+
+    /// The file is of a kind that Clearway knows, but for another purpose.
+    #[error("not {wanted}, but {found}. {}.", found.use_with())]
+    #[non_exhaustive]
+    WrongKind {
+        /// What the reader takes.
+        wanted: &'static str,
+        /// What the file is.
+        found: FileKind,
+    },
+
+    /// The file is of no kind that Clearway knows.
+    #[error(
+        "not a profiler trace or a dump of a hung job: {cause}. \
+         Pass what torch.profiler, NCCL's flight recorder or `clearway run --watch` wrote."
+    )]
+    #[non_exhaustive]
+    UnknownKind {
         /// What was found instead.
         cause: String,
     },

@@ -1,7 +1,8 @@
-//! The bytes of a file, plain or gzip, read a window at a time.
+//! The bytes of a file, plain or gzip, read a window at a time. Text comes out as UTF-8.
 
 use std::io::{self, Cursor, ErrorKind, Read};
 
+use encoding_rs_io::DecodeReaderBytes;
 use flate2::read::MultiGzDecoder;
 
 use crate::ReadError;
@@ -9,7 +10,7 @@ use crate::ReadError;
 const WINDOW_BYTES: usize = 64 << 10;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-/// Snapshots shrink about 10 to 40 times, and deflate can reach about 1,000.
+/// Snapshots and profiles shrink about 10 to 40 times, and deflate can reach about 1,000.
 const MAX_EXPANSION: u64 = 400;
 /// A small file is harmless however well it compresses.
 const EXPANSION_ALLOWANCE_BYTES: u64 = 32 << 20;
@@ -33,6 +34,7 @@ impl Read for Metered<'_> {
 enum Source<'a> {
     Plain(Box<dyn Read + 'a>),
     Gzip(Box<MultiGzDecoder<Metered<'a>>>),
+    Utf16(Box<DecodeReaderBytes<Input<'a>, Vec<u8>>>),
 }
 
 impl Source<'_> {
@@ -42,10 +44,14 @@ impl Source<'_> {
             let result = match self {
                 Self::Plain(file) => file.read(buffer),
                 Self::Gzip(decoder) => decoder.read(buffer),
+                Self::Utf16(decoder) => decoder.read(buffer),
             };
             return match (result, &*self) {
                 (Err(error), _) if error.kind() == ErrorKind::Interrupted => continue,
                 (result, Self::Plain(_)) => result.map_err(ReadError::Io),
+                (result, Self::Utf16(_)) => {
+                    result.map_err(|error| error.downcast().unwrap_or_else(ReadError::Io))
+                }
                 (Ok(count), Self::Gzip(decoder)) => {
                     check_expansion(decoder.get_ref().read_bytes, offset).map(|()| count)
                 }
@@ -76,12 +82,14 @@ fn check_expansion(packed_bytes: u64, unpacked_bytes: u64) -> Result<(), ReadErr
 /// A cursor over a file's content. Gzip is known by its first bytes, whatever the file's name.
 pub(crate) struct Input<'a> {
     source: Source<'a>,
-    window: Box<[u8]>,
+    window: Vec<u8>,
     /// `window[next..end]` has been read from the source and not yet consumed.
     next: usize,
     end: usize,
     /// The offset of `window[0]` in the content.
     window_offset: u64,
+    /// Why the source gave out, until someone asks for the bytes that it lacks.
+    failure: Option<ReadError>,
 }
 
 impl<'a> Input<'a> {
@@ -95,7 +103,23 @@ impl<'a> Input<'a> {
         } else {
             Source::Plain(file)
         };
-        Ok(Self { source, window: vec![0; WINDOW_BYTES].into(), next: 0, end: 0, window_offset: 0 })
+        Ok(Self::over(source))
+    }
+
+    fn over(source: Source<'a>) -> Self {
+        Self { source, window: vec![0; WINDOW_BYTES], next: 0, end: 0, window_offset: 0, failure: None }
+    }
+
+    /// Drops a byte-order mark, and decodes the UTF-16 that Windows shells write behind one.
+    pub(crate) fn into_text(mut self) -> Self {
+        match self.ahead(3) {
+            [0xef, 0xbb, 0xbf, ..] => self.consume(3),
+            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+                return Self::over(Source::Utf16(Box::new(DecodeReaderBytes::new(self)))).into_text();
+            }
+            _ => {}
+        }
+        self
     }
 
     /// How many bytes have been consumed.
@@ -107,9 +131,30 @@ impl<'a> Input<'a> {
     #[inline]
     pub(crate) fn peek(&mut self, wanted: usize) -> Result<&[u8], ReadError> {
         if self.end - self.next < wanted {
-            self.refill(wanted)?;
+            self.refill(wanted);
+            self.take_failure()?;
         }
         Ok(&self.window[self.next..self.end])
+    }
+
+    /// Like [`peek`](Self::peek), for a reader that uses a broken file as far as it goes. If the
+    /// bytes are too few, [`take_failure`](Self::take_failure) says whether the file ended well.
+    #[inline]
+    pub(crate) fn ahead(&mut self, wanted: usize) -> &[u8] {
+        if self.end - self.next < wanted {
+            self.refill(wanted);
+        }
+        &self.window[self.next..self.end]
+    }
+
+    pub(crate) fn take_failure(&mut self) -> Result<(), ReadError> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Passes over bytes that have been looked at.
+    #[inline]
+    pub(crate) fn consume(&mut self, count: usize) {
+        self.next += count;
     }
 
     #[inline]
@@ -132,23 +177,35 @@ impl<'a> Input<'a> {
     }
 
     #[cold]
-    fn truncated(&self) -> ReadError {
+    pub(crate) fn truncated(&self) -> ReadError {
         ReadError::Truncated { offset: self.window_offset + self.end as u64 }
     }
 
     #[cold]
-    fn refill(&mut self, wanted: usize) -> Result<(), ReadError> {
+    fn refill(&mut self, wanted: usize) {
         self.window.copy_within(self.next..self.end, 0);
         self.window_offset += self.next as u64;
         self.end -= self.next;
         self.next = 0;
-        while self.end < wanted.min(WINDOW_BYTES) {
-            match self.source.read(&mut self.window[self.end..], self.window_offset + self.end as u64)? {
-                0 => break,
-                count => self.end += count,
+        while self.end < wanted && self.failure.is_none() {
+            if self.end == self.window.len() {
+                self.window.resize(wanted.min(2 * self.end), 0);
+            }
+            match self.source.read(&mut self.window[self.end..], self.window_offset + self.end as u64) {
+                Ok(0) => break,
+                Ok(count) => self.end += count,
+                Err(error) => self.failure = Some(error),
             }
         }
-        Ok(())
+    }
+}
+
+/// An error of this reader holds a [`ReadError`], which `io::Error::downcast` gives back.
+impl Read for Input<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.peek(1).map_err(io::Error::other)?.read(buffer)?;
+        self.consume(count);
+        Ok(count)
     }
 }
 
@@ -161,8 +218,9 @@ pub(crate) fn describe_content(head: &[u8]) -> String {
         (b"\xfd7zXZ", "compressed with xz, which needs unpacking"),
         (b"BZh", "compressed with bzip2, which needs unpacking"),
         (b"version https://git-lfs", "a Git LFS pointer, whose content `git lfs pull` fetches"),
-        (b"{", "JSON, such as a profiler trace"),
-        (b"[", "JSON, such as a profiler trace"),
+        (b"{", "JSON of some other kind"),
+        (b"[", "JSON of some other kind"),
+        (b"SQLite format 3", "an SQLite database, as Nsight Systems and rocprof write"),
         (b"<", "HTML or XML"),
     ];
     if head.is_empty() {
@@ -173,7 +231,7 @@ pub(crate) fn describe_content(head: &[u8]) -> String {
         Some((_, kind)) => format!("it seems to be {kind}"),
         None => {
             let shown = head[..head.len().min(24)].escape_ascii();
-            format!("it begins with \"{shown}\", unlike a pickle of protocol 2 to 5")
+            format!("it begins with \"{shown}\", unlike JSON or a pickle of protocol 2 to 5")
         }
     }
 }

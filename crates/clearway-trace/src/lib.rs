@@ -1,4 +1,5 @@
 //! Reads and replays PyTorch memory snapshots, and [writes](write_snapshot) Clearway's own in their layout.
+//! [`check`] finds stalls in profiler traces, and the cause of a hang in its dumps.
 //!
 //! ```no_run
 //! use clearway_trace::{Snapshot, replay};
@@ -15,12 +16,18 @@
 //! Files are untrusted. Reading one runs no code from it, never panics, and takes time and memory
 //! in proportion to its size.
 
+pub mod check;
 mod error;
 mod input;
+mod json;
+mod kind;
 mod pickle;
 mod replay;
 mod snapshot;
+mod text;
 
 pub use error::ReadError;
+pub use kind::FileKind;
 pub use replay::{Replay, ReplayError, replay};
 pub use snapshot::{Action, Allocation, Event, History, Segment, Snapshot, Timeline, write_snapshot};
+pub use text::{duration, printable, rank_list};

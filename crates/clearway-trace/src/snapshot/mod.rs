@@ -9,8 +9,7 @@ use std::io::Read;
 use std::path::Path;
 
 pub use self::encode::write_snapshot;
-use crate::input::Input;
-use crate::{ReadError, pickle};
+use crate::{ReadError, kind};
 
 /// What `torch.cuda.memory._dump_snapshot()` wrote, checked for consistency.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -26,7 +25,7 @@ impl Snapshot {
 
     /// Reads a snapshot to the end of `file`, which needs no buffering.
     pub fn read(file: impl Read) -> Result<Self, ReadError> {
-        let records = decode::decode(&pickle::read(Input::new(file)?)?)?;
+        let records = decode::decode(&kind::open_snapshot(file)?)?;
         let devices = records.into_iter().map(|(device, record)| rewind::rewind(device, record));
         Ok(Self { devices: devices.collect::<Result<_, _>>()? })
     }

@@ -1,0 +1,43 @@
+//! `clearway check`: what stalled, and who hung.
+
+mod text;
+
+use std::path::PathBuf;
+
+use clearway_trace::check::{Diagnosis, Verdict, check};
+use serde::Serialize;
+
+use crate::progress::Progress;
+use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, output};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The traces or dumps of one job, or folders that hold them; plain or gzip, under any name
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+
+    /// Print the whole result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// The JSON output. Scripts depend on its names: add to them, and change none.
+#[derive(Serialize)]
+struct Report<'a> {
+    schema: u32,
+    #[serde(flatten)]
+    diagnosis: &'a Diagnosis,
+}
+
+pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
+    let mut progress = Progress::new();
+    let diagnosis =
+        check(&args.paths, move |read_bytes, total_bytes| progress.update(read_bytes, total_bytes))
+            .map_err(|error| Failure(error.to_string()))?;
+    if args.json {
+        output::print_json(&Report { schema: 1, diagnosis: &diagnosis })?;
+    } else {
+        output::print(&text::render(&diagnosis))?;
+    }
+    Ok(if diagnosis.verdict == Verdict::Problems { EXIT_PROBLEMS } else { EXIT_FINE })
+}

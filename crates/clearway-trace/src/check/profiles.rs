@@ -1,0 +1,155 @@
+//! The part of a diagnosis that comes from profiler traces.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+/// How often some calls were made, and how long they took.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CallTotal {
+    /// How many there were.
+    pub count: u64,
+    /// Their time together.
+    pub total_ns: u64,
+    /// The time of the longest.
+    pub max_ns: u64,
+}
+
+/// The driver calls that can stop a whole device.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Calls {
+    /// `cudaDeviceSynchronize`, `hipDeviceSynchronize` and `cuCtxSynchronize`.
+    pub device_sync: CallTotal,
+    /// `cudaFree` and `hipFree`.
+    pub free: CallTotal,
+    /// `cudaMalloc` and `hipMalloc`.
+    pub malloc: CallTotal,
+}
+
+/// What all the profiles hold together.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ProfileCounts {
+    /// Events of any kind.
+    pub events: u64,
+    /// Kernels, collectives among them.
+    pub kernels: u64,
+    /// Kernels of NCCL or RCCL.
+    pub collectives: u64,
+    /// `[memory]` events, of hosts and devices.
+    pub memory_events: u64,
+}
+
+/// Why a thread stood still.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum StallKind {
+    /// It asked to wait for the whole device.
+    DeviceSync,
+    /// It gave memory back to the driver, which waits for the whole device.
+    Free,
+    /// The first launch of a kernel waited for the device, to load the kernel's module.
+    LazyLoad,
+    /// Another thread's flush held it up.
+    HeldUp,
+    /// A library or the driver was starting, with nothing on the device to wait for.
+    StartUp,
+    /// The profiler waited for the device as it stopped.
+    ProfilerSync,
+}
+
+impl StallKind {
+    /// The name that JSON and reports use.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::DeviceSync => "device-sync",
+            Self::Free => "free",
+            Self::LazyLoad => "lazy-load",
+            Self::HeldUp => "held-up",
+            Self::StartUp => "start-up",
+            Self::ProfilerSync => "profiler-sync",
+        }
+    }
+}
+
+impl Serialize for StallKind {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
+/// The stalls of one kind that one place in the program caused, over all ranks.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct WaitSite {
+    /// Why the thread stood still.
+    pub kind: StallKind,
+    /// The driver call, such as `cudaFree`.
+    pub call: String,
+    /// The innermost operator or annotation around the call.
+    pub operator: Option<String>,
+    /// The innermost Python function around the call that is not part of an installed package, or
+    /// failing that the innermost of all.
+    pub python: Option<String>,
+    /// The ranks on which it happened, as far as the files say.
+    pub ranks: Vec<u32>,
+    /// The calls and their time.
+    #[serde(flatten)]
+    pub calls: CallTotal,
+}
+
+/// What one profiled process did over time. Times count from the first event of all the profiles.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ProcessTimeline {
+    /// Its rank, if the file says.
+    pub rank: Option<u32>,
+    /// `rank 3`, or else its process number.
+    pub name: String,
+    /// When its first event starts.
+    pub start_ns: u64,
+    /// When its last event ends.
+    pub end_ns: u64,
+    /// Its stalls by start. Of very many, the longest are kept.
+    pub stalls: Vec<Stall>,
+    /// How many stalls were left out.
+    pub stalls_omitted: u64,
+    /// Its collectives' kernels by start. Of very many, the longest are kept.
+    pub collectives: Vec<CollectiveSpan>,
+    /// How many collectives were left out.
+    pub collectives_omitted: u64,
+}
+
+/// A time for which a thread stood still.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Stall {
+    /// When it began.
+    pub start_ns: u64,
+    /// How long it lasted.
+    pub duration_ns: u64,
+    /// The thread's number, as the profile spells it.
+    pub thread: Arc<str>,
+    /// The device that the thread was using, if the profile shows it.
+    pub device: Option<u32>,
+    /// Why it stood still.
+    pub kind: StallKind,
+    /// The call, and the operator or Python line behind it.
+    pub label: Arc<str>,
+}
+
+/// A time for which a collective's kernel was on a device.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CollectiveSpan {
+    /// When it began.
+    pub start_ns: u64,
+    /// How long it lasted.
+    pub duration_ns: u64,
+    /// The device.
+    pub device: Option<u32>,
+    /// The operation, and its group or else its stream.
+    pub label: Arc<str>,
+}

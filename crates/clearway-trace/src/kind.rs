@@ -1,0 +1,171 @@
+//! Tells what a file is by its content, whatever its name.
+
+use std::fmt;
+use std::io::Read;
+
+use serde::Serialize;
+
+use crate::ReadError;
+use crate::input::{Input, describe_content};
+use crate::json::{self, Scan, Scanner, Stop};
+use crate::pickle::{self, Document, Value};
+
+/// The kinds of file that Clearway knows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum FileKind {
+    /// What `torch.cuda.memory._dump_snapshot()` writes.
+    Snapshot,
+    /// A trace of `torch.profiler`, in Chrome's format.
+    Profile,
+    /// A dump of PyTorch's flight recorder of collectives, as a pickle or as JSON.
+    FlightRecorder,
+    /// What a stuck process writes under Clearway.
+    HangDump,
+    /// Clearway's saved tuning results.
+    Tuning,
+}
+
+impl FileKind {
+    pub(crate) fn use_with(self) -> &'static str {
+        match self {
+            Self::Snapshot => "Pass it to `clearway replay`",
+            Self::Profile | Self::FlightRecorder | Self::HangDump => "Pass it to `clearway check`",
+            Self::Tuning => "The runtime's tuner reads it",
+        }
+    }
+}
+
+impl fmt::Display for FileKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Snapshot => "a PyTorch memory snapshot",
+            Self::Profile => "a profiler trace",
+            Self::FlightRecorder => "a flight-recorder dump",
+            Self::HangDump => "a Clearway hang dump",
+            Self::Tuning => "a Clearway tuning file",
+        })
+    }
+}
+
+/// A file that `check` takes.
+pub(crate) enum Evidence<'a> {
+    /// JSON inputs are UTF-8 with no byte-order mark, and nothing of them has been consumed.
+    Profile(Input<'a>),
+    FlightRecorderJson(Input<'a>),
+    FlightRecorderPickle(Document),
+    HangDump(Input<'a>),
+}
+
+/// Opens a file for `check`.
+pub(crate) fn open_evidence<'a>(file: impl Read + 'a) -> Result<Evidence<'a>, ReadError> {
+    let wrong = |found| ReadError::WrongKind { wanted: "a profiler trace or a dump of a hung job", found };
+    let unknown = |cause: &str| ReadError::UnknownKind { cause: cause.into() };
+    let mut input = Input::new(file)?;
+    if is_pickle(&mut input) {
+        // A snapshot can take seconds to read, and PyTorch starts it with this key.
+        if input.ahead(32).windows(9).take(24).any(|bytes| bytes == b"\x08segments") {
+            return Err(wrong(FileKind::Snapshot));
+        }
+        let document = pickle::read(input)?;
+        return match pickle_kind(&document) {
+            Some(FileKind::FlightRecorder) => Ok(Evidence::FlightRecorderPickle(document)),
+            Some(found) => Err(wrong(found)),
+            None => Err(unknown("it is a pickle of something else")),
+        };
+    }
+    let mut input = input.into_text();
+    match json_kind(&mut input)? {
+        Some(FileKind::Profile) => Ok(Evidence::Profile(input)),
+        Some(FileKind::FlightRecorder) => Ok(Evidence::FlightRecorderJson(input)),
+        Some(FileKind::HangDump) => Ok(Evidence::HangDump(input)),
+        Some(found) => Err(wrong(found)),
+        None => Err(unknown(&describe_content(input.peek(64)?))),
+    }
+}
+
+/// Opens a file for `replay`. A pickle of no known kind passes, so that decoding can say what it lacks.
+pub(crate) fn open_snapshot(file: impl Read) -> Result<Document, ReadError> {
+    let wrong = |found| ReadError::WrongKind { wanted: "a PyTorch memory snapshot", found };
+    let mut input = Input::new(file)?;
+    if is_pickle(&mut input) {
+        let document = pickle::read(input)?;
+        return match pickle_kind(&document) {
+            None | Some(FileKind::Snapshot) => Ok(document),
+            Some(found) => Err(wrong(found)),
+        };
+    }
+    let mut input = input.into_text();
+    Err(match json_kind(&mut input)? {
+        Some(found) => wrong(found),
+        None => ReadError::not_a_snapshot(describe_content(input.peek(64)?)),
+    })
+}
+
+fn is_pickle(input: &mut Input<'_>) -> bool {
+    matches!(input.ahead(2), [0x80] | [0x80, 2..=5, ..])
+}
+
+fn pickle_kind(document: &Document) -> Option<FileKind> {
+    match document.root() {
+        Value::Dict(root) => match root.get(["segments", "entries", "version", "pg_config"]) {
+            [Some(_), ..] => Some(FileKind::Snapshot),
+            [_, Some(_), Some(_), _] | [.., Some(_)] => Some(FileKind::FlightRecorder),
+            _ => None,
+        },
+        Value::Sequence(items) => match items.iter().next()? {
+            Value::Dict(first) if first.get(["blocks"])[0].is_some() => Some(FileKind::Snapshot),
+            Value::Dict(first) if first.get(["profiling_name"])[0].is_some() => {
+                Some(FileKind::FlightRecorder)
+            }
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// Looks ahead as far as the first field that gives the kind away, and consumes nothing.
+fn json_kind(input: &mut Input<'_>) -> Result<Option<FileKind>, ReadError> {
+    if input.peek(1)?.is_empty() {
+        return Ok(None);
+    }
+    let (kind, _) = json::look(input, |json| {
+        let mut kind = None;
+        match find_kind(json, &mut kind) {
+            Ok(()) | Err(Stop::Syntax) => Ok(kind),
+            Err(stop) => Err(stop),
+        }
+    })?;
+    Ok(kind)
+}
+
+/// Sets `kind`, and then ends the scan as a fault of syntax would.
+fn find_kind(json: &mut Scanner<'_>, kind: &mut Option<FileKind>) -> Scan<()> {
+    let mut found = |it| {
+        *kind = Some(it);
+        Err(Stop::Syntax)
+    };
+    match json.peek()? {
+        b'[' => json.items(|json| {
+            json.fields(|json, key| if key == b"ph" { found(FileKind::Profile) } else { json.skip() })
+        }),
+        b'{' => json.fields(|json, key| match key {
+            b"traceEvents" | b"deviceProperties" | b"distributedInfo" => found(FileKind::Profile),
+            b"pg_config" | b"pg_status" | b"nccl_comm_state" => found(FileKind::FlightRecorder),
+            b"entries" => json.items(|json| {
+                json.fields(|json, key| match key {
+                    b"collective_seq_id" | b"profiling_name" => found(FileKind::FlightRecorder),
+                    _ => json.skip(),
+                })
+            }),
+            b"format" => match json.value()? {
+                b"clearway-hang-dump" => found(FileKind::HangDump),
+                b"clearway-tuning" => found(FileKind::Tuning),
+                _ => Ok(()),
+            },
+            _ => json.skip(),
+        }),
+        _ => Ok(()),
+    }
+}
