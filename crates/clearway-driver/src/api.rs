@@ -83,6 +83,12 @@ pub trait Device: Debug + Send + Sync {
     /// The handle is a live stream of this backend.
     unsafe fn describe_stream(&self, stream: RawStream) -> Result<(StreamOrdering, i32)>;
 
+    /// The hardware queue that a stream shares with others, where that is known. Vendors do not say.
+    /// It makes no vendor call.
+    fn shared_queue(&self, _stream: RawStream) -> Option<usize> {
+        None
+    }
+
     /// Whether all work queued on the stream has ended.
     ///
     /// # Safety

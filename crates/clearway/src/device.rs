@@ -43,6 +43,7 @@ struct Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        self.memory.timeline.driver.trails.close();
         self.memory.close();
         self.pinned.close();
     }
@@ -70,7 +71,7 @@ impl Device {
         settings: &Settings,
         common: Common,
     ) -> Result<Self> {
-        let driver = Driver::new(backend, device);
+        let driver = Driver::new(backend, device, common.monitor.clone());
         let info = driver.info();
         let wants_pages =
             settings.memory_mode.map_or(info.maps_by_default, |mode| mode == MemoryMode::Mapped);
@@ -191,7 +192,7 @@ impl Device {
     /// The default stream, which orders itself with every blocking stream.
     pub fn default_stream(&self) -> Stream {
         let (lane, workspace) = self.0.default_stream.get_or_init(|| {
-            let lane = self.memory().timeline.add_lane(RawStream::DEFAULT, Owner::Device);
+            let lane = self.memory().timeline.add_lane(RawStream::DEFAULT, Owner::Device, true);
             (lane.clone(), Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))))
         });
         Stream::new(self.clone(), lane.clone(), workspace.clone(), StreamOptions::new().blocking(true))
@@ -248,7 +249,7 @@ impl Device {
     }
 
     fn stream_on(&self, raw: RawStream, owner: Owner, options: StreamOptions) -> Stream {
-        let lane = self.memory().timeline.add_lane(raw, owner);
+        let lane = self.memory().timeline.add_lane(raw, owner, options.blocking);
         Stream::new(
             self.clone(),
             lane.clone(),
@@ -277,6 +278,10 @@ impl Device {
     pub fn synchronize(&self) -> Result<()> {
         let passes: Option<Vec<_>> = self.gates().map(|gate| gate.pass()).collect();
         let _passes = passes.ok_or_else(|| self.is_capturing())?;
+        if !self.driver().trails.of_device().is_empty() {
+            let marks = self.memory().timeline.marks()?.unwrap_or_default();
+            marks.iter().try_for_each(|mark| mark.wait(None, "the work"))?;
+        }
         self.driver().call(|device| device.synchronize())
     }
 

@@ -54,6 +54,14 @@ pub enum Error {
         timeout: Duration,
     },
 
+    /// A collective that the call depends on has failed.
+    #[error(transparent)]
+    Collective(Box<CollectiveError>),
+
+    /// The call was in a cycle of waits, or behind one, and the [checker](crate::check) has broken it.
+    #[error(transparent)]
+    Deadlock(Box<crate::check::Deadlock>),
+
     /// The operating system refused a thread or host memory.
     #[error("{0}")]
     System(String),
@@ -72,6 +80,64 @@ pub struct DriverError {
     pub code: Option<i32>,
     /// The cause.
     pub message: String,
+}
+
+/// Why a collective failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CollectiveErrorKind {
+    /// Some rank did not arrive, or did not finish, in time.
+    Timeout,
+    /// The ranks disagree about the operation, its size or its type.
+    Mismatch,
+    /// The group was aborted, here or by another rank.
+    Aborted,
+    /// The library or the network reported an error.
+    Library,
+}
+
+/// A collective, or the set-up of a group, that failed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{operation}{} of group {group:?} failed: {message}", sequence.map(|n| format!(" #{n}")).unwrap_or_default())]
+#[non_exhaustive]
+pub struct CollectiveError {
+    /// Why.
+    pub kind: CollectiveErrorKind,
+    /// The group's name.
+    pub group: String,
+    /// Such as `all_reduce`.
+    pub operation: &'static str,
+    /// Its number in the group, from 1.
+    pub sequence: Option<u64>,
+    /// The global ranks that are to blame, where that can be known.
+    pub ranks: Vec<usize>,
+    /// The cause, with those ranks, and a next step.
+    pub message: String,
+}
+
+impl CollectiveError {
+    /// An error with no sequence number and no ranks, which the caller may then set.
+    pub fn new(
+        kind: CollectiveErrorKind,
+        group: impl Into<String>,
+        operation: &'static str,
+        message: impl Into<String>,
+    ) -> Self {
+        Self {
+            kind,
+            group: group.into(),
+            operation,
+            sequence: None,
+            ranks: Vec::new(),
+            message: message.into(),
+        }
+    }
+}
+
+impl From<CollectiveError> for Error {
+    fn from(error: CollectiveError) -> Self {
+        Self::Collective(Box::new(error))
+    }
 }
 
 impl Error {

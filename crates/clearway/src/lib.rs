@@ -25,6 +25,7 @@ mod block;
 mod buffer;
 #[cfg(doctest)]
 mod cannot_race;
+pub mod check;
 mod device;
 mod error;
 mod event;
@@ -49,7 +50,7 @@ mod units;
 pub use buffer::Buffer;
 pub use bytemuck::Pod;
 pub use device::{Device, MemoryInfo};
-pub use error::{DriverError, Error, OutOfMemory, Result};
+pub use error::{CollectiveError, CollectiveErrorKind, DriverError, Error, OutOfMemory, Result};
 pub use event::Event;
 pub use graph::Graph;
 pub use ledger::{Category, Ledger, Scope, Tracked, Tracker, Usage};

@@ -7,6 +7,7 @@ use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 use clearway_driver::host::Host;
 
+use crate::check::Monitor;
 use crate::memory::{Class, Directory, Hooks, Kind, Memory, Patience, Shard, unknown_address};
 use crate::order::Gate;
 use crate::settings::Settings;
@@ -35,6 +36,7 @@ pub(crate) struct Common {
     pub hooks: Arc<Hooks>,
     /// Closed by every capture, where a wait for one device would invalidate another's.
     pub gate: Arc<Gate>,
+    pub monitor: Arc<Monitor>,
 }
 
 /// The vendor library behind a backend.
@@ -84,8 +86,12 @@ impl Runtime {
     pub(crate) fn new(settings: Settings) -> Result<Self> {
         let backend = load(&settings)?;
         let devices = (0..backend.device_count()).map(|_| OnceLock::new()).collect();
-        let common =
-            Common { directory: Arc::new(Directory::new()), hooks: Arc::default(), gate: Gate::new() };
+        let common = Common {
+            directory: Arc::new(Directory::new()),
+            hooks: Arc::default(),
+            gate: Gate::new(),
+            monitor: Arc::new(Monitor(settings.check.clone())),
+        };
         Ok(Self(Arc::new(Shared { backend, settings, common, devices })))
     }
 

@@ -65,6 +65,7 @@ pub(crate) struct Settings {
     pub empty_cache_wait: Duration,
     pub context_events: bool,
     pub host: HostConfig,
+    pub check: crate::check::CheckSettings,
     python: PythonSettings,
     /// The variables that were set, with the values that they gave.
     from_variables: Vec<(&'static str, String)>,
@@ -84,7 +85,7 @@ struct PythonSettings {
 /// Sets up a [`Runtime`]. Each method names the variable that [`Builder::from_env`] reads for it.
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Builder(Settings);
+pub struct Builder(pub(crate) Settings);
 
 impl Default for Builder {
     fn default() -> Self {
@@ -103,6 +104,7 @@ impl Default for Builder {
             empty_cache_wait: Duration::from_secs(1),
             context_events: true,
             host: HostConfig::default(),
+            check: Default::default(),
             python: PythonSettings { tuning_wait: Duration::from_secs(10), fixes_only: false, report: false },
             from_variables: Vec::new(),
         })

@@ -20,8 +20,10 @@ pub(crate) enum Rank {
     Store,
     /// One stream's heaps. A thread that holds the store may hold several.
     Shard,
-    /// A list or a cell, under which no other lock is taken but the event pool's.
+    /// A list or a cell, under which no other lock is taken but those below.
     Leaf,
+    /// One of the checker's records.
+    Notes,
     /// A device's spare events.
     Events,
 }
@@ -29,7 +31,7 @@ pub(crate) enum Rank {
 thread_local! {
     // Loom's form of this macro takes no `const` block.
     #[allow(clippy::missing_const_for_thread_local)]
-    static HELD: std::cell::Cell<[u32; 4]> = std::cell::Cell::new([0; 4]);
+    static HELD: std::cell::Cell<[u32; 5]> = std::cell::Cell::new([0; 5]);
 }
 
 #[inline(always)]
@@ -50,7 +52,7 @@ fn note_lock(rank: Rank, change: i32) {
 #[inline(always)]
 pub(crate) fn assert_no_lock_held() {
     if cfg!(debug_assertions) {
-        let _ = HELD.try_with(|held| assert_eq!(held.get(), [0; 4], "a driver call under a lock"));
+        let _ = HELD.try_with(|held| assert_eq!(held.get(), [0; 5], "a driver call under a lock"));
     }
 }
 
@@ -93,6 +95,23 @@ impl<T> Mutex<T> {
     #[inline(always)]
     pub(crate) fn get_mut(&mut self) -> &mut T {
         self.inner.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A lock of [`Rank::Notes`]. It can be a static, so loom does not see it, and nothing that loom does
+/// see is used under one.
+#[derive(Debug, Default)]
+pub(crate) struct Notebook<T>(std::sync::Mutex<T>);
+
+impl<T> Notebook<T> {
+    pub(crate) const fn new(value: T) -> Self {
+        Self(std::sync::Mutex::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> impl DerefMut<Target = T> {
+        note_lock(Rank::Notes, 1);
+        Ranked { inner: self.0.lock().unwrap_or_else(PoisonError::into_inner), held: Held(Rank::Notes) }
     }
 }
 

@@ -214,6 +214,10 @@ impl Device for HostDevice {
         Ok((stream.ordering, stream.priority))
     }
 
+    fn shared_queue(&self, stream: RawStream) -> Option<usize> {
+        self.stream("shared_queue", stream).ok()?.queue
+    }
+
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
         let query = |call| {
             let stream = self.stream(call, stream)?;

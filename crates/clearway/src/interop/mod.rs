@@ -2,8 +2,11 @@
 //!
 //! `clearway-math` is built on this. A program that only uses such wrappers needs nothing here but
 //! [`Device::library_waits`]. Scratch memory comes from [`Stream::with_workspace`](crate::Stream::with_workspace).
+//! A collective library queues its operations through a [`Member`].
 
 mod blas_workspace;
+#[allow(dead_code)]
+mod collective;
 mod progress;
 mod waits;
 
@@ -13,6 +16,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 pub use blas_workspace::BlasWorkspace;
+pub(crate) use collective::Peer;
+pub use collective::{Collective, CollectiveCall, GroupInfo, Member, Supervisor};
 pub use progress::Progress;
 pub use waits::LibraryWait;
 

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use clearway_driver::{Device, DeviceInfo, ErrorKind, RawEvent};
+use clearway_driver::{Device, DeviceInfo, ErrorKind, RawEvent, RawStream};
 
 use super::gate::Gate;
+use crate::check::{Monitor, Trails};
 use crate::sync::{Mutex, Rank, assert_no_lock_held};
 use crate::{Error, Result};
 
@@ -14,6 +15,8 @@ pub(crate) struct Driver {
     /// Such as `cuda:0`.
     pub name: String,
     pub gate: Arc<Gate>,
+    pub monitor: Arc<Monitor>,
+    pub trails: Trails,
     /// Those without timing, and those with.
     spare_events: Mutex<[Vec<RawEvent>; 2]>,
 }
@@ -27,18 +30,24 @@ pub(crate) struct PooledEvent {
 }
 
 impl Driver {
-    pub(crate) fn new(backend: &str, device: Arc<dyn Device>) -> Arc<Self> {
+    pub(crate) fn new(backend: &str, device: Arc<dyn Device>, monitor: Arc<Monitor>) -> Arc<Self> {
         let name = format!("{backend}:{}", device.info().ordinal);
         Arc::new(Self {
             device,
             name,
             gate: Gate::new(),
+            monitor,
+            trails: Trails::default(),
             spare_events: Mutex::new(Rank::Events, Default::default()),
         })
     }
 
     pub(crate) fn info(&self) -> &DeviceInfo {
         self.device.info()
+    }
+
+    pub(crate) fn shared_queue(&self, stream: RawStream) -> Option<usize> {
+        self.device.shared_queue(stream)
     }
 
     /// Calls the driver, and leaves its error as it is.

@@ -57,8 +57,8 @@ impl Timeline {
         Arc::new(Self { driver, sees_everything, lanes: Mutex::new(Rank::Leaf, Vec::new()) })
     }
 
-    pub(crate) fn add_lane(&self, raw: RawStream, owner: Owner) -> Arc<Lane> {
-        let lane = Arc::new(Lane::new(self.driver.clone(), raw, owner));
+    pub(crate) fn add_lane(&self, raw: RawStream, owner: Owner, is_blocking: bool) -> Arc<Lane> {
+        let lane = Arc::new(Lane::new(self.driver.clone(), raw, owner, is_blocking));
         self.lanes.lock().push(lane.clone());
         lane
     }
@@ -66,6 +66,7 @@ impl Timeline {
     /// Leaves a lane out of all later fences.
     pub(crate) fn forget_lane(&self, lane: &Lane) {
         self.lanes.lock().retain(|other| other.id != lane.id);
+        self.driver.trails.forget(lane.id);
     }
 
     /// Forgets the lanes that are closed and idle.

@@ -7,6 +7,7 @@ use clearway_driver::RawStream;
 
 use super::driver::PooledEvent;
 use super::{Driver, Mark};
+use crate::check::Step;
 use crate::sync::{AtomicBool, AtomicU64, DriverLock, Mutex, Ordering, Rank};
 use crate::{Error, Result};
 
@@ -46,6 +47,10 @@ pub(crate) struct Lane {
     pub raw: RawStream,
     pub owner: Owner,
     pub driver: Arc<Driver>,
+    /// Whether it orders itself with the default stream.
+    pub is_blocking: bool,
+    /// The hardware queue that it is known to share.
+    pub queue: Option<usize>,
     tickets: AtomicU64,
     /// The mark that follows all work that went through the safe API.
     last: Mutex<Option<Mark>>,
@@ -55,12 +60,14 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new(driver: Arc<Driver>, raw: RawStream, owner: Owner) -> Self {
+    pub(super) fn new(driver: Arc<Driver>, raw: RawStream, owner: Owner, is_blocking: bool) -> Self {
         static IDS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
         Self {
             id: LaneId(IDS.fetch_add(1, Ordering::Relaxed)),
             raw,
             owner,
+            is_blocking,
+            queue: driver.shared_queue(raw),
             driver,
             tickets: AtomicU64::new(1),
             last: Mutex::new(Rank::Leaf, None),
@@ -95,17 +102,20 @@ impl Lane {
         // The ticket comes after the caller's work is queued and before the event is. So this event
         // follows the work of every lower ticket, in whatever order the events are recorded.
         let ticket = self.tickets.fetch_add(1, Ordering::AcqRel);
+        let behind = self.driver.trails.step(self, Step::Record);
         // SAFETY: we own the event. The stream is the default one, or is valid because the caller
         // holds it open or holds `life`.
         self.driver.call(|device| unsafe { device.record_event(event.raw, stream) })?;
-        Ok(Mark::new(event, self.id, ticket))
+        Ok(Mark::new(event, self.id, ticket, behind))
     }
 
     /// Makes later work wait for a mark of the same runtime, for a caller who holds the stream open.
     pub(crate) fn wait_for(&self, mark: &Mark) -> Result<()> {
         let handle = self.handle()?;
         // SAFETY: the stream is open. The mark keeps its event, which is of this backend.
-        self.driver.call(|device| unsafe { device.stream_wait_event(handle, mark.raw()) })
+        self.driver.call(|device| unsafe { device.stream_wait_event(handle, mark.raw()) })?;
+        self.driver.trails.step(self, Step::Wait(mark.behind()));
+        Ok(())
     }
 
     /// Notes the mark of an operation of the safe API.

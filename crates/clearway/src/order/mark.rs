@@ -7,6 +7,7 @@ use clearway_driver::RawEvent;
 
 use super::driver::PooledEvent;
 use super::{Driver, LaneId};
+use crate::check::Behind;
 use crate::sync::{AtomicBool, Ordering};
 use crate::{Error, Result};
 
@@ -20,19 +21,20 @@ struct Recorded {
     lane: LaneId,
     ticket: u64,
     passed: AtomicBool,
+    behind: Behind,
 }
 
 impl Mark {
-    pub(super) fn new(event: PooledEvent, lane: LaneId, ticket: u64) -> Self {
-        Self(Arc::new(Recorded { event, lane, ticket, passed: AtomicBool::new(false) }))
+    pub(super) fn new(event: PooledEvent, lane: LaneId, ticket: u64, behind: Behind) -> Self {
+        Self(Arc::new(Recorded { event, lane, ticket, passed: AtomicBool::new(false), behind }))
     }
 
     /// A mark after all work so far on every stream of the device.
     pub(super) fn over_device(driver: &Arc<Driver>) -> Result<Self> {
-        let event = driver.event(false)?;
+        let (event, behind) = (driver.event(false)?, driver.trails.of_device());
         // SAFETY: the event is this device's, and is ours until it is dropped.
         driver.call(|device| unsafe { device.record_device_event(event.raw) })?;
-        Ok(Self::new(event, LaneId::NONE, 0))
+        Ok(Self::new(event, LaneId::NONE, 0, behind))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -54,6 +56,10 @@ impl Mark {
 
     pub(crate) fn driver(&self) -> &Arc<Driver> {
         &self.0.event.driver
+    }
+
+    pub(crate) fn behind(&self) -> &Behind {
+        &self.0.behind
     }
 
     pub(crate) fn is_timed(&self) -> bool {
@@ -98,10 +104,30 @@ impl Mark {
 
     /// Like [`Self::wait`], with a timeout that has run since `start`.
     pub(crate) fn wait_since(&self, start: Instant, timeout: Option<Duration>, what: &str) -> Result<()> {
-        let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-        // SAFETY: the event lives as long as `self`.
-        let passed =
-            self.remember(self.driver().call(|device| unsafe { device.wait_event(self.raw(), left) })?);
+        let passed = loop {
+            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+            let slice = Duration::from_millis(5);
+            let slice = if self.behind().is_empty() {
+                left
+            } else {
+                Some(left.map_or(slice, |left| left.min(slice)))
+            };
+            // SAFETY: the event lives as long as `self`.
+            let passed =
+                self.remember(self.driver().call(|device| unsafe { device.wait_event(self.raw(), slice) })?);
+            if passed {
+                self.behind().retire()
+            } else {
+                self.behind().poll_libraries()
+            }
+            if let Some(error) = self.behind().failure() {
+                self.driver().trails.forgive(self.lane(), self.behind());
+                return Err(error);
+            }
+            if passed || slice == left {
+                break passed;
+            }
+        };
         match timeout {
             Some(timeout) if !passed => {
                 Err(Error::Timeout { what: format!("{what} on {}", self.driver().name), timeout })

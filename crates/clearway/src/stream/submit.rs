@@ -8,6 +8,7 @@ use clearway_driver::{Device, RawStream, Transfer};
 use super::operands::{Access, Region, Shape};
 use super::{Operands, Pointers, Slices, Stream};
 use crate::block::{Block, Stage};
+use crate::check::{Part, Step};
 use crate::graph::has_no_contents;
 use crate::order::{Mark, PooledEvent};
 use crate::{Error, Result};
@@ -98,6 +99,7 @@ impl Stream {
         marks.iter().try_for_each(|mark| self.lane().wait_for(mark))?;
         let mut submission =
             Submission { stream: self, accesses, event: Some(self.device().driver().event(false)?) };
+        self.device().driver().trails.step(self.lane(), Step::Work(None));
         let value = enqueue(handle);
         let marked = submission.finish().transpose();
         value.and_then(|value| marked.map(|_| value))
@@ -112,6 +114,7 @@ impl Stream {
     fn on_host(
         &self,
         operands: &impl Operands,
+        part: Option<&Arc<Part>>,
         queue: impl FnOnce(&dyn Device, RawStream, Vec<Region>) -> clearway_driver::Result<()>,
     ) -> Result<()> {
         let mut buffers = Vec::new();
@@ -130,7 +133,7 @@ impl Stream {
         let accesses: Vec<_> = buffers.iter().copied().chain(staged).collect();
         // SAFETY: `self` holds the stream open. `submit` keeps the buffers and the staging blocks valid
         // and free of conflicting work until these copies have ended.
-        self.submit(&accesses, |handle| unsafe {
+        let enqueue = |handle| unsafe {
             driver.call(|device| {
                 for (Access { block, .. }, staged) in pairs() {
                     device.copy(handle, Transfer::ToHost, staged.address, block.address, block.bytes)?;
@@ -141,6 +144,10 @@ impl Stream {
                 }
                 Ok(())
             })
+        };
+        self.submit(&accesses, |handle| match part {
+            Some(part) => part.queue(self.lane(), || enqueue(handle)),
+            None => enqueue(handle),
         })
     }
 
@@ -167,8 +174,23 @@ impl Stream {
         self.check_eager("hold a closure that runs only once, unlike run_repeating's")?;
         // SAFETY: the stream is open and is not capturing. `on_host` queues the function so that no
         // conflicting work runs beside it, and the operands' borrows keep them from overlapping.
-        self.on_host(&operands, |device, handle, regions| unsafe {
+        self.on_host(&operands, None, |device, handle, regions| unsafe {
             device.launch_host_function(handle, once::<O::Shape>(regions, work))
+        })
+    }
+
+    /// Like [`Self::run`], for a closure that carries out a collective.
+    pub(crate) fn run_part<O: Operands>(
+        &self,
+        part: &Arc<Part>,
+        operands: O,
+        work: impl for<'a> FnOnce(Slices<'a, O>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let running = part.clone();
+        // SAFETY: as in `run`. A part is never made for a capture's stream.
+        self.on_host(&operands, Some(part), |device, handle, regions| unsafe {
+            let work = once::<O::Shape>(regions, move |slices| running.finish(work(slices)));
+            device.launch_host_function(handle, work)
         })
     }
 
@@ -179,7 +201,7 @@ impl Stream {
         work: impl for<'a> Fn(Slices<'a, O>) + Send + Sync + 'static,
     ) -> Result<()> {
         // SAFETY: as in `run`. A capture cannot end during `submit`, and its launches never overlap.
-        self.on_host(&operands, |device, handle, regions| unsafe {
+        self.on_host(&operands, None, |device, handle, regions| unsafe {
             device.launch_repeating_host_function(handle, repeating::<O::Shape>(regions, work))
         })
     }
@@ -216,6 +238,22 @@ impl Stream {
         let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
         let pointers = O::Shape::pointers(&mut || regions.next().unwrap_or_default());
         self.submit(&accesses, |_| Ok(enqueue(self.handle(), pointers)))
+    }
+
+    /// Like [`Self::launch`], for a collective.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub(crate) unsafe fn launch_part<O: Operands>(
+        &self,
+        part: &Arc<Part>,
+        operands: O,
+        enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: as the caller says.
+        unsafe {
+            self.launch(operands, |handle, pointers| part.queue(self.lane(), || enqueue(handle, pointers)))
+        }?
     }
 }
 

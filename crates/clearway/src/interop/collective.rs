@@ -1,0 +1,225 @@
+//! How a collective library tells the runtime about its groups and operations.
+
+use std::ffi::c_void;
+use std::panic::Location;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use super::Interop;
+use crate::check::{Part, Seat};
+use crate::{Device, Error, Operands, Pointers, Result, Slices, Stream};
+
+/// A process group, as one of its ranks sees it. All ranks here are the job's global ranks.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct GroupInfo {
+    pub(crate) name: String,
+    pub(crate) id: u128,
+    pub(crate) members: Vec<usize>,
+    pub(crate) rank: usize,
+    pub(crate) world_size: Option<usize>,
+}
+
+impl GroupInfo {
+    /// `id` is the same for all ranks of the group, and differs from that of every other group in the
+    /// process, those of other jobs included. `name` is for people, and joins the hang dumps of several
+    /// processes, so two groups with a rank in common should not share one.
+    pub fn new(name: impl Into<String>, id: u128, members: impl Into<Vec<usize>>, rank: usize) -> Self {
+        Self { name: name.into(), id, members: members.into(), rank, world_size: None }
+    }
+
+    /// How many ranks the whole job has, for the hang dump.
+    pub fn world_size(self, ranks: usize) -> Self {
+        Self { world_size: Some(ranks), ..self }
+    }
+}
+
+/// The other end of a send or a receive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Peer {
+    To(usize),
+    From(usize),
+}
+
+/// One rank's call of one collective operation.
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct CollectiveCall {
+    pub(crate) operation: &'static str,
+    pub(crate) sequence: u64,
+    pub(crate) elements: Option<(u64, &'static str)>,
+    pub(crate) peer: Option<Peer>,
+}
+
+impl CollectiveCall {
+    /// `operation` is a name such as `all_reduce`. `sequence` counts the group's collectives from 1, so
+    /// that it is the same on every rank. Sends and receives are counted apart from those, from 1 for
+    /// each pair of ranks and direction.
+    pub fn new(operation: &'static str, sequence: u64) -> Self {
+        Self { operation, sequence, elements: None, peer: None }
+    }
+
+    /// How many elements it moves, and their type, such as `f32`.
+    pub fn elements(self, count: u64, element_type: &'static str) -> Self {
+        Self { elements: Some((count, element_type)), ..self }
+    }
+
+    /// It is a send to this global rank, and involves no other.
+    pub fn send_to(self, rank: usize) -> Self {
+        Self { peer: Some(Peer::To(rank)), ..self }
+    }
+
+    /// It is a receive from this global rank, and involves no other.
+    pub fn receive_from(self, rank: usize) -> Self {
+        Self { peer: Some(Peer::From(rank)), ..self }
+    }
+}
+
+/// What the runtime asks of the library behind one [`Member`].
+///
+/// Any thread may call these, several at once, but never under a lock of the runtime's or inside a
+/// stream's closure. Neither may wait for queued work, or for a lock that is held while someone does.
+pub trait Supervisor: Send + Sync {
+    /// Looks for an asynchronous error and for a collective that is past its timeout. An error
+    /// [fails the member](Member::fail).
+    ///
+    /// It is called every few milliseconds by each host wait that depends on one of the member's
+    /// collectives, and once more after a collective's work has ended, before it counts as a success.
+    /// Nobody calls it while nobody waits or polls.
+    fn poll(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes the member's unfinished collectives end soon, so that their streams go on. It is called when
+    /// the checker has found the group in a deadlock, for each of its members in this process. They
+    /// have [failed](Member::fail) with `cause` already.
+    fn abort(&self, cause: &Error);
+}
+
+/// One rank's place in one group. [`Interop::join_group`] makes one, and clones share it.
+///
+/// # Failures
+///
+/// The runtime follows, with the checker on or off, which collectives each stream and event is behind.
+/// Once one has failed, a host wait or poll that depends on it returns its error, whether or not the
+/// work has ended. So the library must report a failure **before it lets the stream go on**, by one of:
+/// the result of [`Self::run`]'s closure, [`Supervisor::poll`], [`Collective::fail`] or [`Self::fail`].
+/// Timeouts are the library's to keep, and so is ending the work of a collective that has failed.
+/// A failure of kind [`Timeout`](crate::CollectiveErrorKind::Timeout) writes the hang dump.
+///
+/// Once a wait on a stream has returned the error, work queued there later is free of it. Earlier events
+/// keep returning it, and so does a download of a buffer that the collective was the last to write.
+///
+/// # Deadlocks
+///
+/// The checker takes it that a collective ends only after every rank in it has started its part. It
+/// sees the order that streams and events give, so a library that orders its collectives does that with
+/// [`Stream::wait_for`], and not with a lock inside its closures.
+#[derive(Debug, Clone)]
+pub struct Member(Arc<Seat>);
+
+/// What one call of [`Member::launch`] or [`Member::run`] queued. Clones share it, and it keeps no
+/// stream or device open.
+#[derive(Debug, Clone)]
+pub struct Collective(Arc<Part>);
+
+impl Interop<'_> {
+    /// Tells the runtime that this device is one rank of a group. It talks to no other rank.
+    ///
+    /// The supervisor is held weakly, so it may own the member: see [`Arc::new_cyclic`].
+    pub fn join_group(self, group: GroupInfo, supervisor: Weak<dyn Supervisor>) -> Member {
+        Member(Seat::new(self.0.driver().clone(), group, supervisor))
+    }
+
+    /// Whether the [checker](crate::check) is on.
+    pub fn is_checking(self) -> bool {
+        self.0.driver().monitor.is_on()
+    }
+
+    /// Writes this process's hang dump, for a timeout that is no collective's, such as that of a group's
+    /// set-up. It returns the file, or `None` if no [folder](crate::Builder::dump_dir) is set. It waits
+    /// for no queued work, and a stream's closure may call it.
+    pub fn write_hang_dump(self, reason: &str) -> Result<Option<PathBuf>> {
+        self.0.driver().monitor.write_dump(reason)
+    }
+}
+
+impl Device {
+    /// Whether a collective that was queued on this device has yet to end. It never waits, and needs no
+    /// checker. It knows only the collectives that went through a [`Member`].
+    pub fn has_pending_collective(&self) -> bool {
+        self.driver().trails.has_pending(self.driver())
+    }
+}
+
+impl Member {
+    /// Queues a collective that a library runs on the stream, as [`Stream::launch`] queues a kernel.
+    ///
+    /// `calls` is usually one. Several run side by side and end together, as a send and a receive do
+    /// between `ncclGroupStart` and `ncclGroupEnd`. If `enqueue` fails, the collective does not count as
+    /// queued. A capture's stream is refused, and a member that has failed returns its error.
+    ///
+    /// Reports name the caller's line, so mark each function between the user and this one
+    /// `#[track_caller]`, and do not call it from a closure.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`]. The work is on the stream when `enqueue` returns.
+    #[track_caller]
+    pub unsafe fn launch<O: Operands>(
+        &self,
+        stream: &Stream,
+        calls: &[CollectiveCall],
+        operands: O,
+        enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
+    ) -> Result<Collective> {
+        let part = self.0.prepare(stream, calls, Location::caller())?;
+        // SAFETY: as the caller says.
+        unsafe { stream.launch_part(&part, operands, enqueue) }?;
+        Ok(Collective(part))
+    }
+
+    /// Queues a collective that a closure carries out on the host, as [`Stream::run`] does. The closure
+    /// may block until the other ranks arrive, and its error fails the collective. It is run even if the
+    /// member has failed since. The rest is as for [`Self::launch`].
+    #[track_caller]
+    pub fn run<O: Operands>(
+        &self,
+        stream: &Stream,
+        calls: &[CollectiveCall],
+        operands: O,
+        work: impl for<'a> FnOnce(Slices<'a, O>) -> Result<()> + Send + 'static,
+    ) -> Result<Collective> {
+        let part = self.0.prepare(stream, calls, Location::caller())?;
+        stream.run_part(&part, operands, work)?;
+        Ok(Collective(part))
+    }
+
+    /// Fails each of the member's collectives that is not known to have ended, and refuses later ones.
+    /// The first error stays. Any thread may call it, and so may a stream's closure.
+    pub fn fail(&self, error: Error) {
+        self.0.fail(error);
+    }
+
+    /// The error that it has failed with.
+    pub fn failure(&self) -> Option<Error> {
+        self.0.failure()
+    }
+}
+
+impl Collective {
+    /// Fails this collective alone, unless it is known to have ended. Any thread may call it, and so may
+    /// a stream's closure.
+    pub fn fail(&self, error: Error) {
+        self.0.fail(error);
+    }
+
+    /// The error that it has failed with.
+    pub fn failure(&self) -> Option<Error> {
+        self.0.failure()
+    }
+
+    /// Whether its work has ended, well or not. It never waits, and does not call the [`Supervisor`].
+    pub fn has_ended(&self) -> bool {
+        self.0.poll_end()
+    }
+}
