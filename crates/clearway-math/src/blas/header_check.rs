@@ -2,9 +2,9 @@
 //! `scripts/check-headers` provides the files.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
+
+use clearway_vendor::headers::{assert_claims, c_type, has_signature};
 
 use super::classic::Classic;
 use super::lt::Lt;
@@ -48,14 +48,6 @@ fn variable(name: &str) -> OsString {
     std::env::var_os(name).unwrap_or_else(|| panic!("set {name}, or run scripts/check-headers"))
 }
 
-fn c_type(rust: &str) -> String {
-    match rust.split_whitespace().collect::<Vec<_>>()[..] {
-        ["*mut", target] => format!("{target} *"),
-        ["*const", target] => format!("{target} const *"),
-        _ => rust.to_owned(),
-    }
-}
-
 /// Compiles all that we declare for a vendor, and `claims`, after `header`.
 fn check(vendor: Vendor, folders: &str, header: &str, mut claims: Vec<String>) {
     let lt = vendor.pick(&["cublasLt", "hipblasLt"]);
@@ -79,20 +71,10 @@ fn check(vendor: Vendor, folders: &str, header: &str, mut claims: Vec<String>) {
         signatures.extend(Precision::SIGNATURES);
     }
     for (names, parameters, result) in signatures {
-        let parameters: Vec<_> = parameters.iter().map(|parameter| c_type(parameter)).collect();
-        let (name, parameters) = (vendor.pick(names), parameters.join(", "));
-        claims.push(format!("__builtin_types_compatible_p(__typeof__({name}), {result}({parameters}))"));
+        let parameters = parameters.iter().map(|parameter| c_type(parameter));
+        claims.push(has_signature(vendor.pick(names), parameters, result));
     }
-    source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
-
-    let mut compiler = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
-    compiler
-        .args(["-fsyntax-only", "-w", "-x", "c", "-"])
-        .env("CPATH", variable(folders))
-        .stdin(Stdio::piped());
-    let mut compiler = compiler.spawn().expect("a C compiler named cc, or in CC");
-    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    assert!(compiler.wait().unwrap().success(), "the compiler names what differs");
+    assert_claims(folders, &source, &claims);
 }
 
 #[test]

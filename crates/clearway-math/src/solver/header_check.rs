@@ -1,10 +1,8 @@
 //! Checks our declarations against the vendors' own, and our symbols against NVIDIA's library.
 //! `scripts/check-headers` provides the files.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
-
 use clearway::{Backend, Runtime};
+use clearway_vendor::headers::{assert_claims, has_signature};
 
 use super::symbols::*;
 use super::vendor::Dense;
@@ -28,13 +26,8 @@ fn c_type(rust: &str, element: &str) -> String {
 /// The claims that the functions have our signatures, under the name at `at` in each one's list.
 fn claims(signatures: &[Signature], at: usize, element: &str) -> Vec<String> {
     let claim = |(names, parameters, result): &Signature| {
-        let list: Vec<_> = parameters.iter().map(|parameter| c_type(parameter, element)).collect();
-        let list = if list.is_empty() { "void".to_owned() } else { list.join(", ") };
-        format!(
-            "__builtin_types_compatible_p(__typeof__({}), {}({list}))",
-            names[at],
-            c_type(result, element)
-        )
+        let parameters = parameters.iter().map(|parameter| c_type(parameter, element));
+        has_signature(names[at], parameters, &c_type(result, element))
     };
     signatures.iter().map(claim).collect()
 }
@@ -52,15 +45,7 @@ fn check(header: &str, types: &[(&str, &str)], constants: &[Named], mut claims: 
         claims.push(format!("sizeof({ours}) == {bytes}"));
     }
     claims.extend(constants.iter().map(|(value, name)| format!("{name} == {value}")));
-    source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
-
-    let folders = std::env::var_os("SOLVER_INCLUDE_PATH")
-        .expect("SOLVER_INCLUDE_PATH, as scripts/check-headers sets it");
-    let mut compiler = Command::new(std::env::var_os("CC").unwrap_or("cc".into()));
-    compiler.env("CPATH", folders).args(["-fsyntax-only", "-w", "-x", "c", "-"]);
-    let mut compiler = compiler.stdin(Stdio::piped()).spawn().expect("a C compiler named cc, or in CC");
-    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    assert!(compiler.wait().unwrap().success(), "the compiler names what differs from {header}");
+    assert_claims("SOLVER_INCLUDE_PATH", &source, &claims);
 }
 
 fn check_vendor(vendor: Vendor, header: &str, theirs: [&str; 6], own: &[Signature]) {
