@@ -35,6 +35,7 @@ struct Shared {
     pinned_shard: Arc<Shard>,
     common: Common,
     mapping_fault: Option<String>,
+    collective_timeout: Duration,
     pool_names: Names,
     guests: Guests,
     default_stream: OnceLock<(Arc<Lane>, Arc<Workspace>)>,
@@ -107,6 +108,7 @@ impl Device {
             memory,
             pinned_shard: pinned.new_shard(&pinned.pool, None),
             mapping_fault,
+            collective_timeout: settings.collective_timeout,
             pool_names: Mutex::new(Rank::Leaf, Default::default()),
             guests: Guests::new(),
             pinned,
@@ -187,6 +189,11 @@ impl Device {
     /// vouched for its mapping calls, opening the device tries them first, and that can wait for the device.
     pub fn mapping_fault(&self) -> Option<&str> {
         self.0.mapping_fault.as_deref()
+    }
+
+    /// How long a collective on this device [waits by default](crate::Builder::collective_timeout).
+    pub fn collective_timeout(&self) -> Duration {
+        self.0.collective_timeout
     }
 
     /// The default stream, which orders itself with every blocking stream.
@@ -369,6 +376,7 @@ impl Device {
             pending_bytes: active - seen.total.current_bytes,
             cached_bytes: reserved - active,
             outside_bytes: total_bytes.saturating_sub(free_bytes + reserved),
+            libraries: self.interop().memory_by_library(),
             free_bytes: free_bytes.min(total_bytes.saturating_sub(reserved)),
             total_bytes,
         })

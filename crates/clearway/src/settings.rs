@@ -63,6 +63,7 @@ pub(crate) struct Settings {
     pub memory_limit: Option<u64>,
     pub allocator: Config,
     pub empty_cache_wait: Duration,
+    pub collective_timeout: Duration,
     pub context_events: bool,
     pub host: HostConfig,
     pub check: crate::check::CheckSettings,
@@ -102,6 +103,7 @@ impl Default for Builder {
                 background: true,
             },
             empty_cache_wait: Duration::from_secs(1),
+            collective_timeout: Duration::from_secs(600),
             context_events: true,
             host: HostConfig::default(),
             check: Default::default(),
@@ -167,6 +169,12 @@ const VARIABLES: &[Variable] = &[
         expected: SIZE,
         show: |settings| Bytes(settings.allocator.keep_free).to_string(),
         apply: |builder, text| Some(builder.keep_free(parse_bytes(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_COLLECTIVE_TIMEOUT",
+        expected: TIME,
+        show: |settings| format!("{:?}", settings.collective_timeout),
+        apply: |builder, text| Some(builder.collective_timeout(parse_duration(text)?)),
     },
     Variable {
         name: "CLEARWAY_DETERMINISTIC",
@@ -377,6 +385,13 @@ impl Builder {
     /// (`CLEARWAY_EMPTY_CACHE_WAIT`). The default is one second.
     pub fn empty_cache_wait(mut self, timeout: Duration) -> Self {
         self.0.empty_cache_wait = timeout;
+        self
+    }
+
+    /// How long a collective waits for the other ranks, unless its group has a timeout of its own
+    /// (`CLEARWAY_COLLECTIVE_TIMEOUT`). The default is 10 minutes.
+    pub fn collective_timeout(mut self, timeout: Duration) -> Self {
+        self.0.collective_timeout = timeout;
         self
     }
 

@@ -7,6 +7,7 @@
 mod blas_workspace;
 #[allow(dead_code)]
 mod collective;
+mod own_memory;
 mod progress;
 mod waits;
 
@@ -18,6 +19,7 @@ use std::sync::Arc;
 pub use blas_workspace::BlasWorkspace;
 pub(crate) use collective::Peer;
 pub use collective::{Collective, CollectiveCall, GroupInfo, Member, Supervisor};
+pub use own_memory::LibraryMemory;
 pub use progress::Progress;
 pub use waits::LibraryWait;
 

@@ -25,6 +25,8 @@ pub struct Ledger {
     pub cached_bytes: u64,
     /// Held by something other than Clearway: the context, a library, another process.
     pub outside_bytes: u64,
+    /// The part of `outside_bytes` that libraries such as NCCL report as their own, by library.
+    pub libraries: BTreeMap<&'static str, u64>,
     /// What the driver says is free.
     pub free_bytes: u64,
     /// All of the device's memory.
