@@ -18,6 +18,7 @@ use crate::runtime::Common;
 use crate::settings::Settings;
 use crate::stream::StreamState;
 use crate::sync::{Mutex, Rank};
+use crate::tune::Tuner;
 use crate::{
     Budget, Error, Ledger, MemoryMode, Result, Runtime, Stats, Stream, StreamOptions, Tracker, Trimmed,
 };
@@ -38,6 +39,7 @@ struct Shared {
     collective_timeout: Duration,
     pool_names: Names,
     guests: Guests,
+    tuner: Tuner,
     default_stream: OnceLock<(Arc<Lane>, Arc<Workspace>)>,
     streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
 }
@@ -111,6 +113,7 @@ impl Device {
             collective_timeout: settings.collective_timeout,
             pool_names: Mutex::new(Rank::Leaf, Default::default()),
             guests: Guests::new(),
+            tuner: Tuner::new(settings, common.tuning_results.clone()),
             pinned,
             common,
             default_stream: OnceLock::new(),
@@ -133,6 +136,11 @@ impl Device {
 
     pub(crate) fn guests(&self) -> &Guests {
         &self.0.guests
+    }
+
+    #[inline]
+    pub(crate) fn tuner(&self) -> &Tuner {
+        &self.0.tuner
     }
 
     pub(crate) fn pool_names(&self) -> &Names {
@@ -263,6 +271,13 @@ impl Device {
             Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))),
             options,
         )
+    }
+
+    /// A non-blocking queue that lasts as long as the device, for [`Stream::borrowing`].
+    pub(crate) fn new_lasting_lane(&self) -> Result<(Arc<Lane>, Arc<Workspace>)> {
+        let raw = self.driver().call(|device| device.create_stream(StreamOrdering::NonBlocking, 0))?;
+        let lane = self.memory().timeline.add_lane(raw, Owner::Runtime);
+        Ok((lane.clone(), Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane)))))
     }
 
     /// Called when the last handle to a stream has gone.

@@ -45,7 +45,9 @@ mod settings;
 mod share;
 mod stream;
 mod sync;
+pub mod tune;
 mod units;
+mod warning;
 
 pub use buffer::Buffer;
 pub use bytemuck::Pod;

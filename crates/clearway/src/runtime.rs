@@ -37,6 +37,7 @@ pub(crate) struct Common {
     /// Closed by every capture, where a wait for one device would invalidate another's.
     pub gate: Arc<Gate>,
     pub monitor: Arc<Monitor>,
+    pub tuning_results: Arc<crate::tune::Results>,
 }
 
 /// The vendor library behind a backend.
@@ -91,6 +92,7 @@ impl Runtime {
             hooks: Arc::default(),
             gate: Gate::new(),
             monitor: Arc::new(Monitor(settings.check.clone())),
+            tuning_results: Arc::default(),
         };
         Ok(Self(Arc::new(Shared { backend, settings, common, devices })))
     }

@@ -32,7 +32,7 @@ impl HostDevice {
         status.mark_open();
         let info = DeviceInfo {
             ordinal,
-            model: "Host CPU".into(),
+            model: super::os::processor_model().into(),
             capability: None,
             total_bytes: status.capacity,
             page_granularity: Some(GRANULE),

@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::LazyLock;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
@@ -16,6 +17,15 @@ pub(super) const LIMITS_HINT: &str = "Ask for less, or raise `ulimit -v` or the 
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+pub(super) fn processor_model() -> &'static str {
+    static MODEL: LazyLock<Option<String>> = LazyLock::new(|| {
+        let lines = BufReader::new(File::open("/proc/cpuinfo").ok()?).lines();
+        let line = lines.map_while(Result::ok).find(|line| line.starts_with("model name"))?;
+        Some(line.split_once(':')?.1.trim().to_owned())
+    });
+    MODEL.as_deref().unwrap_or("Host CPU")
+}
 
 pub(super) fn physical_memory_bytes() -> u64 {
     let info = rustix::system::sysinfo();

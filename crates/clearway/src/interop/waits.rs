@@ -29,8 +29,10 @@ impl Interop<'_> {
     /// It is counted under `call` in [`Device::library_waits`].
     ///
     /// Such a wait would invalidate a capture. So during one this is an error and `work` does not run,
-    /// and no capture begins until `work` has ended.
+    /// and no capture begins until `work` has ended. In a [tuner's](crate::tune) trial it is an error
+    /// unless the device is idle, and the trial is tried again later.
     pub fn may_wait<R>(self, call: &'static str, work: impl FnOnce() -> R) -> Result<R> {
+        crate::tune::allow_device_wait(self.0, call)?;
         let passes: Option<Vec<_>> = self.0.gates().map(|gate| gate.pass()).collect();
         let _passes = passes.ok_or_else(|| {
             Error::InvalidArgument(format!(

@@ -33,6 +33,8 @@ pub(super) struct Attempt {
     pub is_source_short: bool,
     /// Whether it could fit once all pending memory has ended, once worked out.
     pub could_fit: Option<bool>,
+    /// Whether it is a tuner's, which would rather fail than wait or have anything released.
+    pub is_optional: bool,
 }
 
 /// What to do next, with no lock held.

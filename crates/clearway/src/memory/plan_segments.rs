@@ -68,7 +68,7 @@ impl Planner<'_> {
             return Some(Step::AskDriver);
         }
         drop(local);
-        if matches!(self.pool.backing, Backing::Pinned) {
+        if matches!(self.pool.backing, Backing::Pinned) && !self.attempt.is_optional {
             self.shed_pinned(bytes);
         }
         self.store.promised_bytes += bytes;

@@ -52,7 +52,7 @@ impl Planner<'_> {
         // Segments cannot be joined and pools share nothing, so such memory goes back to the driver to
         // make room. Nothing is released during a capture, for which it could not wait.
         let (pool, joins) = (self.pool.id, matches!(self.pool.backing, Backing::Pages));
-        let can_wait = could_fit && !self.memory.is_in_capture(&self.pool);
+        let can_wait = could_fit && !self.attempt.is_optional && !self.memory.is_in_capture(&self.pool);
         if can_wait {
             if !joins && !self.pool.is_frozen() {
                 self.store.park_pool(pool);

@@ -132,7 +132,7 @@ impl Memory {
             }
         }
         let pool = self.store.lock().tenants[shard.index].pool.clone();
-        let mut attempt = Attempt::default();
+        let mut attempt = Attempt { is_optional: crate::tune::is_searching(), ..Attempt::default() };
         let mut waiting: Option<Waiting<'_>> = None;
         let mut second_chances = 2;
         // Other threads' library calls can take their workspaces back, so a request clears them only so often.
@@ -150,7 +150,9 @@ impl Memory {
                 Step::ReserveAddresses(bytes) => self.reserve_addresses(shard, request, bytes)?,
                 Step::Map(order) => self.map(shard, request, order)?,
                 Step::AllocateSegment(bytes) => self.allocate_segment(&pool, shard, request, bytes)?,
-                Step::Short(_) if self.hooks.reclaim(true) || clear_workspaces() => {
+                Step::Short(_)
+                    if !attempt.is_optional && (self.hooks.reclaim(true) || clear_workspaces()) =>
+                {
                     (attempt.could_fit, attempt.driver_room, attempt.looked) = (None, None, false);
                     continue;
                 }
@@ -214,9 +216,12 @@ impl Memory {
         let driver = &self.timeline.driver;
         let info = driver.call(|device| device.memory_info())?;
         let mut store = self.store.lock();
-        store.accounts.out_of_memory_errors += 1;
-        let notice = self.notice(Action::OutOfMemory, info.free_bytes, request.requested, shard);
-        store.watch.record(notice, request.label);
+        // A trial that does not fit is no incident.
+        if !crate::tune::is_searching() {
+            store.accounts.out_of_memory_errors += 1;
+            let notice = self.notice(Action::OutOfMemory, info.free_bytes, request.requested, shard);
+            store.watch.record(notice, request.label);
+        }
         let source = match store.tenants[shard.index].pool.backing {
             Backing::Pinned => Some("the host has no more memory to pin"),
             Backing::Custom(_) => Some("the pool's source has no more memory"),

@@ -39,12 +39,10 @@ impl Memory {
         workspace: &Arc<Workspace>,
         held: &mut Held,
         bytes: u64,
+        category: Category,
     ) -> Result<()> {
         self.free_workspace(workspace, held);
-        *held = Held {
-            address: self.allocate(&workspace.shard, bytes, Kind::Tracked, Category::Workspace)?,
-            bytes,
-        };
+        *held = Held { address: self.allocate(&workspace.shard, bytes, Kind::Tracked, category)?, bytes };
         let (mut known, this) = (self.workspaces.lock(), Arc::downgrade(workspace));
         known.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&this));
         known.push(this);

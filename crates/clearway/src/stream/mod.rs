@@ -46,6 +46,8 @@ pub(crate) struct StreamState {
     workspace: Arc<Workspace>,
     /// For a view, the stream that it holds open.
     base: Option<Stream>,
+    /// Whether the lane outlives it.
+    is_borrowed: bool,
 }
 
 impl Drop for StreamState {
@@ -54,7 +56,9 @@ impl Drop for StreamState {
             if self.lane.owner != Owner::Device {
                 self.memory.close_workspace(&self.workspace);
             }
-            self.device.close_stream(&self.lane);
+            if !self.is_borrowed {
+                self.device.close_stream(&self.lane);
+            }
         }
     }
 }
@@ -105,7 +109,17 @@ impl Stream {
             capture,
             workspace,
             base,
+            is_borrowed: false,
         }))
+    }
+
+    /// A stream on a lane that stays open after it. Its workspace is freed with it.
+    pub(crate) fn borrowing(device: Device, lane: Arc<Lane>, workspace: Arc<Workspace>) -> Self {
+        let mut stream = Self::new(device, lane, workspace, StreamOptions::new());
+        if let Some(state) = Arc::get_mut(&mut stream.0) {
+            state.is_borrowed = true;
+        }
+        stream
     }
 
     /// The same queue, allocating in another way.
@@ -122,6 +136,7 @@ impl Stream {
             capture: state.capture.clone(),
             workspace: state.workspace.clone(),
             base: Some(state.base.as_ref().unwrap_or(self).clone()),
+            is_borrowed: state.is_borrowed,
         };
         change(&mut view);
         Self(Arc::new(view))

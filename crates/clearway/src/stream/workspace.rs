@@ -40,7 +40,8 @@ impl Stream {
         let state = &self.0;
         state.device.driver().check()?;
         let (Some(capture), Some(pool)) = (&state.capture, &state.pool) else {
-            return state.memory.resize_workspace(&state.workspace, held, bytes);
+            let category = if state.is_borrowed { Category::Tuning } else { Category::Workspace };
+            return state.memory.resize_workspace(&state.workspace, held, bytes, category);
         };
         capture.while_open(|| {
             let address = state.memory.allocate(&state.shard, bytes, Kind::Tracked, Category::Workspace)?;

@@ -1,0 +1,217 @@
+//! The tuning file: entries that are only ever appended, so that a writer who dies spoils only its own.
+
+use std::collections::HashMap;
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::entry::{Entry, Record};
+use crate::sync::Backoff;
+use crate::units::Bytes;
+use crate::{Builder, Error, Result};
+
+/// About half a million entries. Anything larger is some other file.
+const MOST_BYTES: u64 = 256 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// A file of tuning results. Any number of processes may read and add to it at once.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct File(PathBuf);
+
+/// What a [`File`] holds.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Contents {
+    /// The entries in force: of several for the same key, model, library and candidates, the last.
+    pub entries: Vec<Entry>,
+    /// How many are damaged.
+    pub damaged: usize,
+    /// How many a later release wrote, in a form that this one cannot read.
+    pub newer: usize,
+}
+
+/// Each record with its text. After damage, reading goes on at the next line that opens an object.
+pub(super) fn records(mut text: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
+    std::iter::from_fn(move || {
+        text = text.trim_ascii_start();
+        text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_start();
+        // No record reaches into the next, so damage cannot make this quadratic.
+        let end = text.windows(2).position(|pair| pair == b"\n{").map_or(text.len(), |at| at + 1);
+        let mut values = serde_json::Deserializer::from_slice(&text[..end]).into_iter::<Value>();
+        let (record, length) = match values.next()? {
+            Ok(value) if value.is_object() => (Record::of(&value), values.byte_offset()),
+            _ => (Record::Damaged, end),
+        };
+        let own;
+        (own, text) = text.split_at(length);
+        Some((record, own))
+    })
+}
+
+fn in_force(all: Vec<Entry>) -> Vec<Entry> {
+    let last: HashMap<_, _> = all.iter().enumerate().map(|(at, entry)| (entry.subject(), at)).collect();
+    let is_last: Vec<_> = all.iter().enumerate().map(|(at, entry)| last[&entry.subject()] == at).collect();
+    all.into_iter().zip(is_last).filter_map(|(entry, is_last)| is_last.then_some(entry)).collect()
+}
+
+/// A shell on Windows saves what a command prints as UTF-16.
+fn from_utf16(text: &[u8]) -> Option<Vec<u8>> {
+    let unit = match text.get(..2)? {
+        [0xff, 0xfe] => u16::from_le_bytes,
+        [0xfe, 0xff] => u16::from_be_bytes,
+        _ => return None,
+    };
+    let units: Vec<_> = text.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+    Some(String::from_utf16_lossy(&units).into_bytes())
+}
+
+impl File {
+    /// The file at `path`, which need not exist yet.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    /// The file that a runtime with these settings would use, if any.
+    pub fn of(settings: &Builder) -> Option<Self> {
+        settings.0.tuning.file.as_ref().map(Self::new)
+    }
+
+    /// Where it is.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Reads it. One that does not exist is empty.
+    pub fn read(&self) -> Result<Contents> {
+        let text = self.read_from(0)?;
+        let text = from_utf16(&text).unwrap_or(text);
+        self.check_kind(&text)?;
+        let mut contents = Contents::default();
+        for (record, _) in records(&text) {
+            match record {
+                Record::Entry(entry) => contents.entries.push(entry),
+                Record::Newer => contents.newer += 1,
+                Record::Damaged => contents.damaged += 1,
+            }
+        }
+        Ok(Contents { entries: in_force(contents.entries), ..contents })
+    }
+
+    /// Adds entries, which replace earlier ones for the same key, model, library and candidates.
+    pub fn add(&self, entries: &[Entry]) -> Result<()> {
+        self.check_kind(&self.read_from(0)?)?;
+        self.append(entries)
+    }
+
+    /// Removes the entries for which `keep` is false, with those that are damaged or were replaced. Those
+    /// of later releases stay. It **blocks** for up to five seconds while another process writes.
+    pub fn retain(&self, mut keep: impl FnMut(&Entry) -> bool) -> Result<()> {
+        let Ok(path) = self.0.canonicalize() else { return Ok(()) };
+        let _lock = self.lock(Duration::from_secs(5)).map_err(|error| self.error("lock", &error))?;
+        let text = self.read_from(0)?;
+        self.check_kind(&text)?;
+        let (mut entries, mut kept) = (Vec::new(), Vec::new());
+        for (record, own) in records(&text) {
+            match record {
+                Record::Entry(entry) => entries.push(entry),
+                Record::Newer => kept.extend([own, b"\n"].concat()),
+                Record::Damaged => {}
+            }
+        }
+        kept.extend(lines(in_force(entries).iter().filter(|entry| keep(entry))).bytes());
+        let draft = beside(&path, ".new");
+        let replace = || {
+            let mut file = fs::File::create(&draft)?;
+            file.write_all(&kept)?;
+            file.set_permissions(path.metadata()?.permissions())?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)
+        };
+        replace().map_err(|error| self.error("rewrite", &error))
+    }
+
+    /// For a caller who has seen that this is a tuning file.
+    pub(super) fn append(&self, entries: &[Entry]) -> Result<()> {
+        let write = || {
+            self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
+            // The lock keeps a rewrite from losing this, and orders appends over NFS. But its holder may be
+            // stopped, or the file system may have no locks, and neither is worth a stall or the result.
+            let _lock = self.lock(Duration::from_millis(200));
+            let mut file = OpenOptions::new().create(true).read(true).append(true).open(&self.0)?;
+            let mut last = [b'\n'];
+            if file.seek(SeekFrom::End(-1)).is_ok() {
+                file.read_exact(&mut last)?;
+            }
+            let fresh_line = if last == [b'\n'] { "" } else { "\n" };
+            file.write_all(format!("{fresh_line}{}", lines(entries.iter())).as_bytes())
+        };
+        write().map_err(|error| self.error("write", &error))
+    }
+
+    pub(super) fn read_from(&self, offset: u64) -> Result<Vec<u8>> {
+        let read = || {
+            let (mut file, mut text) = (fs::File::open(&self.0)?, Vec::new());
+            if offset > 0 {
+                file.seek(SeekFrom::Start(offset))?;
+            }
+            if file.metadata()?.len() > MOST_BYTES
+                || file.take(MOST_BYTES).read_to_end(&mut text)? as u64 == MOST_BYTES
+            {
+                return Err(io::Error::other(format!("it is larger than {}", Bytes(MOST_BYTES))));
+            }
+            Ok(text)
+        };
+        match read() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            other => other.map_err(|error| self.error("read", &error)),
+        }
+    }
+
+    /// Somebody's other file must be neither added to nor cleared.
+    pub(super) fn check_kind(&self, text: &[u8]) -> Result<()> {
+        if Record::is_hinted_at(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text)) {
+            return Ok(());
+        }
+        let next = match from_utf16(text) {
+            Some(_) => "it is in UTF-16, so import it into another",
+            None => "it was left as it is, so name another",
+        };
+        Err(Error::InvalidArgument(format!("{} is no tuning file: {next}", self.0.display())))
+    }
+
+    /// A file of its own carries the lock, since a rewrite replaces this one.
+    fn lock(&self, patience: Duration) -> io::Result<fs::File> {
+        let path = beside(&self.0.canonicalize().unwrap_or_else(|_| self.0.clone()), ".lock");
+        let file = OpenOptions::new().create(true).append(true).open(path)?;
+        let (start, mut backoff) = (Instant::now(), Backoff::new());
+        loop {
+            match file.try_lock() {
+                Err(fs::TryLockError::WouldBlock) if start.elapsed() < patience => backoff.sleep(),
+                Err(fs::TryLockError::WouldBlock) => {
+                    return Err(io::Error::other("another process holds it"));
+                }
+                other => return Ok(other.map(|()| file)?),
+            }
+        }
+    }
+
+    fn error(&self, verb: &str, error: &io::Error) -> Error {
+        Error::System(format!(
+            "cannot {verb} the tuning file {}: {error}. Check it, or name another",
+            self.0.display()
+        ))
+    }
+}
+
+fn lines<'a>(entries: impl Iterator<Item = &'a Entry>) -> String {
+    entries.map(|entry| entry.to_json() + "\n").collect()
+}
+
+fn beside(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
