@@ -276,7 +276,7 @@ impl Device {
     /// A non-blocking queue that lasts as long as the device, for [`Stream::borrowing`].
     pub(crate) fn new_lasting_lane(&self) -> Result<(Arc<Lane>, Arc<Workspace>)> {
         let raw = self.driver().call(|device| device.create_stream(StreamOrdering::NonBlocking, 0))?;
-        let lane = self.memory().timeline.add_lane(raw, Owner::Runtime);
+        let lane = self.memory().timeline.add_lane(raw, Owner::Runtime, false);
         Ok((lane.clone(), Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane)))))
     }
 
