@@ -117,6 +117,20 @@ impl BlasStandIn {
         }
     }
 
+    /// Makes Lt report this version from now on.
+    pub fn set_version(&self, number: i32) {
+        // SAFETY: that is its signature.
+        unsafe { self.symbol::<unsafe extern "C" fn(c_int)>("nullblas_set_version")(number) }
+    }
+
+    /// Adds microseconds to later products: to those not done in the `fastest` way, which is 0 for BLAS and
+    /// from 1 for Lt's algorithms, and to those with a size that is no multiple of 4.
+    pub fn set_delays(&self, fastest: i32, others: i32, unaligned: i32) {
+        type Set = unsafe extern "C" fn(c_int, c_int, c_int);
+        // SAFETY: that is its signature.
+        unsafe { self.symbol::<Set>("nullblas_set_delays")(fastest, others, unaligned) }
+    }
+
     /// Makes setting a workspace return `status` from now on.
     pub fn set_workspace_status(&self, status: i32) {
         // SAFETY: that is its signature.

@@ -74,6 +74,7 @@ API int GEMM_BATCHED(Handle *handle, int op_a, int op_b, int m, int n, int k, co
     };
     counters.gemms++, counters.products_in_own_memory += !has_workspace;
     counters.sums_in_16_bits += !HIP && is_16_bit(c_type) && !(handle->math_mode & NO_REDUCED_PRECISION);
+    TRY(slow_down(&product, 0, handle->stream));
     /* rocBLAS may pass a product to a hipBLASLt handle of its own, whatever the workspace. */
     return queue_product(&product, alpha, beta, handle->stream, HIP || !has_workspace ? handle : NULL);
 }

@@ -29,7 +29,7 @@ enum { R_32F = 0, R_64F = 1, R_16F = 2, R_16BF = 14 };
 enum { EPILOGUE_NONE = 1, EPILOGUE_RELU = 2, EPILOGUE_BIAS = 4, EPILOGUE_GELU = 32 };
 
 #define COUNTERS(X) X(creates) X(destroys) X(destroys_by_callers) X(misuses) X(gemms) X(matmuls) \
-    X(products_in_own_memory) X(sums_in_16_bits) X(workspace_address) X(workspace_bytes)
+    X(products_in_own_memory) X(sums_in_16_bits) X(workspace_address) X(workspace_bytes) X(algorithm) X(copies)
 
 typedef struct {
 #define X(name) _Atomic uint64_t name;
@@ -82,3 +82,5 @@ int launch(void *stream, void (*kernel)(void *), void *argument);
 /* product.c */
 int check_product(const Product *product);
 int queue_product(const Product *product, const void *alpha, const void *beta, void *stream, Handle *scratch_owner);
+int queue_copy(const Product *a_to_c, void *stream);
+int slow_down(const Product *product, int way, void *stream);

@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <sched.h>
+#include <unistd.h>
 
 typedef struct {
     Product product;
@@ -106,4 +107,37 @@ int queue_product(const Product *p, const void *alpha, const void *beta, void *s
     TRY(launch(stream, multiply, job));
     sched_yield(); /* Another thread's kernels may come between the two. */
     return launch(stream, finish, job);
+}
+
+static void copy(void *argument) {
+    Job *job = argument;
+    const Product *p = &job->product;
+    EACH_ELEMENT(p->c) {
+        double value = load(p->a_data, p->a.type, position(&p->a, OP_N, batch, row, column));
+        store(p->c_data, p->c.type, position(&p->c, OP_N, batch, row, column), value);
+    }
+    if (!job->is_captured) free(job);
+}
+
+int queue_copy(const Product *a_to_c, void *stream) {
+    Job *job = malloc(sizeof *job);
+    if (!job) return ALLOC_FAILED;
+    *job = (Job){.product = *a_to_c, .is_captured = is_capturing(stream)};
+    return launch(stream, copy, job);
+}
+
+static atomic_int fastest_way, other_ways_us, unaligned_us;
+
+/* Makes products slower: those not done in the `fastest` way, which is 0 for BLAS and from 1 for Lt's
+ * algorithms, and those with a size that is no multiple of 4. */
+API void nullblas_set_delays(int fastest, int others, int unaligned) {
+    fastest_way = fastest, other_ways_us = others, unaligned_us = unaligned;
+}
+
+static void pause_for(void *microseconds) { usleep((uintptr_t)microseconds); }
+
+int slow_down(const Product *p, int way, void *stream) {
+    uintptr_t delay = way == fastest_way ? 0 : other_ways_us;
+    if ((p->a.rows | p->a.columns | p->b.rows | p->b.columns) % 4) delay += unaligned_us;
+    return delay ? launch(stream, pause_for, (void *)delay) : OK;
 }

@@ -26,6 +26,7 @@ const TYPES: &[(&str, usize, [&str; 2])] = types! {
     Description = "cublasLtMatmulDesc_t" | "hipblasLtMatmulDesc_t";
     Layout = "cublasLtMatrixLayout_t" | "hipblasLtMatrixLayout_t";
     Preference = "cublasLtMatmulPreference_t" | "hipblasLtMatmulPreference_t";
+    CopyDescription = "cublasLtMatrixTransformDesc_t" | "hipblasLtMatrixTransformDesc_t";
     RawStream = "cudaStream_t" | "hipStream_t";
     Operation = "cublasOperation_t" | "hipblasOperation_t";
     DataType = "cudaDataType" | "hipDataType";
@@ -54,8 +55,11 @@ fn check(vendor: Vendor, folders: &str, header: &str, mut claims: Vec<String>) {
     let mut source = format!(
         "{header}{PRELUDE}typedef {lt}MatmulAlgo_t Algorithm; typedef {lt}MatmulHeuristicResult_t Heuristic;\n"
     );
-    claims.push(format!("sizeof(Heuristic) <= {} && offsetof(Heuristic, algo) == 0", size_of::<Heuristic>()));
-    claims.push(format!("_Alignof(Heuristic) <= {}", align_of::<Heuristic>()));
+    let [whole, algorithm] = [HEURISTIC_WORDS, ALGORITHM_WORDS].map(|words| 8 * vendor.pick(words));
+    claims.push(format!("sizeof(Heuristic) == {whole} && _Alignof(Heuristic) <= 8"));
+    claims.push(format!("offsetof(Heuristic, algo) == 0 && sizeof(Algorithm) == {algorithm}"));
+    claims.push(format!("offsetof(Heuristic, workspaceSize) == {algorithm}"));
+    claims.push(format!("offsetof(Heuristic, state) == {algorithm} + 8"));
     for (ours, bytes, theirs) in TYPES {
         source += &format!("typedef {} {ours};\n", vendor.pick(theirs));
         claims.push(format!("sizeof({ours}) == {bytes}"));
@@ -65,6 +69,9 @@ fn check(vendor: Vendor, folders: &str, header: &str, mut claims: Vec<String>) {
     );
     let tables = [Handles::SIGNATURES, Workspaces::SIGNATURES, Products::SIGNATURES, Matmuls::SIGNATURES];
     let mut signatures = tables.concat();
+    signatures.extend(
+        Copies::SIGNATURES.iter().chain(vendor.pick(&[CudaVersion::SIGNATURES, HipVersion::SIGNATURES])),
+    );
     if vendor == Vendor::Cuda {
         source += "typedef cublasMath_t MathMode;\n";
         claims.push(format!("sizeof(MathMode) == {}", size_of::<MathMode>()));
@@ -107,6 +114,7 @@ fn every_symbol_resolves_in_the_real_cublas() {
         // SAFETY: it is NVIDIA's library.
         unsafe { crate::use_library_file(&device, spec.name, &file) };
     }
-    Lt::load(&device, Vendor::Cuda).unwrap();
+    let lt = Lt::load(&device, Vendor::Cuda).unwrap();
+    assert!(lt.can_copy() && lt.version(&device.default_stream()).unwrap().starts_with("cuBLASLt 13"));
     Classic::load(&device, Vendor::Cuda).unwrap();
 }

@@ -6,7 +6,7 @@
 use std::f64::consts::FRAC_2_PI;
 use std::sync::OnceLock;
 
-use clearway::Stream;
+use clearway::{Buffer, Stream};
 use gemm::Parallelism;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -44,6 +44,28 @@ pub(super) fn queue<T: Element>(stream: &Stream, call: &mut Call<'_, T>, share: 
             }
         })
     })??)
+}
+
+/// What the time of a product depends on.
+pub(super) fn version() -> String {
+    let threads = pool().map_or(1, ThreadPool::current_num_threads);
+    format!("clearway-math {} on {threads} threads", env!("CARGO_PKG_VERSION"))
+}
+
+/// Copies `batch` matrices of one size between two layouts, which lie within their buffers.
+pub(super) fn copy<T: Element>(
+    stream: &Stream,
+    (from, of_from): (&Buffer<T>, Matrix),
+    (to, of_to): (&mut Buffer<T>, Matrix),
+    batch: usize,
+) -> Result<()> {
+    Ok(stream.run_repeating((from, to), move |(from, to)| {
+        for (index, row) in (0..batch).flat_map(|index| (0..of_from.rows).map(move |row| (index, row))) {
+            let [source, target] =
+                [of_from, of_to].map(|matrix| index * matrix.stride + row * matrix.leading);
+            to[target..][..of_to.columns].copy_from_slice(&from[source..][..of_from.columns]);
+        }
+    })?)
 }
 
 struct Finish<'a, T> {

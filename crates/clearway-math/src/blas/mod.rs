@@ -6,9 +6,11 @@ mod element;
 mod header_check;
 mod host;
 mod lt;
+mod padding;
 mod shape;
 mod status;
 mod symbols;
+mod tuning;
 
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -26,7 +28,7 @@ use crate::library::Vendor;
 use crate::{Error, Result};
 
 /// Which of a GPU's two libraries computes a product that either can.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BlasProvider {
     /// cuBLAS or hipBLAS.
@@ -63,6 +65,7 @@ pub struct Blas {
     device: Device,
     state: Arc<State>,
     provider: BlasProvider,
+    is_tuned: bool,
 }
 
 /// No workspace can have this size.
@@ -76,10 +79,12 @@ struct State {
     warned: Once,
     classic: OnceLock<Result<Classic>>,
     lt: OnceLock<Result<Lt>>,
+    /// The version of Lt, once it has listed candidates.
+    lt_version: OnceLock<String>,
 }
 
 /// The size of the stream's workspace, and how much of it one library may use.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Share {
     whole_bytes: u64,
     bytes: u64,
@@ -102,15 +107,26 @@ impl Blas {
             warned: Once::new(),
             classic: OnceLock::new(),
             lt: OnceLock::new(),
+            lt_version: OnceLock::new(),
         });
         state.warned.call_once(|| warn(&state.from_env));
-        Self { device: device.clone(), state, provider: BlasProvider::default() }
+        Self { device: device.clone(), state, provider: BlasProvider::default(), is_tuned: false }
     }
 
     /// The same, with a preference for one library. The host has only one.
     #[must_use]
     pub fn prefer(self, provider: BlasProvider) -> Self {
         Self { provider, ..self }
+    }
+
+    /// The same, with each product done in the way that the [tuner](clearway::tune) finds fastest: by BLAS
+    /// or one of Lt's algorithms, and padded to aligned sizes if that wins by 10%.
+    ///
+    /// The first product of each shape then **blocks** while it is tuned, for at most
+    /// [`Builder::tuning_time`](clearway::Builder::tuning_time).
+    #[must_use]
+    pub fn tuned(self) -> Self {
+        Self { is_tuned: true, ..self }
     }
 
     /// The device that it computes on.
@@ -163,8 +179,8 @@ impl Blas {
 
     /// Queues a product, or a strided batch of them, on `stream`.
     ///
-    /// It waits for nothing, unless it has to create a handle: see [`Self::warm_up`]. A product that does
-    /// not fit its buffers is an error, and nothing is queued.
+    /// It waits for nothing, unless it is [tuned](Self::tuned) or has to create a handle: see [`Self::warm_up`].
+    /// A product that does not fit its buffers is an error, and nothing is queued.
     pub fn gemm<T: Element>(
         &self,
         stream: &Stream,
@@ -211,24 +227,25 @@ impl Blas {
             return Ok(());
         }
         if product.k > 0 && product.alpha != 0.0 {
-            return self.queue(stream, Call { product, a, b, c, epilogue });
+            let call = &mut Call { product, a, b, c, epilogue };
+            return if self.is_tuned { self.queue_tuned(stream, call) } else { self.queue(stream, call) };
         }
         // The libraries differ on an empty sum, so it becomes a product of zeros.
         let zeros = stream.in_category(Category::Workspace).zeros(product.m.max(product.n))?;
-        self.queue(stream, Call { product: product.of_vectors(), a: &zeros, b: &zeros, c, epilogue })
+        self.queue(stream, &mut Call { product: product.of_vectors(), a: &zeros, b: &zeros, c, epilogue })
     }
 
-    fn queue<T: Element>(&self, stream: &Stream, mut call: Call<'_, T>) -> Result<()> {
+    fn queue<T: Element>(&self, stream: &Stream, call: &mut Call<'_, T>) -> Result<()> {
         let [blas, lt] = self.shares();
-        let Some(vendor) = self.state.vendor else { return host::queue(stream, &mut call, blas) };
+        let Some(vendor) = self.state.vendor else { return host::queue(stream, call, blas) };
         let is_plain = call.epilogue.is_empty();
         if !is_plain || self.provider == BlasProvider::Lt {
-            match self.lt(vendor).and_then(|library| library.queue(stream, &mut call, lt)) {
+            match self.lt(vendor).and_then(|library| library.queue(stream, call, lt, None)) {
                 Err(Error::Unsupported(_)) if is_plain => {}
                 outcome => return outcome,
             }
         }
-        self.classic(vendor)?.queue(stream, &mut call, blas)
+        self.classic(vendor)?.queue(stream, call, blas)
     }
 
     /// BLAS's, and Lt's.

@@ -5,7 +5,7 @@ use clearway::Buffer;
 use crate::{Error, Result};
 
 /// The vendors take sizes as 32-bit integers. The host has the same limit, so that programs carry over.
-const LARGEST: usize = i32::MAX as usize;
+pub(super) const LARGEST: usize = i32::MAX as usize;
 
 /// The product `C = alpha * A * B + beta * C`, where A is `m` by `k`, B is `k` by `n` and C is `m` by `n`.
 ///
@@ -99,7 +99,7 @@ impl Gemm {
 }
 
 /// A function that is applied to each element of a result.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activation {
     /// `max(x, 0)`.
@@ -145,7 +145,7 @@ impl<T> Default for Epilogue<'_, T> {
 }
 
 /// Row-major matrices, as they are stored.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Matrix {
     pub rows: usize,
     pub columns: usize,
@@ -163,6 +163,14 @@ impl Matrix {
         }
     }
 
+    /// The elements that a buffer needs for `batch` of them.
+    pub(super) fn needs(&self, batch: usize) -> u128 {
+        match (batch, self.span()) {
+            (0, _) | (_, 0) => 0,
+            (batch, span) => (batch - 1) as u128 * self.stride as u128 + span,
+        }
+    }
+
     fn checked(self, name: &str, batch: usize, length: usize) -> Result<Self> {
         let Self { rows, columns, leading, stride, .. } = self;
         if !(columns..=LARGEST).contains(&leading) {
@@ -171,10 +179,7 @@ impl Matrix {
                  give one from {columns} to {LARGEST}"
             )));
         }
-        let needed = match (batch, self.span()) {
-            (0, _) | (_, 0) => 0,
-            (batch, span) => (batch - 1) as u128 * stride as u128 + span,
-        };
+        let needed = self.needs(batch);
         if needed > length as u128 {
             let batch =
                 if batch > 1 { format!(", {batch} times at a stride of {stride}") } else { String::new() };

@@ -40,11 +40,14 @@ pub(super) type LayoutAttribute = c_int;
 pub(super) type PreferenceAttribute = c_int;
 pub(super) type Stride = i64;
 pub(super) type Algorithm = c_void;
+pub(super) type CopyDescription = usize;
+/// The vendors' heuristic results differ in size, so an array of them is read as 64-bit words.
+pub(super) type Heuristic = c_void;
 
-/// Room for one of either vendor's heuristic results, which starts with its algorithm.
-#[repr(C)]
-#[derive(Default)]
-pub(super) struct Heuristic([u64; 12]);
+/// The words of one heuristic result, and of the algorithm that it starts with. The size of the workspace
+/// follows that, and then the status.
+pub(super) const HEURISTIC_WORDS: &[usize] = &[12, 7];
+pub(super) const ALGORITHM_WORDS: &[usize] = &[8, 3];
 
 /// Declares constants, each with its value and its name in each vendor's header.
 macro_rules! constants {
@@ -168,6 +171,34 @@ table! {
             *const c_void, *const c_void, Layout, *mut c_void, Layout,
             *const Algorithm, *mut c_void, usize, RawStream
         ) -> Status = cublasLtMatmul | hipblasLtMatmul;
+    }
+}
+
+table! {
+    /// Lt's copy between two layouts, which pads a matrix.
+    Copies {
+        fn create(*mut CopyDescription, DataType) -> Status
+            = cublasLtMatrixTransformDescCreate | hipblasLtMatrixTransformDescCreate;
+        fn destroy(CopyDescription) -> Status
+            = cublasLtMatrixTransformDescDestroy | hipblasLtMatrixTransformDescDestroy;
+        fn copy(
+            LtHandle, CopyDescription, *const c_void, *const c_void, Layout,
+            *const c_void, *const c_void, Layout, *mut c_void, Layout, RawStream
+        ) -> Status = cublasLtMatrixTransform | hipblasLtMatrixTransform;
+    }
+}
+
+table! {
+    /// cuBLASLt's, which is also that of cuBLAS.
+    CudaVersion {
+        fn get() -> usize = cublasLtGetVersion;
+    }
+}
+
+table! {
+    /// hipBLASLt's, which comes with one release of hipBLAS.
+    HipVersion {
+        fn get(LtHandle, *mut c_int) -> Status = hipblasLtGetVersion;
     }
 }
 

@@ -104,8 +104,8 @@ pub trait Operation: Clone + Eq + Hash + Send + Sync + 'static {
     /// Makes operands on the tuner's stream.
     fn scratch(&self, stream: &Stream) -> Result<Self::Scratch, Self::Error>;
 
-    /// Queues one run on the tuner's stream, and waits for nothing. It takes its workspace from
-    /// [`Stream::with_workspace`]. If it fails, the candidate is skipped.
+    /// Queues one run on the tuner's stream, and waits for nothing. It takes its workspace from that
+    /// stream, as with [`Stream::with_workspace`]. If it fails, the candidate is skipped.
     fn trial(
         &self,
         stream: &Stream,

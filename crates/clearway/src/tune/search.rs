@@ -169,15 +169,17 @@ impl<O: Operation> Search<'_, O> {
         wanted.into_iter().find(|&index| may_load || has_run(index))
     }
 
-    /// Takes the largest workspace that fits, once for all, and skips the candidates that need more.
+    /// Leaves the largest workspace that fits in the stream's cache, where it serves every candidate, and
+    /// skips those that need more.
     fn reserve_workspace(&self, stream: &Stream, progress: &mut Progress, room: u64) -> Result<()> {
         let bytes = |index: usize| self.slot.candidates[index].workspace_bytes();
         let mut wanted = progress.tally.wanted();
         wanted.sort_by_key(|&index| std::cmp::Reverse(bytes(index)));
         let left = stream.budget()?.allocatable_bytes;
         for index in wanted {
-            match (bytes(index) <= left).then(|| stream.with_workspace(bytes(index), |_| ())) {
-                Some(Ok(())) => break,
+            // SAFETY: it is never read.
+            match (bytes(index) <= left).then(|| unsafe { stream.uninit::<u8>(bytes(index) as usize) }) {
+                Some(Ok(_)) => break,
                 None | Some(Err(Error::OutOfMemory(_))) => {
                     self.skip(progress, index, format_args!("its workspace does not fit"));
                     progress.short_with_bytes = Some(room);
