@@ -11,7 +11,7 @@ use crate::ReadError;
 use crate::input::Input;
 
 /// Traces nest about six deep.
-const MAX_DEPTH: u32 = 128;
+pub(crate) const MAX_DEPTH: u32 = 128;
 /// The most that is held at once: one event, or one top-level field other than the events.
 pub(crate) const MAX_ITEM_BYTES: usize = 32 << 20;
 
@@ -36,6 +36,11 @@ pub(crate) struct Scanner<'a> {
 impl<'a> Scanner<'a> {
     pub(crate) fn new(bytes: &'a [u8]) -> Self {
         Self { bytes, at: 0, depth: 0 }
+    }
+
+    /// How many bytes have been consumed.
+    pub(crate) fn position(&self) -> usize {
+        self.at
     }
 
     /// The next byte that is not white space, unconsumed.

@@ -18,6 +18,7 @@
 
 pub mod check;
 mod error;
+mod hangs;
 mod input;
 mod json;
 mod kind;

@@ -1,5 +1,6 @@
 //! `clearway check`: what stalled, and who hung.
 
+mod hangs;
 mod text;
 
 use std::path::PathBuf;

@@ -15,6 +15,7 @@ pub(super) fn render(diagnosis: &Diagnosis) -> String {
     let sections = [
         summary(diagnosis),
         list("Problems", diagnosis.findings.iter().map(finding)),
+        diagnosis.hang.as_ref().map(|graph| super::hangs::render(graph, WIDTH)).unwrap_or_default(),
         waits(&diagnosis.waits),
         list("Notes", diagnosis.notes.iter().map(finding)),
         list("What these files cannot show", diagnosis.unknowns.iter().map(|text| wrap("- ", text))),

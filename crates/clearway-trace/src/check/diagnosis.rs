@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Calls, ProcessTimeline, ProfileCounts, WaitSite};
+use super::{Calls, ProcessTimeline, ProfileCounts, WaitGraph, WaitSite};
 use crate::FileKind;
 
 /// All that a check found. It serializes to the JSON of `clearway check`, whose names are fixed.
@@ -32,6 +32,9 @@ pub struct Diagnosis {
     pub profiles: Option<ProfileCounts>,
     /// Where the profiles wait for a whole device, the most time lost first.
     pub waits: Vec<WaitSite>,
+    /// Who waits for whom, if there were dumps of a job's ranks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hang: Option<WaitGraph>,
     /// The stalls and collectives of each profiled process, by rank.
     #[serde(skip)]
     pub timelines: Vec<ProcessTimeline>,

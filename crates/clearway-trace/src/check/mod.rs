@@ -18,6 +18,8 @@ pub use self::diagnosis::{Diagnosis, Finding, InputFile, Verdict};
 pub use self::profiles::{
     CallTotal, Calls, CollectiveSpan, ProcessTimeline, ProfileCounts, Stall, StallKind, WaitSite,
 };
+use crate::hangs::Dumps;
+pub use crate::hangs::{CycleStep, HostWait, RankNode, RankState, Root, WaitEdge, WaitGraph, WaitReason};
 use crate::kind::{Evidence, open_evidence};
 use crate::{FileKind, ReadError};
 
@@ -101,26 +103,35 @@ pub fn check(
 
 /// What has been gathered from the files of each kind.
 #[derive(Default)]
-struct Readers {}
+struct Readers {
+    dumps: Dumps,
+}
 
 impl Readers {
     fn read(
         &mut self,
-        _path: &Path,
+        path: &Path,
         evidence: Evidence<'_>,
         _diagnosis: &mut Diagnosis,
     ) -> Result<FileKind, ReadError> {
         match evidence {
             Evidence::Profile(_input) => Ok(FileKind::Profile),
 
-            Evidence::FlightRecorderJson(_input) => Ok(FileKind::FlightRecorder),
-            Evidence::FlightRecorderPickle(_document) => Ok(FileKind::FlightRecorder),
-            Evidence::HangDump(_input) => Ok(FileKind::HangDump),
+            Evidence::FlightRecorderJson(input) => {
+                self.dumps.read_recorder_json(path, input).map(|()| FileKind::FlightRecorder)
+            }
+            Evidence::FlightRecorderPickle(document) => {
+                self.dumps.read_recorder_pickle(path, &document).map(|()| FileKind::FlightRecorder)
+            }
+            Evidence::HangDump(input) => self.dumps.read_hang_dump(path, input).map(|()| FileKind::HangDump),
         }
     }
 
     fn finish(self, diagnosis: &mut Diagnosis) {
-        diagnosis.unknowns.push("Profiles are not analysed.".into());
+        self.dumps.finish(diagnosis);
+        if diagnosis.inputs.iter().any(|input| input.kind == FileKind::Profile) {
+            diagnosis.unknowns.push("Profiles are not analysed.".into());
+        }
     }
 }
 

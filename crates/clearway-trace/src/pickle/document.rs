@@ -291,6 +291,15 @@ impl<'a> Dict<'a> {
         self.0.len() / 2
     }
 
+    /// The entries whose keys are text, in the order in which they were set.
+    #[inline]
+    pub(crate) fn text_entries(self) -> impl Iterator<Item = (&'a [u8], Value<'a>)> {
+        let Sequence { document, items } = self.0;
+        items.as_chunks().0.iter().filter(|[key, _]| key.kind() == Kind::Text).map(move |&[key, value]| {
+            (&document.text.as_bytes()[document.spans[key.payload()].range()], document.value(value))
+        })
+    }
+
     /// The values of several text keys, found in one pass. The last one set wins, as in Python.
     // Inlined, the keys are constants, and comparing one is a few instructions.
     #[inline(always)]

@@ -1,0 +1,263 @@
+//! What the flight recorder's entries mean: which have finished, and what each is queued behind.
+//!
+//! Its `state` alone misleads. Older gloo backends never advance it, and only set `retired`. Under NCCL,
+//! an entry that is retired but not completed has timed out. The members of a coalesced batch stay
+//! `scheduled` for ever, and one more entry after them carries the state of all. A dump of active entries
+//! leaves that one out once it has completed, and keeps the members.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::model::{Call, Counters, Direction, Family, Lane, Numbering, Peer, Pending, Record, Transfer};
+
+pub(super) struct Group {
+    pub(super) name: Arc<str>,
+    pub(super) description: Option<Arc<str>>,
+    pub(super) members: Option<Arc<[u32]>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Collective,
+    Transfer(Direction, Peer),
+    EndOfBatch,
+}
+
+/// What an entry's `profiling_name` says.
+#[derive(Clone, Copy)]
+pub(super) struct Name {
+    pub(super) kind: Kind,
+    pub(super) family: Family,
+    pub(super) on_host: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Scheduled,
+    Started,
+    Completed,
+}
+
+pub(super) struct Entry {
+    pub(super) record: Option<u64>,
+    pub(super) group: usize,
+    pub(super) id: Option<u64>,
+    /// How many collectives, transfers and operations of any kind the group had issued, this one included.
+    pub(super) collective: u64,
+    pub(super) transfer: u64,
+    pub(super) operation: Option<u64>,
+    pub(super) name: Name,
+    pub(super) call: Arc<Call>,
+    pub(super) state: State,
+    pub(super) retired: bool,
+    pub(super) is_transfer: bool,
+}
+
+impl Entry {
+    fn has_ended(&self) -> bool {
+        self.state == State::Completed || (self.retired && self.name.on_host)
+    }
+
+    fn ends_batch(&self) -> bool {
+        matches!(self.name.kind, Kind::EndOfBatch)
+    }
+
+    fn shares_batch(&self, next: &Self) -> bool {
+        (self.group, self.collective, self.transfer) == (next.group, next.collective, next.transfer)
+            && !(self.name.on_host || self.ends_batch())
+            && (self.is_transfer == next.is_transfer || next.ends_batch())
+    }
+
+    fn numbering(&self) -> Numbering {
+        match self.operation {
+            _ if self.is_transfer && self.transfer == 0 && !self.name.on_host => Numbering::EntriesMixed,
+            _ if self.is_transfer || self.transfer > 0 => Numbering::CountersMixed,
+            Some(operation) if Some(operation) == self.collective.checked_sub(1) => {
+                Numbering::CountersFromZero
+            }
+            Some(operation) if self.name.on_host && operation != self.collective => Numbering::CountersMixed,
+            _ => Numbering::Plain,
+        }
+    }
+}
+
+/// What was launched as one: a single entry, or a batch.
+struct Launch<'a> {
+    first: usize,
+    entries: &'a [Entry],
+    finished: bool,
+}
+
+/// `site` gives the line that issued the entry of some index.
+pub(super) fn interpret(
+    groups: Vec<Group>,
+    entries: &[Entry],
+    counters: Vec<(u64, Counters)>,
+    mut site: impl FnMut(usize) -> Option<String>,
+) -> Record {
+    let on_host = entries.first().map(|entry| entry.name.on_host);
+    let lane = |Group { name, description, members }| Lane {
+        name,
+        description,
+        members,
+        on_host,
+        ..Lane::default()
+    };
+    let mut record = Record { lanes: groups.into_iter().map(lane).collect(), ..Record::default() };
+    record.lacks_entries =
+        entries.is_empty() && counters.iter().any(|(_, counters)| counters.enqueued > counters.completed);
+
+    // A group that was made anew under its old name starts counting again.
+    let mut starts = vec![0; record.lanes.len()];
+    for (index, entry) in entries.iter().enumerate() {
+        let lane = &mut record.lanes[entry.group];
+        if lane.issued > Some(entry.collective) && (!entry.is_transfer || lane.id != entry.id) {
+            starts[entry.group] = index;
+            lane.issued = None;
+        }
+        lane.issued = lane.issued.max(Some(entry.collective));
+        (lane.id, lane.on_host) = (entry.id, Some(entry.name.on_host));
+        lane.numbering = lane.numbering.max(entry.numbering());
+        lane.hides_failure |= entry.has_ended() && entry.state != State::Completed;
+    }
+    attach_counters(&mut record, counters);
+
+    let launches = launches(entries, &starts, &record.lanes);
+    let follows = |before: &Entry, after: &Entry| {
+        before.record.zip(after.record).is_none_or(|(before, after)| before.checked_add(1) >= Some(after))
+    };
+    let is_whole = entries.first().is_some_and(|first| first.record == Some(0))
+        && entries.is_sorted_by(|before, after| follows(before, after));
+    // A gap stands for finished entries that were left out.
+    let last_gap = entries.windows(2).rposition(|pair| !follows(&pair[0], &pair[1]));
+    let last_finished = launches.iter().rfind(|launch| launch.finished).map(|launch| launch.first);
+    let overtaken_up_to = last_gap.max(last_finished);
+    let takes_any = entries.iter().any(|entry| matches!(entry.name.kind, Kind::Transfer(_, Peer::Any)));
+    for lane in &mut record.lanes {
+        lane.transfers = (is_whole && !takes_any).then(HashMap::new);
+    }
+
+    let mut queue = None;
+    for launch in launches.iter().filter(|launch| launch.first >= starts[launch.entries[0].group]) {
+        let (head, last) = (&launch.entries[0], &launch.entries[launch.entries.len() - 1]);
+        let lane = &mut record.lanes[head.group];
+        let overtaken = Some(launch.first) <= overtaken_up_to;
+        let first_pending = record.pending.len();
+        let mut pending = |index, sequence, call, transfer| Pending {
+            lane: head.group,
+            sequence,
+            call,
+            transfer,
+            site: site(launch.first + index),
+            queue: queue.filter(|_| !head.name.on_host),
+            queue_is_assumed: true,
+            overtaken,
+            started: last.state == State::Started,
+            timed_out: last.retired,
+        };
+        // The ring may have dropped the start of the first batch.
+        let is_cut = launch.first == 0 && head.record != Some(0);
+        if !(head.is_transfer || (is_cut && head.ends_batch() && head.name.family == Family::Unknown)) {
+            let call = whole_call(launch.entries, is_cut);
+            if !launch.finished {
+                record.pending.push(pending(0, head.collective, call.clone(), None));
+                lane.finished.get_or_insert(head.collective.saturating_sub(1));
+            }
+            lane.history.push((head.collective, call));
+        }
+        for (index, entry) in launch.entries.iter().enumerate() {
+            let Kind::Transfer(direction, peer) = entry.name.kind else { continue };
+            let number = match (&mut lane.transfers, peer) {
+                (Some(counts), Peer::Place { peer, .. }) => {
+                    Some(*counts.entry((direction, peer)).and_modify(|count| *count += 1).or_insert(1))
+                }
+                _ => None,
+            };
+            if !(launch.finished || entry.has_ended()) {
+                let sequence = if entry.transfer == 0 { entry.collective } else { entry.transfer };
+                let transfer = Some(Transfer { direction, peer, number });
+                record.pending.push(pending(index, sequence, entry.call.clone(), transfer));
+            }
+        }
+        if record.pending.len() > first_pending && !overtaken && !head.name.on_host {
+            queue = Some(record.queues.len());
+            record.queues.push((first_pending..record.pending.len()).collect());
+        }
+    }
+    for lane in &mut record.lanes {
+        lane.finished = lane.finished.or(lane.issued);
+    }
+    record
+}
+
+fn launches<'a>(entries: &'a [Entry], starts: &[usize], lanes: &[Lane]) -> Vec<Launch<'a>> {
+    let mut launches = Vec::with_capacity(entries.len());
+    let mut uses_batches = vec![false; lanes.len()];
+    let mut last_finished = vec![None; lanes.len()];
+    let mut first = 0;
+    for batch in entries.chunk_by(Entry::shares_batch) {
+        let (head, last) = (&batch[0], &batch[batch.len() - 1]);
+        let finished = match head.is_transfer && !last.ends_batch() {
+            true => batch.iter().all(Entry::has_ended),
+            false => batch.iter().any(Entry::has_ended),
+        };
+        uses_batches[head.group] |= batch.len() > 1;
+        if finished && !head.is_transfer && first >= starts[head.group] {
+            last_finished[head.group] = Some(head.collective);
+        }
+        launches.push(Launch { first, entries: batch, finished });
+        first += batch.len();
+    }
+    for launch in launches.iter_mut().filter(|launch| !launch.finished) {
+        let (head, last) = (&launch.entries[0], &launch.entries[launch.entries.len() - 1]);
+        if head.name.on_host {
+            continue;
+        }
+        let Counters { enqueued, completed } = lanes[head.group].counters.unwrap_or_default();
+        let sequence =
+            Some(if head.transfer > 0 && head.is_transfer { head.transfer } else { head.collective });
+        // The counters hold the number of the last operation of either kind.
+        let is_same_kind = completed == sequence || !head.is_transfer || completed != Some(head.collective);
+        let may_be_batch = match head.is_transfer {
+            true => uses_batches[head.group] || enqueued == completed,
+            false => launch.entries.len() > 1,
+        };
+        let lost_its_end = may_be_batch && !last.ends_batch() && !last.retired;
+        // A device runs a group's collectives in order.
+        launch.finished = (!head.is_transfer && sequence < last_finished[head.group])
+            || (lost_its_end && is_same_kind && sequence <= completed);
+    }
+    launches
+}
+
+/// The call that stands for a batch of collectives.
+fn whole_call(batch: &[Entry], is_cut: bool) -> Arc<Call> {
+    match batch {
+        [only] if !(is_cut && only.ends_batch()) => only.call.clone(),
+        _ if is_cut => Arc::new(Call::new("coalesced", None, None)),
+        _ => {
+            let sizes = batch.iter().filter_map(|entry| entry.call.elements);
+            let Call { name, element_type, .. } = &*batch[0].call;
+            Arc::new(Call::new(name, sizes.reduce(u64::saturating_add), element_type.as_deref()))
+        }
+    }
+}
+
+/// `pg_status` goes by ids that only entries tie to names. Failing that, ids and numeric names both
+/// rise in the order in which the groups were made.
+fn attach_counters(record: &mut Record, counters: Vec<(u64, Counters)>) {
+    let mut counters = BTreeMap::from_iter(counters);
+    let named = record.lanes.iter_mut().filter(|lane| !lane.name.is_empty());
+    let numbered: Option<BTreeMap<u64, _>> =
+        named.map(|lane| Some((lane.name.parse().ok()?, lane))).collect();
+    if let Some(lanes) = numbered
+        && lanes.len() == counters.len()
+        && lanes.values().zip(counters.keys()).all(|(lane, &id)| lane.id.is_none_or(|known| known == id))
+    {
+        lanes.into_values().zip(counters.keys()).for_each(|(lane, &id)| lane.id = Some(id));
+    }
+    for lane in &mut record.lanes {
+        lane.counters = lane.id.and_then(|id| counters.remove(&id));
+    }
+    record.loose_counters = counters.into_iter().map(|(id, counters)| (None, id, counters)).collect();
+}

@@ -1,0 +1,364 @@
+//! Says what was found, what to do about it, and what the dumps leave open.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::dependencies::{Dependencies, Sign};
+use super::drawing::{self, Drawn};
+use super::job::{Job, Mismatch};
+use super::roots::Roots;
+use super::words::{how_long, place, step, subject, verb};
+use super::{Root, WaitGraph, WaitReason};
+use crate::check::{Diagnosis, Finding};
+use crate::rank_list;
+
+/// How many steps of a cycle, or sides of a mismatch, a message spells out.
+const MAX_PARTS: usize = 6;
+
+const HOST_ADVICE: &str = "Look at that process and its log: a crash, a data loader, a checkpoint, a lock, or a \
+    branch that skips the call. `clearway run --watch` records the Python line at which it stands.";
+const KNOWN_LINE_ADVICE: &str =
+    "Find out why it stays at that line, and whether it took a branch that the other ranks did not.";
+const DEVICE_ADVICE: &str = "Look for a GPU error in that rank's log and for an Xid in its machine's kernel log, \
+    and for a kernel that never ends. If it is the same machine each time, take it out of the job.";
+
+pub(super) fn explain(job: &Job, dependencies: &Dependencies, roots: &Roots, diagnosis: &mut Diagnosis) {
+    let edges = drawing::edges(job, dependencies, roots);
+    let mut story = Story { job, dependencies, roots, edges: &edges, diagnosis, found: Vec::new() };
+    job.mismatches.iter().chain(&dependencies.transfer_mismatches).for_each(|one| story.mismatch(one));
+    story.cycles();
+    story.lone_ranks();
+    story.host_waits();
+    story.open_questions();
+
+    let found = story.found;
+    let suspects: BTreeSet<_> = found.iter().flat_map(|root| &root.ranks).copied().collect();
+    diagnosis.suspect_ranks.extend(&suspects);
+    diagnosis.hang = Some(WaitGraph {
+        nodes: drawing::nodes(job, &suspects),
+        edges: edges.into_iter().map(|drawn| drawn.edge).collect(),
+        roots: found,
+    });
+}
+
+struct Story<'a> {
+    job: &'a Job,
+    dependencies: &'a Dependencies,
+    roots: &'a Roots,
+    edges: &'a [Drawn],
+    diagnosis: &'a mut Diagnosis,
+    found: Vec<Root>,
+}
+
+impl Story<'_> {
+    fn root(&mut self, kind: &'static str, ranks: Vec<u32>, message: String, advice: &str) {
+        self.diagnosis.findings.push(Finding::new(kind, ranks.iter().copied(), message, advice));
+        self.found.push(Root { kind, ranks, cycle: Vec::new() });
+    }
+
+    fn mismatch(&mut self, mismatch: &Mismatch) {
+        let (job, Mismatch { group, number, subject, sides }) = (self.job, mismatch);
+        let pending_on = |rank: u32| {
+            let mut pending = job.ranks.get(&rank)?.pending.iter().copied();
+            pending.find(|&one| job.places[one] == Some((*group, *number)))
+        };
+        let side = |(call, ranks): &(_, Vec<u32>)| {
+            let pending = ranks.iter().find_map(|&rank| pending_on(rank));
+            let waits_here = |one: usize| {
+                let mut waits = job.waits(job.rank_of(one));
+                waits.find(|wait| wait.behind == Some(vec![one]))?.host.site.clone()
+            };
+            let site = pending.and_then(|one| job.pending(one).site.clone().or_else(|| waits_here(one)));
+            let site = site.map(|site| format!(" at {site}")).unwrap_or_default();
+            format!("{} issued {call}{site}", rank_list(ranks))
+        };
+        let told: Vec<_> = sides.iter().take(MAX_PARTS).map(side).collect();
+        let more = if sides.len() > MAX_PARTS { ", and others yet other things" } else { "" };
+        let has_ended = !sides.iter().flat_map(|side| &side.1).any(|&rank| pending_on(rank).is_some())
+            && !self.dependencies.transfer_mismatches.iter().any(|one| std::ptr::eq(one, mismatch));
+        let ended = if has_ended { " It ended all the same, so its result cannot be trusted." } else { "" };
+        let label = &job.groups[*group].label;
+        self.root(
+            "mismatch",
+            mismatch.odd_ranks(),
+            format!("Operation {number} of {label} differs in its {subject}: {}{more}.{ended}", told.join("; ")),
+            "Every member must make the same calls in the same order, with the same sizes and types. Look for a \
+             branch or a shape that depends on the rank or on the data, such as a short last batch or a skipped step.",
+        );
+    }
+
+    fn cycles(&mut self) {
+        for cycle in &self.roots.cycles {
+            let steps = drawing::steps(self.job, self.dependencies, cycle);
+            let mut told: Vec<_> = steps.iter().take(MAX_PARTS).map(step).collect();
+            if steps.len() > MAX_PARTS {
+                told.push(format!("The cycle closes after {} more steps.", steps.len() - MAX_PARTS));
+            }
+            let mut waits = steps.iter().filter_map(|step| step.host_wait.as_ref());
+            let advice = if waits.any(|wait| !matches!(&*wait.kind, "collective" | "unknown")) {
+                "Issue the collectives in the same order on every rank. If they must overlap, remove the host's wait \
+                 between them, or wait for the one stream that it needs and not for the whole device."
+            } else {
+                "Issue the operations in the same order on every rank, across groups too, and look for a branch that \
+                 skips one. Pair sends with receives by batch_isend_irecv, or let one side receive first."
+            };
+            let who = subject(&cycle.ranks, "waits for itself", "wait for each other");
+            self.root(
+                "cycle",
+                cycle.ranks.clone(),
+                format!("{who}. {}{}", told.join(" "), self.strays(&cycle.ranks)),
+                advice,
+            );
+            self.found.last_mut().into_iter().for_each(|root| root.cycle = steps.clone());
+        }
+    }
+
+    /// In a large cycle, the few ranks that all the rest are waiting for.
+    fn strays(&self, ranks: &[u32]) -> String {
+        let is_inside = |rank: &u32| ranks.binary_search(rank).is_ok();
+        let edges =
+            self.edges.iter().map(|drawn| &drawn.edge).filter(|edge| edge.reason != WaitReason::NoDump);
+        let lopsided = edges
+            .filter(|edge| edge.waiting.len() > edge.awaited.len() && edge.awaited.iter().all(is_inside));
+        let strays: BTreeSet<_> = lopsided.flat_map(|edge| &edge.awaited).copied().collect();
+        if strays.is_empty() || 2 * strays.len() >= ranks.len() {
+            return String::new();
+        }
+        let strays = Vec::from_iter(strays);
+        format!(" {} from the order of the others: look there first.", subject(&strays, "departs", "depart"))
+    }
+
+    fn lone_ranks(&mut self) {
+        let job = self.job;
+        let named: BTreeSet<_> = self.found.iter().flat_map(|root| &root.ranks).copied().collect();
+        // The operation that each rank missed first, as far as the others' queues show.
+        let mut missed = BTreeMap::new();
+        for (index, drawn) in
+            self.edges.iter().enumerate().filter(|(_, one)| one.edge.reason == WaitReason::NotIssued)
+        {
+            let key = (job.pending(drawn.pending).transfer.is_some(), drawn.depth, index);
+            for &rank in &drawn.edge.awaited {
+                missed.entry(rank).and_modify(|best: &mut (_, _, _)| *best = key.min(*best)).or_insert(key);
+            }
+        }
+        let mut alike = BTreeMap::<_, Vec<u32>>::new();
+        for &rank in self.roots.lone.difference(&named) {
+            let stopped = self.dependencies.stopped.get(&rank);
+            let edge = missed.get(&rank).map(|&(.., index)| index);
+            let place = job.main_wait(rank).map(|wait| place(&wait.host));
+            let is_idle = job.ranks[&rank].pending.is_empty();
+            alike
+                .entry((edge.is_none(), edge, stopped.map(|why| why.sign), place, is_idle))
+                .or_default()
+                .push(rank);
+        }
+        for ((_, edge, sign, place, is_idle), ranks) in alike {
+            let mut told = Vec::new();
+            if let Some(Drawn { edge, pending, .. }) = edge.map(|index| &self.edges[index]) {
+                let site =
+                    job.pending(*pending).site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default();
+                let (who, others) = (subject(&ranks, "never", "never"), rank_list(&edge.waiting));
+                let verb = if job.pending(*pending).transfer.is_some() { "answered" } else { "arrived at" };
+                told.push(format!("{who} {verb} {}, which {others} issued{site}.", job.describe(*pending)));
+            } else if sign.is_none() {
+                told.push(format!("{} issued what others wait for.", subject(&ranks, "has not", "have not")));
+            }
+            let first = ranks[0];
+            if let Some(sign) = sign {
+                let operation = job.describe(self.dependencies.stopped[&first].pending);
+                let (here, there) = match sign {
+                    Sign::NotStarted => ("started", "have"),
+                    Sign::NotFinished => ("finished", "have"),
+                    Sign::LeftBehind => ("finished", "have finished it and later ones"),
+                };
+                told.push(format!(
+                    "The {} of {} to have stopped: rank {first} has not {here} {operation}, and other members {there}.",
+                    verb(&ranks, "device", "devices"),
+                    format_args!("{} {}", rank_list(&ranks), verb(&ranks, "seems", "seem")),
+                ));
+            }
+            if let (Some(place), Some(wait)) = (&place, job.main_wait(first)) {
+                told.push(format!(
+                    "{} in {place}{}.",
+                    subject(&ranks, "stood", "stood"),
+                    how_long(&wait.host)
+                ));
+            } else if is_idle {
+                let whose = verb(
+                    &ranks,
+                    "It has nothing unfinished, so its host is",
+                    "They have nothing unfinished, so their hosts are",
+                );
+                told.push(format!("{whose} stuck outside any collective, or gone."));
+            } else if let (None, Some(&oldest)) = (sign, job.ranks[&first].pending.first()) {
+                told.push(format!(
+                    "Rank {first} has not finished {}, though it waits for no other rank.",
+                    job.describe(oldest)
+                ));
+            }
+            let advice = match (sign, &place) {
+                (None, Some(_)) => KNOWN_LINE_ADVICE,
+                (None, None) if is_idle => HOST_ADVICE,
+                _ => DEVICE_ADVICE,
+            };
+            let kind = if edge.is_none() && sign.is_some() { "device-stopped" } else { "never-arrived" };
+            self.root(kind, ranks, told.join(" "), advice);
+        }
+    }
+
+    /// Threads that are stuck, where no root explains it.
+    fn host_waits(&mut self) {
+        let (job, Dependencies { graph, hosts, .. }) = (self.job, self.dependencies);
+        let named: BTreeSet<_> = self.found.iter().flat_map(|root| &root.ranks).copied().collect();
+        let mut alike = BTreeMap::<_, Vec<u32>>::new();
+        for (&rank, &host) in hosts.iter().filter(|(rank, _)| !named.contains(rank)) {
+            let Some(wait) = job.main_wait(rank).filter(|wait| wait.host.stuck) else { continue };
+            if self.roots.is_blind[host] || graph.next(host).iter().any(|&node| self.roots.is_stuck[node]) {
+                continue;
+            }
+            let operation = graph.next(host).first().and_then(|&node| self.dependencies.operation(node));
+            // A wait in a call that the recorder does not see, such as gloo's receive, may be for anyone.
+            let is_alone = operation.is_none() && wait.host.kind != "collective";
+            if is_alone || named.is_empty() {
+                let operation = operation.map(|operation| job.describe(operation.pending[0]));
+                alike.entry((!is_alone, operation, place(&wait.host))).or_default().push(rank);
+            }
+        }
+        for ((is_shared, operation, place), ranks) in alike {
+            let time = job.main_wait(ranks[0]).map(|wait| how_long(&wait.host)).unwrap_or_default();
+            let stood = format!("{} in {place}{time}", subject(&ranks, "stood", "stood"));
+            if let Some(operation) = operation {
+                self.diagnosis.findings.push(Finding::new(
+                    "collective-stalled",
+                    ranks,
+                    format!("{stood}, for {operation}. Every member has issued that, and it does not finish."),
+                    "Look at the network and the devices: NCCL_DEBUG=INFO, the links' error counters, and Xids in \
+                     the kernel logs. TORCH_NCCL_ENABLE_TIMING=1 records which ranks have started a collective.",
+                ));
+            } else if is_shared {
+                self.diagnosis.findings.push(Finding::new(
+                    "host-wait",
+                    ranks,
+                    format!(
+                        "{stood}, in an exchange with other ranks that the flight recorder does not list."
+                    ),
+                    "Compare the line at which each rank stands, and look for one that took another branch.",
+                ));
+            } else {
+                self.root(
+                    "host-wait",
+                    ranks,
+                    format!("{stood}, with no collective behind the wait."),
+                    LONE_WAIT_ADVICE,
+                );
+            }
+        }
+    }
+
+    fn open_questions(&mut self) {
+        let (job, unknowns) = (self.job, &mut self.diagnosis.unknowns);
+        let absent: Vec<_> =
+            job.missing.iter().copied().filter(|rank| !job.out_of_date.contains(rank)).collect();
+        if !absent.is_empty() {
+            let dumps = verb(&absent, "dump of", "dumps of");
+            let are = verb(&absent, "is", "are");
+            unknowns.push(format!(
+                "The {dumps} {} {are} missing, so nothing is known of what happened there.",
+                rank_list(&absent)
+            ));
+        }
+        if !job.out_of_date.is_empty() {
+            let ranks = Vec::from_iter(job.out_of_date.iter().copied());
+            unknowns.push(format!(
+                "{} yet to issue collectives that other members have finished. Either the dumps were written at \
+                 different times, or an abort ended those collectives. Dump all ranks while the job stands still.",
+                subject(&ranks, "has", "have")
+            ));
+        }
+        if job.record.lacks_entries {
+            unknowns.push(
+                "Some dumps count unfinished work, but hold no entries. Dump with includeCollectives=True."
+                    .into(),
+            );
+        }
+        if !self.found.is_empty() {
+            return;
+        }
+        let blind = self.edges.iter().filter(|drawn| drawn.edge.reason == WaitReason::NoDump);
+        if let Some(Drawn { edge, pending, .. }) =
+            blind.min_by_key(|drawn| (drawn.depth, drawn.edge.awaited.len()))
+        {
+            let wait = job.main_wait(job.rank_of(*pending)).filter(|wait| wait.host.stuck);
+            unknowns.push(format!(
+                "{} in {}{}, and may be waiting for {}, of which there is no current dump. A process that has \
+                 crashed writes none: look at its log.",
+                subject(&edge.waiting, "is", "are"),
+                job.describe(*pending),
+                wait.map(|wait| format!(", at {}", place(&wait.host))).unwrap_or_default(),
+                rank_list(&edge.awaited),
+            ));
+        } else if let Some(unknown) = unfinished(job, self.dependencies).or_else(|| uneven(job)) {
+            unknowns.push(unknown);
+        } else if job.groups.is_empty() && self.diagnosis.findings.is_empty() && !has_counters(job) {
+            unknowns.push(
+                "The dumps record no collective. If the job ran any, turn the flight recorder on with \
+                 TORCH_FR_BUFFER_SIZE=2000, or TORCH_NCCL_TRACE_BUFFER_SIZE before PyTorch 2.8."
+                    .into(),
+            );
+        } else if job.ranks.values().any(|rank| !rank.waits.is_empty()) && !job.has_timed_out() {
+            unknowns.push(
+                "These processes wrote their dumps because another was stuck, and its dump is not here."
+                    .into(),
+            );
+        }
+    }
+}
+
+pub(super) const LONE_WAIT_ADVICE: &str = "Look at what it queued or called before that line: a kernel that never \
+    ends, a lock, or work that is just slow. CUDA_LAUNCH_BLOCKING=1 moves a device's wait to the launch at fault.";
+
+fn has_counters(job: &Job) -> bool {
+    !job.record.loose_counters.is_empty() || job.record.lanes.iter().any(|lane| lane.counters.is_some())
+}
+
+/// Operations are pending, and nothing shows why.
+fn unfinished(job: &Job, dependencies: &Dependencies) -> Option<String> {
+    let busy: Vec<_> =
+        job.ranks.iter().filter(|(_, rank)| !rank.pending.is_empty()).map(|(&rank, _)| rank).collect();
+    let oldest = job.ranks[busy.first()?].pending[0];
+    let operation = dependencies.operation(dependencies.node_of[oldest]?)?;
+    let why = match operation.absent_peer {
+        _ if operation.is_blind => "The dumps do not say which ranks take part in it".into(),
+        Some(peer) => format!("Rank {peer} has not answered it, but nothing shows that anyone waits for it"),
+        None if operation.lacks_member => "Some members had not issued it when they were dumped".into(),
+        None => {
+            "No rank is absent from it: it may be running, or the network or a device may have failed".into()
+        }
+    };
+    let slow = Vec::from_iter(dependencies.stopped.keys().copied());
+    let slow = if slow.is_empty() {
+        String::new()
+    } else {
+        format!(" {} behind the others.", subject(&slow, "is", "are"))
+    };
+    Some(format!(
+        "{} unfinished operations, such as {}. {why}.{slow} Dump again later, to see whether the job moves.",
+        subject(&busy, "has", "have"),
+        job.describe(oldest),
+    ))
+}
+
+/// Nothing is pending, but members have issued different numbers of collectives.
+fn uneven(job: &Job) -> Option<String> {
+    job.groups.iter().find_map(|group| {
+        let most = group.progress.values().map(|view| view.issued).max()?;
+        let behind: Vec<_> = group.progress.iter().filter(|(_, view)| view.issued < most).map(|(&rank, _)| rank).collect();
+        (!behind.is_empty()).then(|| {
+            format!(
+                "{} not issued collective {most} of {}, which has ended on other members. It may have timed out \
+                 there, or the dumps were written at different times.",
+                subject(&behind, "has", "have"),
+                group.label
+            )
+        })
+    })
+}
