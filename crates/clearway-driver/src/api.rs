@@ -89,6 +89,11 @@ pub trait Device: Debug + Send + Sync {
         None
     }
 
+    /// Whether streams may share hardware queues in ways that [`Self::shared_queue`] does not tell.
+    fn hides_queues(&self) -> bool {
+        true
+    }
+
     /// Whether all work queued on the stream has ended.
     ///
     /// # Safety

@@ -97,6 +97,7 @@ impl Block {
     }
 
     /// Pinned host memory that no queued work uses.
+    #[track_caller]
     pub(crate) fn pinned(device: &Device, bytes: u64) -> Result<Self> {
         device.driver().check()?;
         let (memory, shard) = device.pinned_memory();
@@ -141,7 +142,8 @@ impl Block {
                 )));
             }
             let readers = if writes { &usage.readers[..] } else { &[] };
-            Ok(usage.writer.iter().chain(readers).filter(|mark| !mark.known_passed()).cloned().collect())
+            let readers = readers.iter().filter(|mark| !mark.is_settled(false));
+            Ok(usage.writer.iter().filter(|mark| !mark.is_settled(true)).chain(readers).cloned().collect())
         })
     }
 
@@ -174,7 +176,10 @@ impl Block {
                 usage.readers.retain(|other| other.lane() != mark.lane());
                 // The latest stay, so that whether another stream used it does not depend on timing.
                 let old = usage.readers.len().saturating_sub(2);
-                usage.readers.extract_if(..old, |other| other.known_passed()).for_each(drop);
+                usage
+                    .readers
+                    .extract_if(..old, |other| other.known_passed())
+                    .for_each(|other| other.observe());
                 usage.readers.push(mark.clone());
             }
         });

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use clearway_driver::{RawStream, StreamOrdering};
 
+use crate::check::{Call, Wait, WaitKind};
 use crate::history::Snapshot;
 use crate::interop::Guests;
 use crate::ledger::Tally;
 use crate::memory::{Backing, Config, Memory, Patience, Shard, Workspace};
-use crate::order::{Closed, Driver, Gate, Lane, Owner, Timeline};
+use crate::order::{Closed, Driver, Gate, Lane, Mark, Owner, Timeline};
 use crate::pool::Names;
 use crate::runtime::Common;
 use crate::settings::Settings;
@@ -297,29 +298,48 @@ impl Device {
 
     /// **Blocks** until all work queued so far has ended, on every stream of the device.
     /// During a capture on the device, or on HIP on any device, it is an error.
+    #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
+        let (driver, call) = (self.driver(), Call::here("Device::synchronize"));
+        driver.permit_device_wait(call)?;
         let passes: Option<Vec<_>> = self.gates().map(|gate| gate.pass()).collect();
         let _passes = passes.ok_or_else(|| self.is_capturing())?;
-        if !self.driver().trails.of_device().is_empty() {
-            let marks = self.memory().timeline.marks()?.unwrap_or_default();
-            marks.iter().try_for_each(|mark| mark.wait(None, "the work"))?;
+        let wait = Wait::begin(driver, WaitKind::Device, call, None);
+        // The driver's own wait would notice no failure and no deadlock.
+        let behind = driver.trails.of_device();
+        if !behind.is_empty() {
+            wait.for_device(&self.marks()?, &behind)?;
+            if self.memory().timeline.sees_everything {
+                return Ok(());
+            }
         }
-        self.driver().call(|device| device.synchronize())
+        let stamp = driver.stamp();
+        driver.call(|device| device.synchronize())?;
+        driver.observe(stamp.as_ref());
+        Ok(())
+    }
+
+    fn marks(&self) -> Result<Vec<Mark>> {
+        self.memory().timeline.marks()?.ok_or_else(|| self.is_capturing())
     }
 
     /// Like [`Self::synchronize`], but gives up with [`Error::Timeout`]. Without
     /// [context events](crate::Builder::context_events), it covers only the streams that Clearway has seen.
+    #[track_caller]
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        let start = Instant::now();
-        let marks = self.memory().timeline.marks()?.ok_or_else(|| self.is_capturing())?;
-        marks.iter().try_for_each(|mark| mark.wait_since(start, Some(timeout), "the work"))
+        let (driver, call) = (self.driver(), Call::here("Device::synchronize"));
+        driver.permit_device_wait(call)?;
+        let (behind, marks) = (driver.trails.of_device(), self.marks()?);
+        Wait::begin(driver, WaitKind::Device, call, Some(timeout)).for_device(&marks, &behind)
     }
 
     /// Pauses fences and releases for a capture. It **blocks** until those in progress have ended.
+    #[track_caller]
     pub(crate) fn close_gate(&self) -> Result<Vec<Closed>> {
         let (second, oom_wait) = (Duration::from_secs(1), self.memory().config.oom_wait);
-        self.memory().make_room(oom_wait.min(10 * second))?;
-        let timeout = oom_wait.max(second);
+        let (call, timeout) = (Call::here("capture"), oom_wait.max(second));
+        self.memory().make_room(oom_wait.min(10 * second), call)?;
+        let _wait = Wait::begin(self.driver(), WaitKind::Memory, call, Some(timeout));
         self.gates().map(|gate| gate.close(timeout)).collect::<Option<_>>().ok_or_else(|| Error::Timeout {
             what: format!("a release or a device-wide wait on {}, which a capture must follow,", self.name()),
             timeout,
@@ -437,16 +457,23 @@ impl Device {
         self.trim_until(Some(Instant::now()))
     }
 
-    /// Like [`Self::trim`], but **blocks** until all is released or `timeout` has passed.
+    /// Like [`Self::trim`], but **blocks** until all is released or `timeout` has passed. That takes an
+    /// idle device, so a [strict](crate::Builder::strict) runtime refuses it.
+    #[track_caller]
     pub fn trim_timeout(&self, timeout: Duration) -> Result<Trimmed> {
+        if !timeout.is_zero() {
+            self.driver().permit_device_wait(Call::here("trim_timeout"))?;
+        }
         self.trim_until(Instant::now().checked_add(timeout))
     }
 
+    #[track_caller]
     fn trim_until(&self, deadline: Option<Instant>) -> Result<Trimmed> {
         let (memory, pinned) = (self.memory(), &self.0.pinned);
         let tickets = (memory.begin_trim(None)?, pinned.begin_trim(None)?);
-        let trimmed = memory.finish_trim(&tickets.0, Patience::Until(deadline))?;
-        Ok(trimmed.plus(pinned.finish_trim(&tickets.1, Patience::Until(deadline))?))
+        let call = Call::here("trim_timeout");
+        let trimmed = memory.finish_trim(&tickets.0, Patience::Until(deadline), call)?;
+        Ok(trimmed.plus(pinned.finish_trim(&tickets.1, Patience::Until(deadline), call)?))
     }
 
     /// Walks all of the allocator's records, and names the first invariant that does not hold.

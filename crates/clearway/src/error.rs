@@ -62,6 +62,22 @@ pub enum Error {
     #[error(transparent)]
     Deadlock(Box<crate::check::Deadlock>),
 
+    /// The call would have waited for a whole device, which the [strict](crate::Builder::strict) setting
+    /// forbids. It did nothing.
+    #[error(
+        "{call} ({site}) can wait for all of {device}, which CLEARWAY_STRICT forbids: wait for a stream or an \
+         event, or make the call in check::allow_device_waits"
+    )]
+    #[non_exhaustive]
+    DeviceWait {
+        /// The device, such as `cuda:0`.
+        device: String,
+        /// The call.
+        call: &'static str,
+        /// Where it was made.
+        site: &'static std::panic::Location<'static>,
+    },
+
     /// The operating system refused a thread or host memory.
     #[error("{0}")]
     System(String),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::check::{Call, Wait, WaitKind, polled};
 use crate::order::Mark;
 use crate::{Device, Error, Result};
 
@@ -16,20 +17,32 @@ pub struct Event {
 }
 
 impl Event {
-    /// Whether the work before it has ended.
+    /// Whether the work before it has ended. It fails if a collective before it has.
     pub fn is_done(&self) -> Result<bool> {
         self.device.driver().check()?;
-        self.mark.poll()
+        let is_done = self.mark.poll()?;
+        if is_done {
+            self.mark.observe();
+        }
+        polled(self.device.driver(), self.mark.lane(), self.mark.behind(), is_done)
     }
 
     /// **Blocks** until the work before it has ended.
+    #[track_caller]
     pub fn wait(&self) -> Result<()> {
-        self.mark.wait(None, "the event")
+        self.wait_within(None)
     }
 
     /// Like [`Self::wait`], but gives up with [`Error::Timeout`].
+    #[track_caller]
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        self.mark.wait(Some(timeout), "the event")
+        self.wait_within(Some(timeout))
+    }
+
+    #[track_caller]
+    fn wait_within(&self, timeout: Option<Duration>) -> Result<()> {
+        Wait::begin(self.device.driver(), WaitKind::Event, Call::here("Event::wait"), timeout)
+            .for_mark(&self.mark, format_args!("the event"))
     }
 
     /// The device's time from `start` to this event, or `None` until both are done.
@@ -42,6 +55,10 @@ impl Event {
             ));
         }
         // SAFETY: both events are this device's, and live as long as their marks.
-        self.device.driver().call(|device| unsafe { device.elapsed(start.mark.raw(), self.mark.raw()) })
+        let time = self
+            .device
+            .driver()
+            .call(|device| unsafe { device.elapsed(start.mark.raw(), self.mark.raw()) })?;
+        Ok(time.inspect(|_| [start, self].iter().for_each(|event| event.mark.observe())))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use clearway_driver::RawGraph;
 
 use crate::block::{Block, Shared, Stage};
+use crate::check::{Call, Use};
 use crate::memory::Chore;
 use crate::order::{Fence, LaneId, Mark};
 use crate::stream::Access;
@@ -27,6 +28,8 @@ fn add(uses: &mut Uses, shared: &Arc<Shared>, writes: bool) {
 pub struct Graph {
     raw: RawGraph,
     uses: Uses,
+    /// What its unordered work declared.
+    unordered: Vec<Use>,
     pool: Pool,
     /// It lives until the graph is destroyed, after its last launch.
     life: Arc<()>,
@@ -40,6 +43,7 @@ pub(crate) struct Capture {
     is_open: DriverLock<bool>,
     /// The blocks from outside that it has used.
     uses: Mutex<Uses>,
+    unordered: Mutex<Vec<Use>>,
     /// The blocks allocated in it. One that is dropped is free for later work in the capture.
     born: Mutex<Vec<Weak<Shared>>>,
     /// It is gone once the capture's work can never run again.
@@ -62,6 +66,10 @@ impl Capture {
         block.with_usage(|usage| usage.stage = Stage::InCapture(self.lane));
         let shared = Arc::downgrade(block.share());
         self.born.lock().push(shared);
+    }
+
+    pub(crate) fn declare_unordered(&self, uses: &[Use]) {
+        self.unordered.lock().extend(uses);
     }
 
     /// Has the graph own the blocks that recorded work uses.
@@ -118,7 +126,8 @@ impl Recording<'_> {
             add(&mut uses, &shared, true);
             outputs.push(shared);
         }
-        Some(raw.map(|raw| Graph { raw, uses, pool: self.pool.clone(), life: self.life.clone() }))
+        let unordered = std::mem::take(&mut *self.capture.unordered.lock());
+        Some(raw.map(|raw| Graph { raw, uses, unordered, pool: self.pool.clone(), life: self.life.clone() }))
     }
 }
 
@@ -155,6 +164,7 @@ impl Device {
     /// this **blocks** until those in progress have ended, for at most
     /// [`Builder::oom_wait`](crate::Builder::oom_wait). It first lets pending releases happen: all of them on
     /// an idle device, and for up to ten seconds on a busy one that is short of memory.
+    #[track_caller]
     pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         self.new_pool(PoolOptions::new())?.capture(record)
     }
@@ -165,6 +175,7 @@ impl Pool {
     ///
     /// The pool's graphs never run at the same time. Launching one may overwrite the buffers that a later
     /// capture allocated, so launch them in the order of their capture.
+    #[track_caller]
     pub fn capture<R>(&self, record: impl FnOnce(&Stream) -> Result<R>) -> Result<(Graph, R)> {
         let (state, device) = (&self.0.state, self.device());
         let shard = state.shard_for_captures()?;
@@ -180,6 +191,7 @@ impl Pool {
             lane: base.lane().id,
             is_open: DriverLock::new(true),
             uses: Mutex::new(Rank::Leaf, Uses::new()),
+            unordered: Mutex::new(Rank::Leaf, Vec::new()),
             born: Mutex::new(Rank::Leaf, Vec::new()),
             life: Arc::downgrade(&life),
         });
@@ -200,6 +212,7 @@ impl Graph {
     ///
     /// It **blocks**, with no deadline, while another thread is queuing work on one of its buffers. That is
     /// brief, unless a library waits on its own account inside a [guarded](Stream::guarded) call.
+    #[track_caller]
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         let state = &self.pool.0.state;
         stream.check_eager("launch a graph")?;
@@ -226,7 +239,10 @@ impl Graph {
             }
             accesses.push(Access { block: &shared.block, writes: *writes, len: 0 });
         }
-        stream.order_and_queue(&accesses, |handle| {
+        // The pool's other outputs are only perhaps overwritten, which the checker must not call a race.
+        let declared = self.uses.values().map(|(shared, writes)| Use::of(&shared.block, *writes));
+        let declared = declared.chain(self.unordered.iter().copied());
+        stream.order_and_queue(Call::here("Graph::launch"), &accesses, declared, |handle| {
             // SAFETY: the graph lives as long as `self`, and `stream` is open. The launch is ordered with
             // every use of the blocks that it was captured with, and with all launches in its pool.
             state.device.driver().call(|d| unsafe { d.launch_graph(self.raw, handle) })

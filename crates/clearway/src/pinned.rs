@@ -1,11 +1,12 @@
 //! Host memory that devices copy to and from without blocking anyone.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::Pod;
 
 use crate::block::Block;
 use crate::buffer::bytes_of;
+use crate::check::{Call, Use, Wait, WaitKind};
 use crate::stream::slice_of;
 use crate::{Buffer, Device, Result};
 
@@ -24,14 +25,30 @@ struct OnHost<'a> {
 
 impl<'a> OnHost<'a> {
     /// Returns once no queued work conflicts.
-    fn begin(block: &'a Block, writes: bool, timeout: Option<Duration>) -> Result<Self> {
+    fn begin(
+        block: &'a Block,
+        writes: bool,
+        timeout: Option<Duration>,
+        (kind, call): (WaitKind, Call),
+    ) -> Result<Self> {
         let order = block.shared().map(|shared| shared.order.read());
         block.with_usage(|usage| usage.on_host[usize::from(writes)] += 1);
         let this = Self { block, writes };
         let marks = block.conflicts(writes)?;
         drop(order);
-        let start = Instant::now();
-        marks.iter().try_for_each(|mark| mark.wait_since(start, timeout, "a copy of the pinned buffer"))?;
+        let (driver, mut wait) = (block.home.device().driver(), None);
+        for mark in &marks {
+            // The failure of an earlier copy does not keep the buffer from being filled again.
+            if mark.known_passed() && (writes || mark.behind().is_spent()) {
+                mark.observe();
+            } else {
+                let wait = wait.get_or_insert_with(|| Wait::begin(driver, kind, call, timeout));
+                wait.for_mark(mark, format_args!("a copy of the pinned buffer"))?;
+            }
+        }
+        if driver.monitor.is_on() {
+            driver.monitor.host_access(driver.info().ordinal, call, Use::of(block, writes));
+        }
         Ok(this)
     }
 }
@@ -44,6 +61,7 @@ impl Drop for OnHost<'_> {
 
 impl Device {
     /// Allocates pinned memory that holds a copy of `data`.
+    #[track_caller]
     pub fn pinned_from<T: Pod>(&self, data: &[T]) -> Result<PinnedBuffer<T>> {
         // SAFETY: all of it is written next.
         let mut buffer = unsafe { self.pinned_uninit(data.len()) }?;
@@ -52,6 +70,7 @@ impl Device {
     }
 
     /// Allocates pinned memory that holds `len` zeros.
+    #[track_caller]
     pub fn pinned_zeros<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         // SAFETY: all of it is written next.
         let mut buffer = unsafe { self.pinned_uninit(len) }?;
@@ -63,6 +82,7 @@ impl Device {
     ///
     /// # Safety
     /// Each element is written before it is read. Until then it holds whatever an earlier buffer left.
+    #[track_caller]
     pub unsafe fn pinned_uninit<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         Ok(PinnedBuffer(Buffer::new(Block::pinned(self, bytes_of::<T>(len))?, len)))
     }
@@ -85,21 +105,25 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Calls `read` on the contents. It **blocks** until the last copy into the buffer has ended.
+    #[track_caller]
     pub fn read<R>(&self, read: impl FnOnce(&[T]) -> R) -> Result<R> {
-        self.read_within(None, read)
+        self.read_within(None, (WaitKind::Event, Call::here("PinnedBuffer::read")), read)
     }
 
     /// Like [`Self::read`], but gives up with [`Error::Timeout`](crate::Error::Timeout).
+    #[track_caller]
     pub fn read_timeout<R>(&self, timeout: Duration, read: impl FnOnce(&[T]) -> R) -> Result<R> {
-        self.read_within(Some(timeout), read)
+        self.read_within(Some(timeout), (WaitKind::Event, Call::here("PinnedBuffer::read")), read)
     }
 
     /// Calls `write` on the contents. It **blocks** until every copy to or from the buffer has ended.
+    #[track_caller]
     pub fn write<R>(&mut self, write: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         self.write_within(None, write)
     }
 
     /// Like [`Self::write`], but gives up with [`Error::Timeout`](crate::Error::Timeout).
+    #[track_caller]
     pub fn write_timeout<R>(&mut self, timeout: Duration, write: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         self.write_within(Some(timeout), write)
     }
@@ -107,16 +131,23 @@ impl<T: Pod> PinnedBuffer<T> {
     pub(crate) fn read_within<R>(
         &self,
         timeout: Option<Duration>,
+        reason: (WaitKind, Call),
         read: impl FnOnce(&[T]) -> R,
     ) -> Result<R> {
-        let _on_host = OnHost::begin(&self.0.block, false, timeout)?;
+        let _on_host = OnHost::begin(&self.0.block, false, timeout, reason)?;
         // SAFETY: it is host memory of this length, and any bytes are a valid `T`. No write is pending,
         // `&self` keeps streams from queuing one, and `_on_host` keeps graphs from it.
         Ok(read(unsafe { &*slice_of((self.address(), self.len())) }))
     }
 
+    #[track_caller]
     fn write_within<R>(&mut self, timeout: Option<Duration>, write: impl FnOnce(&mut [T]) -> R) -> Result<R> {
-        let _on_host = OnHost::begin(&self.0.block, true, timeout)?;
+        let _on_host = OnHost::begin(
+            &self.0.block,
+            true,
+            timeout,
+            (WaitKind::Event, Call::here("PinnedBuffer::write")),
+        )?;
         // SAFETY: it is host memory of this length, and any bytes are a valid `T`. No use is pending,
         // `&mut self` keeps streams from queuing one, and `_on_host` keeps graphs from it.
         Ok(write(unsafe { &mut *slice_of((self.address(), self.len())) }))

@@ -7,7 +7,7 @@ use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 use clearway_driver::host::Host;
 
-use crate::check::Monitor;
+use crate::check::{Call, Checker, Monitor, TraceFile};
 use crate::memory::{Class, Directory, Hooks, Kind, Memory, Patience, Shard, unknown_address};
 use crate::order::Gate;
 use crate::settings::Settings;
@@ -37,6 +37,8 @@ pub(crate) struct Common {
     /// Closed by every capture, where a wait for one device would invalidate another's.
     pub gate: Arc<Gate>,
     pub monitor: Arc<Monitor>,
+    /// It is saved once the runtime and all its devices are gone.
+    _trace_file: Option<Arc<TraceFile>>,
     pub tuning_results: Arc<crate::tune::Results>,
 }
 
@@ -87,11 +89,13 @@ impl Runtime {
     pub(crate) fn new(settings: Settings) -> Result<Self> {
         let backend = load(&settings)?;
         let devices = (0..backend.device_count()).map(|_| OnceLock::new()).collect();
+        let monitor = Monitor::new(settings.check.clone(), backend.name());
         let common = Common {
             directory: Arc::new(Directory::new()),
             hooks: Arc::default(),
             gate: Gate::new(),
-            monitor: Arc::new(Monitor(settings.check.clone())),
+            _trace_file: TraceFile::start(&monitor),
+            monitor,
             tuning_results: Arc::default(),
         };
         Ok(Self(Arc::new(Shared { backend, settings, common, devices })))
@@ -102,7 +106,16 @@ impl Runtime {
     }
 
     pub(crate) fn empty_cache_wait(&self) -> Duration {
-        self.0.settings.empty_cache_wait
+        if self.0.common.monitor.forbids_device_waits() {
+            Duration::ZERO
+        } else {
+            self.0.settings.empty_cache_wait
+        }
+    }
+
+    /// What the [checker](crate::check) has found, and the count of host waits.
+    pub fn checker(&self) -> Checker {
+        Checker(self.0.common.monitor.clone())
     }
 
     /// The prefix of its devices' names, such as `cuda`.
@@ -196,17 +209,19 @@ impl Runtime {
     ///
     /// It waits for the release on idle devices. It gives the caller's `own` device
     /// [a second](Builder::empty_cache_wait) to become idle, and never waits for another busy device.
-    /// A device that has failed is skipped, unless it is `own`.
+    /// A device that has failed is skipped, unless it is `own`. A [strict](Builder::strict) runtime waits for
+    /// no busy device at all.
+    #[track_caller]
     pub fn empty_cache(&self, own: Option<usize>) -> Result<Trimmed> {
-        let now = Instant::now();
+        let (now, call) = (Instant::now(), Call::here("empty_cache"));
         let trims: Vec<_> =
             self.devices_in_use().map(|device| (device, device.memory().begin_trim(None))).collect();
         let mut total = Trimmed::default();
         for (device, ticket) in trims {
             let is_own = own == Some(device.ordinal());
-            let deadline = if is_own { now.checked_add(self.0.settings.empty_cache_wait) } else { Some(now) };
+            let deadline = if is_own { now.checked_add(self.empty_cache_wait()) } else { Some(now) };
             match ticket
-                .and_then(|ticket| device.memory().finish_trim(&ticket, Patience::WhileIdle(deadline)))
+                .and_then(|ticket| device.memory().finish_trim(&ticket, Patience::WhileIdle(deadline), call))
             {
                 Ok(trimmed) => total = total.plus(trimmed),
                 Err(Error::DeviceFailed(_)) if !is_own => {}

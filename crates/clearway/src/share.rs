@@ -81,6 +81,7 @@ impl Device {
             )));
         }
         let start = self.driver().call(|device| device.import_memory(&export.segment))?;
+        self.driver().monitor.allocate(start + export.offset, export.bytes);
         Ok(Buffer::new(
             Block::new(start + export.offset, export.bytes, Home::Imported(self.clone(), start)),
             len,

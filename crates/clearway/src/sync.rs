@@ -113,6 +113,11 @@ impl<T> Notebook<T> {
         note_lock(Rank::Notes, 1);
         Ranked { inner: self.0.lock().unwrap_or_else(PoisonError::into_inner), held: Held(Rank::Notes) }
     }
+
+    /// `None` if someone holds it.
+    pub(crate) fn try_lock(&self) -> Option<impl DerefMut<Target = T>> {
+        self.0.try_lock().ok()
+    }
 }
 
 /// A ranked lock that is held only briefly, and mostly by one thread.

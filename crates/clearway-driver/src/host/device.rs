@@ -218,6 +218,10 @@ impl Device for HostDevice {
         self.stream("shared_queue", stream).ok()?.queue
     }
 
+    fn hides_queues(&self) -> bool {
+        false
+    }
+
     unsafe fn query_stream(&self, stream: RawStream) -> Result<bool> {
         let query = |call| {
             let stream = self.stream(call, stream)?;

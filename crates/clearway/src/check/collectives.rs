@@ -1,12 +1,16 @@
-//! The groups that this process has ranks in, and their unfinished collectives.
+//! The groups that this process has ranks in, and their collectives.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
-use super::trail::{Behind, Step};
-use super::{Call, Site, ThreadInfo};
+use super::launch_order::{self, Launch};
+use super::threads::Thread;
+use super::trace::Place;
+use super::track::{Queued, Track};
+use super::{Behind, Call, Site, Step};
 use crate::interop::{CollectiveCall, GroupInfo, Peer, Supervisor};
 use crate::order::{Driver, Lane, Mark};
 use crate::sync::Notebook;
@@ -17,62 +21,42 @@ static SEATS: Notebook<Vec<Weak<Seat>>> = Notebook::new(Vec::new());
 
 /// A stream with this many collectives that nobody has asked about polls for their ends.
 const POLL_FROM: usize = 64;
-/// How many failures a stream remembers apart. Older ones are merged.
-const FAILURES: usize = 256;
+/// How many of a member's failed collectives the hang dump lists.
+const LISTED_FAILURES: usize = 16;
 
 /// One rank's place in one group.
 #[derive(Debug)]
 pub(crate) struct Seat {
     pub group: GroupInfo,
     pub driver: Arc<Driver>,
-    supervisor: Weak<dyn Supervisor>,
-    failure: OnceLock<Error>,
+    pub(super) supervisor: Weak<dyn Supervisor>,
+    pub(super) failure: OnceLock<Error>,
     pub(super) progress: Notebook<Progress>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Progress {
     /// The highest sequence number queued, for the whole group and for each peer and direction.
-    pub queued: BTreeMap<Option<Peer>, u64>,
+    queued: BTreeMap<Option<Peer>, u64>,
     /// The thread that queued its latest collective.
-    pub thread: Weak<ThreadInfo>,
+    pub thread: Weak<Thread>,
+    /// Its latest collectives, newest first, if the checker is on.
+    pub launches: VecDeque<Launch>,
+    /// The first that failed.
+    pub failed: Vec<(CollectiveCall, Site)>,
 }
 
 /// One rank's part in one collective, or in several that run side by side.
 pub(crate) struct Part {
     pub seat: Arc<Seat>,
+    /// At least one.
     pub calls: Box<[CollectiveCall]>,
     pub site: Site,
-    pub track: Arc<Track>,
-    /// Its place on the track, once it is queued.
-    index: AtomicU64,
+    track: Arc<Track>,
+    since: Instant,
+    /// Set before it is on its track.
+    end: OnceLock<Mark>,
     outcome: OnceLock<Result<()>>,
-}
-
-/// A part that is on a stream.
-#[derive(Debug, Clone)]
-pub(super) struct Queued {
-    pub part: Arc<Part>,
-    /// What must end before it starts.
-    pub after: Behind,
-    end: Mark,
-}
-
-/// The collectives of one stream, which end in their order. They are numbered from 1.
-#[derive(Debug)]
-pub(crate) struct Track {
-    pub stream: u64,
-    /// How many have been retired.
-    retired: AtomicU64,
-    has_failures: AtomicBool,
-    state: Notebook<Pending>,
-}
-
-#[derive(Debug, Default)]
-struct Pending {
-    parts: VecDeque<Queued>,
-    /// The first and last number of retired parts that failed, with the error.
-    failures: Vec<(u64, u64, Error)>,
 }
 
 pub(super) fn seats() -> Vec<Arc<Seat>> {
@@ -81,12 +65,33 @@ pub(super) fn seats() -> Vec<Arc<Seat>> {
 
 impl Seat {
     pub(crate) fn new(driver: Arc<Driver>, group: GroupInfo, supervisor: Weak<dyn Supervisor>) -> Arc<Self> {
-        let progress = Notebook::new(Progress::default());
-        let seat = Arc::new(Self { group, driver, supervisor, failure: OnceLock::new(), progress });
+        let seat = Arc::new(Self {
+            group,
+            driver,
+            supervisor,
+            failure: OnceLock::new(),
+            progress: Notebook::default(),
+        });
         let mut seats = SEATS.lock();
         seats.retain(|seat| seat.strong_count() > 0);
         seats.push(Arc::downgrade(&seat));
         seat
+    }
+
+    pub(super) fn is_same_rank(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.driver, &other.driver) && self.group.rank == other.group.rank
+    }
+
+    /// How many collectives it has queued, or how many sends to or receives from one peer.
+    pub(super) fn queued(&self, peer: Option<Peer>) -> u64 {
+        self.progress.lock().queued.get(&peer).copied().unwrap_or(0)
+    }
+
+    /// The parts that are not retired, on the devices of these members.
+    pub(super) fn pending_of(seats: &[Arc<Self>]) -> Vec<Queued> {
+        let drivers: BTreeMap<_, _> =
+            seats.iter().map(|seat| (Arc::as_ptr(&seat.driver), &seat.driver)).collect();
+        drivers.values().flat_map(|driver| driver.trails.pending()).collect()
     }
 
     pub(crate) fn prepare(
@@ -107,12 +112,13 @@ impl Seat {
             format!("names rank {stranger}, but the members are {members:?}: use their global ranks")
         } else {
             let track = self.driver.trails.track_of(stream.lane());
-            if track.state.lock().parts.len() >= POLL_FROM {
+            if track.len() >= POLL_FROM {
                 track.retire_ended();
             }
             self.failure().map_or(Ok(()), Err)?;
-            let (seat, index, outcome) = (self.clone(), AtomicU64::new(u64::MAX), OnceLock::new());
-            return Ok(Arc::new(Part { seat, calls: calls.into(), site, track, index, outcome }));
+            let (seat, since, end, outcome) =
+                (self.clone(), Instant::now(), OnceLock::new(), OnceLock::new());
+            return Ok(Arc::new(Part { seat, calls: calls.into(), site, track, since, end, outcome }));
         };
         Err(Error::InvalidArgument(format!("rank {rank} of group {name:?} {problem}")))
     }
@@ -135,7 +141,7 @@ impl Seat {
 
     fn dump_if_timeout(&self, error: &Error) {
         if matches!(error, Error::Collective(error) if error.kind == CollectiveErrorKind::Timeout) {
-            self.driver.monitor.dump_for(error);
+            self.driver.monitor.dump_for_failure(error);
         }
     }
 
@@ -158,16 +164,10 @@ impl Part {
         let Seat { driver, progress, .. } = &*self.seat;
         let (after, event) = (driver.trails.step(lane, Step::Peek), driver.event(false)?);
         enqueue()?;
-        let queued = Queued { part: self.clone(), after, end: lane.record(event)? };
-        let index = {
-            let parts = &mut self.track.state.lock().parts;
-            let index = self.track.retired() + parts.len() as u64 + 1;
-            self.index.store(index, Ordering::Release);
-            parts.push_back(queued);
-            index
-        };
-        driver.trails.step(lane, Step::Work(Some(&Behind::one(&self.track, index))));
-        let thread = Arc::downgrade(&ThreadInfo::current());
+        let _ = self.end.set(lane.record(event)?);
+        let number = self.track.push(Queued { part: self.clone(), after });
+        driver.trails.step(lane, Step::Work(Some(&Behind::one(&self.track, number))));
+        let thread = Arc::downgrade(&Thread::current());
         let mut progress = progress.lock();
         progress.thread = thread;
         for call in &self.calls {
@@ -177,15 +177,28 @@ impl Part {
         drop(progress);
         // The member may have failed while this part was on no track.
         self.seat.failure().into_iter().for_each(|error| self.settle(Err(error)));
+        if driver.monitor.is_on() {
+            launch_order::compare(self);
+        }
         Ok(())
     }
 
     /// Notes how it ended, unless that is known.
-    fn settle(&self, outcome: Result<()>) {
-        if outcome.is_err() {
-            self.track.has_failures.store(true, Ordering::SeqCst);
+    pub(super) fn settle(&self, outcome: Result<()>) {
+        let has_failed = outcome.is_err();
+        self.track.has_failures.fetch_or(has_failed, Ordering::SeqCst);
+        // Under this lock, a hang dump finds a failure either open or listed.
+        let mut progress = self.seat.progress.lock();
+        if self.outcome.set(outcome).is_err() {
+            return;
         }
-        let _ = self.outcome.set(outcome);
+        if has_failed && progress.failed.len() < LISTED_FAILURES {
+            progress.failed.extend(self.calls.iter().map(|&call| (call, self.site)));
+        }
+        drop(progress);
+        let place =
+            || Place::Collective(format!("{self}{}", if has_failed { ", failed" } else { "" }).into());
+        self.seat.driver.monitor.trace.add("collective", self.call(), Some(self.since), place);
     }
 
     /// Notes the result of its closure.
@@ -197,14 +210,16 @@ impl Part {
     }
 
     pub(crate) fn fail(&self, error: Error) {
-        if self.outcome.get().is_none() {
+        if self.is_open() {
+            // What the library says after the member has failed is only an echo.
+            let error = self.seat.failure().unwrap_or(error);
             self.seat.dump_if_timeout(&error);
             self.settle(Err(error));
         }
     }
 
-    pub(crate) fn failure(&self) -> Option<Error> {
-        self.outcome.get()?.clone().err()
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.outcome.get()?.as_ref().err()
     }
 
     /// Whether it has neither succeeded nor failed, as far as is known.
@@ -212,27 +227,23 @@ impl Part {
         self.outcome.get().is_none()
     }
 
-    pub(super) fn index(&self) -> u64 {
-        self.index.load(Ordering::Acquire)
-    }
-
-    pub(crate) fn poll_end(&self) -> bool {
-        self.track.get(self.index()).is_none_or(|queued| queued.poll())
-    }
-}
-
-impl Queued {
-    /// Whether its work has ended. It makes no driver call during a capture or in a stream's closure.
+    /// Whether it can hold nothing up any more. It makes no driver call during a capture.
     pub(super) fn poll(&self) -> bool {
-        self.end.known_passed()
-            || matches!(self.part.outcome.get(), Some(Ok(())))
-            || self.end.driver().gate.pass().is_some_and(|_pass| self.end.is_over().unwrap_or(false))
+        let is_over =
+            |end: &Mark| end.driver().gate.pass().is_some_and(|_pass| end.is_over().unwrap_or(false));
+        matches!(self.outcome.get(), Some(Ok(())))
+            || self.end.get().is_some_and(|end| end.known_passed() || is_over(end))
+    }
+
+    /// Whether all its work has ended, for the program, which may then rely on that.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.end.get().filter(|end| end.is_over().unwrap_or(false)).inspect(|end| end.observe()).is_some()
     }
 }
 
 impl fmt::Debug for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Collective({self})")
+        write!(f, "{self}")
     }
 }
 
@@ -240,89 +251,5 @@ impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (CollectiveCall { operation, sequence, .. }, group) = (self.calls[0], &self.seat.group);
         write!(f, "{operation} #{sequence} of group {:?} on rank {} ({})", group.name, group.rank, self.site)
-    }
-}
-
-impl Track {
-    pub(super) fn new(stream: u64) -> Arc<Self> {
-        let state = Notebook::new(Pending::default());
-        Arc::new(Self { stream, retired: AtomicU64::new(0), has_failures: AtomicBool::new(false), state })
-    }
-
-    pub(super) fn retired(&self) -> u64 {
-        self.retired.load(Ordering::SeqCst)
-    }
-
-    pub(super) fn has_failures(&self) -> bool {
-        self.has_failures.load(Ordering::SeqCst)
-    }
-
-    pub(super) fn get(&self, index: u64) -> Option<Queued> {
-        let state = self.state.lock();
-        state.parts.get(usize::try_from(index.checked_sub(self.retired() + 1)?).ok()?).cloned()
-    }
-
-    /// The parts up to `last` that are not retired.
-    pub(super) fn pending(&self, last: u64) -> Vec<Queued> {
-        let state = self.state.lock();
-        state.parts.iter().take_while(|queued| queued.part.index() <= last).cloned().collect()
-    }
-
-    /// The groups of those parts, each once.
-    pub(super) fn add_seats(&self, last: u64, seats: &mut Vec<Arc<Seat>>) {
-        for Queued { part, .. } in self.state.lock().parts.iter().take_while(|q| q.part.index() <= last) {
-            if part.is_open() && !seats.iter().any(|seat| Arc::ptr_eq(seat, &part.seat)) {
-                seats.push(part.seat.clone());
-            }
-        }
-    }
-
-    /// The first error among the parts from `first` to `last`, and the last part that failed.
-    pub(super) fn failure(&self, first: u64, last: u64) -> Option<(Error, u64)> {
-        if !self.has_failures() {
-            return None;
-        }
-        let state = self.state.lock();
-        let pending = state.parts.iter().filter_map(|Queued { part, .. }| {
-            Some((part.index(), part.index(), part.outcome.get()?.as_ref().err()?))
-        });
-        let all = state.failures.iter().map(|(from, to, error)| (*from, *to, error)).chain(pending);
-        let mut within = all.filter(|&(from, to, _)| from <= last && to >= first);
-        let (_, to, error) = within.next()?;
-        Some((error.clone(), within.last().map_or(to, |(_, to, _)| to).min(last)))
-    }
-
-    /// Retires the parts up to `last`, whose work has ended.
-    pub(super) fn retire(&self, last: u64) {
-        let mut state = self.state.lock();
-        let mut ended = Vec::new();
-        while let Some(queued) = state.parts.pop_front_if(|queued| queued.part.index() <= last) {
-            let index = queued.part.index();
-            if let Err(error) = queued.part.outcome.get_or_init(|| Ok(())) {
-                state.failures.push((index, index, error.clone()));
-            }
-            if state.failures.len() > FAILURES {
-                state.failures[0].1 = state.failures.remove(1).1;
-            }
-            self.retired.store(index, Ordering::SeqCst);
-            ended.push(queued);
-        }
-        drop(state);
-    }
-
-    /// Polls, retires what has ended, and returns whether all has.
-    pub(super) fn retire_ended(&self) -> bool {
-        let mut last = self.retired();
-        while self.get(last + 1).is_some_and(|queued| queued.poll()) {
-            last += 1;
-        }
-        if clearway_driver::in_host_function() {
-            return self.get(last + 1).is_none();
-        }
-        let mut seats = Vec::new();
-        self.add_seats(last, &mut seats);
-        seats.iter().for_each(|seat| seat.poll());
-        self.retire(last);
-        self.state.lock().parts.is_empty()
     }
 }

@@ -1,40 +1,168 @@
 //! The checker: it names races and deadlocks, and counts every host wait.
-
-#![allow(dead_code)]
+//!
+//! [`Builder::check`] or `CLEARWAY_CHECK=1` turns on the search for races and deadlocks. Waits are counted
+//! in any case. Each finding is a warning in `tracing`, or on standard error if nobody listens there.
+//!
+//! The safe API orders its own work, so races come from work that it cannot order.
+//! [`Stream::launch_unordered`](crate::Stream::launch_unordered) declares what such work touches:
+//!
+//! ```
+//! use clearway::check::Use;
+//!
+//! # fn legacy_solve(_: u64) {}
+//! let device = clearway::Runtime::builder().check(true).build()?.device(0)?;
+//! let (stream, default_stream) = (device.new_stream()?, device.default_stream());
+//! let numbers = stream.upload(&[4.0, 7.0])?;
+//! let uses = [Use::write(&numbers)];
+//! // SAFETY: this is the bug. Nothing makes the default stream wait for the upload.
+//! unsafe { default_stream.launch_unordered("legacy_solve", &uses, |_| legacy_solve(numbers.address())) }?;
+//!
+//! let races = device.checker().races();
+//! assert_eq!((races[0].earlier.call, races[0].later.call), ("upload", "legacy_solve"));
+//! # Ok::<(), clearway::Error>(())
+//! ```
 
 mod collectives;
+mod deadlock;
+mod dump;
+mod launch_order;
 mod monitor;
+mod races;
+mod report;
+mod threads;
+mod trace;
+mod track;
 mod trail;
+mod waits;
 
 use std::panic::Location;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use collectives::{Part, Seat};
 pub(crate) use monitor::{CheckSettings, Monitor};
+pub(crate) use races::Label;
+pub use races::Use;
+pub use report::{Access, Deadlock, Overlap, Race, WaitKind, WaitTotal, Warning, WarningKind};
+pub(crate) use trace::TraceFile;
 pub(crate) use trail::{Behind, Step, Trails};
+pub use waits::allow_device_waits;
+pub(crate) use waits::{Wait, polled};
+
+use crate::{Builder, Device, Result};
 
 /// A line of the user's program.
 pub(crate) type Site = &'static Location<'static>;
 
 /// A call of the public API, and where it was made.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Call {
     pub name: &'static str,
     pub site: Site,
 }
 
-/// A thread, for as long as it lives.
-#[derive(Debug)]
-pub(crate) struct ThreadInfo;
-
-impl ThreadInfo {
-    fn current() -> Arc<Self> {
-        Arc::new(Self)
+impl Call {
+    #[inline]
+    #[track_caller]
+    pub(crate) fn here(name: &'static str) -> Self {
+        Self { name, site: Location::caller() }
     }
 }
 
-/// A cycle of waits that could never have ended. Its collectives have been aborted.
-#[derive(Debug, Clone, thiserror::Error)]
-#[error("deadlock")]
-#[non_exhaustive]
-pub struct Deadlock {}
+/// What the checker has found on all devices of one runtime. [`Runtime::checker`](crate::Runtime::checker)
+/// and [`Device::checker`] give one. None of its methods waits for queued work.
+#[derive(Debug, Clone)]
+pub struct Checker(pub(crate) Arc<Monitor>);
+
+impl Device {
+    /// The checker of the device's runtime.
+    pub fn checker(&self) -> Checker {
+        Checker(self.driver().monitor.clone())
+    }
+}
+
+impl Checker {
+    /// Whether it looks for races and deadlocks.
+    pub fn is_on(&self) -> bool {
+        self.0.is_on()
+    }
+
+    /// The races so far, in the order of their finding. Those between the same two lines count as one,
+    /// and only the first 1,024 are kept.
+    pub fn races(&self) -> Vec<Race> {
+        self.0.findings.lock().races.clone()
+    }
+
+    /// Like [`Self::races`], but forgets them, so that each is reported again if it recurs.
+    pub fn take_races(&self) -> Vec<Race> {
+        std::mem::take(&mut self.0.findings.lock().races)
+    }
+
+    /// What it has warned of so far, each once, other than races.
+    pub fn warnings(&self) -> Vec<Warning> {
+        self.0.findings.lock().warnings.iter().map(|(_, warning)| warning.clone()).collect()
+    }
+
+    /// The host waits that have ended, by call site and device, with the longest total first. They are
+    /// counted with the checker off too.
+    pub fn waits(&self) -> Vec<WaitTotal> {
+        let mut waits: Vec<_> = self.0.waits.lock().values().cloned().collect();
+        waits.sort_by_key(|wait| std::cmp::Reverse(wait.total));
+        waits
+    }
+
+    /// Forgets the accesses to a range of addresses. Call it when memory that is not Clearway's is freed,
+    /// or when its work is known to have ended in a way that Clearway cannot see.
+    pub fn forget(&self, address: u64, bytes: u64) {
+        self.0.with_order(|order| order.shadow.forget(address..address.saturating_add(bytes)));
+    }
+
+    /// Keeps the latest `max_events` waits, launches, collectives and findings for [`Self::save_trace`], at
+    /// 96 bytes each. 0 turns that off and forgets them. It works with the checker off too.
+    pub fn record_trace(&self, max_events: usize) {
+        self.0.trace.keep(max_events);
+    }
+
+    /// Writes what [`Self::record_trace`] has kept as a Chrome trace, which Perfetto opens.
+    pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.0.trace.save(path.as_ref())
+    }
+}
+
+impl Builder {
+    /// Whether the [checker](crate::check) looks for races and deadlocks (`CLEARWAY_CHECK`, off by default).
+    pub fn check(mut self, on: bool) -> Self {
+        self.0.check.is_on = on;
+        self
+    }
+
+    /// Makes each call that waits for a whole device fail with [`Error::DeviceWait`](crate::Error::DeviceWait)
+    /// (`CLEARWAY_STRICT`, off by default), except in [`allow_device_waits`]. It needs no checker.
+    pub fn strict(mut self, on: bool) -> Self {
+        self.0.check.is_strict = on;
+        self
+    }
+
+    /// How long a cycle must last to be a deadlock, if a thread that the checker does not know of could
+    /// still end it (`CLEARWAY_DEADLOCK_GRACE`). The default is 250 ms.
+    pub fn deadlock_grace(mut self, time: Duration) -> Self {
+        self.0.check.grace = time;
+        self
+    }
+
+    /// The folder that the process writes its hang dump to, on a deadlock or when a collective, or a wait
+    /// behind one, times out (`CLEARWAY_DUMP_DIR`). By default none is written.
+    pub fn dump_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.0.check.dump_dir = Some(folder.into());
+        self
+    }
+
+    /// [Records](Checker::record_trace) the latest million events, and saves them to this file when the
+    /// runtime and its devices have been dropped, or the process exits (`CLEARWAY_TRACE_FILE`). `%p` in the
+    /// path stands for the process's id.
+    pub fn trace_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.check.trace_file = Some(path.into());
+        self
+    }
+}

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::collectives::{Queued, Seat, Track};
+use super::track::{Queued, Track};
+use super::{Part, Seat};
 use crate::Error;
 use crate::order::{Driver, Lane, LaneId, Owner};
 use crate::sync::Notebook;
@@ -27,7 +28,7 @@ pub(crate) struct Behind(Option<Arc<[Link]>>);
 impl Link {
     fn is_spent(&self) -> bool {
         self.first > self.last
-            || self.track.retired() >= self.last && (self.by_queue || !self.track.has_failures())
+            || self.track.has_retired(self.last) && (self.by_queue || self.track.is_sound_from(self.first))
     }
 
     fn is_like(&self, other: &Self) -> bool {
@@ -83,6 +84,17 @@ impl Behind {
     pub(crate) fn failure(&self) -> Option<Error> {
         let mut needed = self.links().iter().filter(|link| !link.by_queue);
         needed.find_map(|link| link.track.failure(link.first, link.last)).map(|(error, _)| error)
+    }
+
+    /// Whether all its collectives are known to have succeeded.
+    pub(crate) fn is_spent(&self) -> bool {
+        self.links().iter().all(Link::is_spent)
+    }
+
+    /// A collective that holds it up: one that it depends on, or else one ahead in a hardware queue.
+    pub(super) fn first_unfinished(&self, by_queue: bool) -> Option<Arc<Part>> {
+        let mut links = self.links().iter().filter(|link| link.by_queue == by_queue);
+        links.find_map(|link| link.track.first_unfinished(link.last))
     }
 
     /// Asks the libraries of its unfinished collectives for errors.
@@ -207,7 +219,7 @@ impl Trails {
     }
 
     pub(super) fn track_of(&self, lane: &Lane) -> Arc<Track> {
-        self.state.lock().tracks.entry(lane.id).or_insert_with(|| Track::new(lane.id.0)).clone()
+        self.state.lock().tracks.entry(lane.id).or_default().clone()
     }
 
     fn tracks(&self) -> Vec<Arc<Track>> {
@@ -216,7 +228,7 @@ impl Trails {
 
     /// The device's collectives that are not retired.
     pub(super) fn pending(&self) -> Vec<Queued> {
-        self.tracks().iter().flat_map(|track| track.pending(u64::MAX)).collect()
+        self.tracks().iter().flat_map(|track| track.pending()).collect()
     }
 
     pub(crate) fn has_pending(&self, driver: &Driver) -> bool {

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 #[cfg(target_os = "linux")]
 pub use sharing::{Import, base_of, export, import};
 
+use crate::check::Call;
 pub use crate::memory::{Notice, Observer, PoolLabel};
 use crate::memory::{Patience, Request};
 use crate::order::{Closed, Owner};
@@ -116,7 +117,10 @@ pub fn pool_blocks(pool: &Pool) -> Result<Vec<u64>> {
 pub fn empty_pool(runtime: &Runtime, device: &Device, label: PoolLabel, is_own: bool) -> Result<()> {
     let wait = if is_own { runtime.empty_cache_wait() } else { Duration::ZERO };
     let ticket = device.memory().begin_trim(Some(label))?;
-    device.memory().finish_trim(&ticket, Patience::WhileIdle(Instant::now().checked_add(wait))).map(drop)
+    device
+        .memory()
+        .finish_trim(&ticket, Patience::WhileIdle(Instant::now().checked_add(wait)), Call::here("empty_pool"))
+        .map(drop)
 }
 
 /// [`Stream::alloc_raw`] at an address that is free in the stream's heap.

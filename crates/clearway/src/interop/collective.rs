@@ -108,7 +108,8 @@ pub trait Supervisor: Send + Sync {
 /// A failure of kind [`Timeout`](crate::CollectiveErrorKind::Timeout) writes the hang dump.
 ///
 /// Once a wait on a stream has returned the error, work queued there later is free of it. Earlier events
-/// keep returning it, and so does a download of a buffer that the collective was the last to write.
+/// keep returning it, and so does a download of a buffer that was last written by the collective or
+/// behind it.
 ///
 /// # Deadlocks
 ///
@@ -215,11 +216,11 @@ impl Collective {
 
     /// The error that it has failed with.
     pub fn failure(&self) -> Option<Error> {
-        self.0.failure()
+        self.0.failure().cloned()
     }
 
     /// Whether its work has ended, well or not. It never waits, and does not call the [`Supervisor`].
     pub fn has_ended(&self) -> bool {
-        self.0.poll_end()
+        self.0.has_ended()
     }
 }

@@ -5,7 +5,6 @@
 //! A collective library queues its operations through a [`Member`].
 
 mod blas_workspace;
-#[allow(dead_code)]
 mod collective;
 mod own_memory;
 mod progress;

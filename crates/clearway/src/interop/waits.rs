@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Interop;
+use crate::check::{Call, Wait, WaitKind};
 use crate::{Device, Error, Result};
 
 /// The calls of one name in which a vendor library could wait for the whole device.
@@ -30,8 +31,16 @@ impl Interop<'_> {
     ///
     /// Such a wait would invalidate a capture. So during one this is an error and `work` does not run,
     /// and no capture begins until `work` has ended. In a [tuner's](crate::tune) trial it is an error
-    /// unless the device is idle, and the trial is tried again later.
+    /// unless the device is idle, and the trial is tried again later. A [strict](crate::Builder::strict)
+    /// runtime refuses it. If the checker finds the call in a deadlock, its result is dropped for that error.
+    #[track_caller]
     pub fn may_wait<R>(self, call: &'static str, work: impl FnOnce() -> R) -> Result<R> {
+        self.may_wait_as(Call::here(call), work)
+    }
+
+    pub(crate) fn may_wait_as<R>(self, named: Call, work: impl FnOnce() -> R) -> Result<R> {
+        let call = named.name;
+        self.0.driver().permit_device_wait(named)?;
         crate::tune::allow_device_wait(self.0, call)?;
         let passes: Option<Vec<_>> = self.0.gates().map(|gate| gate.pass()).collect();
         let _passes = passes.ok_or_else(|| {
@@ -44,10 +53,10 @@ impl Interop<'_> {
         self.while_current(|| {
             self.count(call, 1, Duration::ZERO);
             let start = Instant::now();
-            let value = work();
+            let value = Wait::begin(self.0.driver(), WaitKind::Library, named, None).in_library(work);
             self.count(call, 0, start.elapsed());
             value
-        })
+        })?
     }
 
     fn count(self, call: &'static str, count: u64, time: Duration) {

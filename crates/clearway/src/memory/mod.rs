@@ -175,7 +175,7 @@ impl Memory {
             timeline.driver.info().page_granularity.filter(|_| matches!(backing, Backing::Pages));
         let granule = policy::GRANULE.next_multiple_of(granularity.unwrap_or(1).max(1));
         let mut store = Store::default();
-        store.watch = Watch::new(timeline.driver.info().ordinal, hooks.clone());
+        store.watch = Watch::new(timeline.driver.info().ordinal, hooks.clone(), &timeline.driver.monitor);
         Arc::new(Self {
             granule,
             hooks,
@@ -213,6 +213,7 @@ impl Memory {
 
     /// Allocates `bytes`, which is not zero, for use in the order of the shard's stream.
     #[inline(always)]
+    #[track_caller]
     pub(crate) fn allocate(
         self: &Arc<Self>,
         shard: &Arc<Shard>,
@@ -231,6 +232,7 @@ impl Memory {
 
     #[cold]
     #[inline(never)]
+    #[track_caller]
     fn allocate_slowly(
         self: &Arc<Self>,
         shard: &Arc<Shard>,
@@ -244,7 +246,10 @@ impl Memory {
             self.collect_if_timing_is_free()?;
         }
         let placed = placed.or_else(|| shard.try_place(request)).or_else(|| self.place(shard, request));
-        let placed = placed.map_or_else(|| self.supply(shard, request), Ok)?;
+        let placed = match placed {
+            Some(placed) => placed,
+            None => self.supply(shard, request)?,
+        };
         if placed.overdrawn {
             self.store.lock().with_gauges(|_| ());
         }

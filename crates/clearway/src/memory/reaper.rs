@@ -335,7 +335,9 @@ impl Memory {
         self.hooks.range(&notice);
         // SAFETY: it is one whole mapping of ours, which the caller says is out of use.
         self.timeline.driver.call(|device| unsafe { device.unmap(place.address, bytes) })?;
-        self.store.lock().table.remove_old_mapping(page, place);
+        let mut store = self.store.lock();
+        store.table.remove_old_mapping(page, place);
+        store.tell_checker(page, |shadow, _| shadow.unmap(place.address));
         Ok(())
     }
 

@@ -209,7 +209,7 @@ impl Store {
 
     /// Counts any peak that those who watch have seen, before a free hides it from the gauges.
     pub(super) fn settle_if_watched(&self) {
-        if self.watch.is_on() {
+        if self.watch.follows_peaks() {
             self.with_gauges(|_| ());
         }
     }
@@ -282,6 +282,7 @@ impl Store {
     /// Forgets a page that the driver has taken back.
     pub(super) fn remove_page(&mut self, page: PageId) {
         self.record_page(page, false);
+        self.tell_checker(page, |shadow, page| shadow.release_page(page));
         self.tenants.iter_mut().for_each(|tenant| _ = tenant.strays.remove(&page));
         let bytes = self.table.bytes(page);
         let Page { pool, class, .. } = self.table.remove(page);
@@ -293,6 +294,10 @@ impl Store {
         let old = std::mem::replace(&mut self.table.payload_mut(page).class, class);
         if old != class {
             self.accounts.move_page(old, class, self.table.bytes(page));
+        }
+        let (from, bytes) = (self.table.payload(page).shown.address, self.table.bytes(page));
+        if from != address {
+            self.tell_checker(page, |shadow, page| shadow.move_page(page, from..from + bytes, address));
         }
         if self.table.payload(page).shown != (Shown { address, stream }) {
             self.record_page(page, false);

@@ -11,6 +11,7 @@ use super::shortage::Shortage;
 use super::store::{Handle, Shown};
 use super::trim::Ticket;
 use super::{Backing, Kind, Memory, Notice, Patience, PoolCore, Request, Shard};
+use crate::check::{Call, Wait, WaitKind};
 use crate::history::Action;
 use crate::order::{Closed, Fence, Owner};
 use crate::sync::Backoff;
@@ -36,15 +37,25 @@ struct Waiting<'a> {
     backoff: Backoff,
     /// The reaper's count of failures at the start.
     failures: u64,
+    /// `None` where the caller counts the wait itself.
+    wait: Option<Wait<'a>>,
 }
 
 impl<'a> Waiting<'a> {
-    fn begin(memory: &'a Memory) -> Self {
+    fn begin(memory: &'a Memory, call: Option<Call>) -> Self {
+        let (driver, timeout) = (&memory.timeline.driver, Some(memory.config.oom_wait));
+        let wait = call.map(|call| Wait::begin(driver, WaitKind::Memory, call, timeout));
         let mut store = memory.store.lock();
         store.accounts.waits += 1;
         store.reaper.waiters += 1;
         memory.changed.notify_all();
-        Self { memory, since: Instant::now(), backoff: Backoff::new(), failures: store.reaper.failures.0 }
+        Self {
+            memory,
+            since: Instant::now(),
+            backoff: Backoff::new(),
+            failures: store.reaper.failures.0,
+            wait,
+        }
     }
 
     /// Sleeps and polls once. In deterministic mode it goes on until nothing is pending or the deadline
@@ -54,6 +65,10 @@ impl<'a> Waiting<'a> {
         loop {
             self.backoff.sleep();
             memory.timeline.driver.check()?;
+            // The memory may be held by a collective that is past its timeout.
+            let behind = memory.timeline.driver.trails.of_device();
+            behind.poll_libraries();
+            self.wait.as_ref().inspect(|wait| wait.stand_behind(&behind));
             memory.collect()?;
             if let (count, Some(error)) = &memory.store.lock().reaper.failures
                 && *count != self.failures
@@ -86,7 +101,7 @@ impl Drop for Waiting<'_> {
 impl Memory {
     /// Lets the reaper release what is pending before a capture stops it: on an idle device, and for up to
     /// `patience` on a busy one that is short of room.
-    pub(crate) fn make_room(self: &Arc<Self>, patience: Duration) -> Result<()> {
+    pub(crate) fn make_room(self: &Arc<Self>, patience: Duration, call: Call) -> Result<()> {
         let (pending, room, ticket) = {
             let store = self.store.lock();
             (store.pending_release_bytes(), store.room(), Ticket::new(&store, None))
@@ -95,11 +110,11 @@ impl Memory {
             return Ok(());
         }
         let is_short = room.min(self.driver_room(&self.pool)?) < pending;
-        let _waiting = is_short.then(|| Waiting::begin(self));
+        let _waiting = is_short.then(|| Waiting::begin(self, None));
         let now = Instant::now();
         let patience =
             if is_short { Patience::Until(Some(now + patience)) } else { Patience::WhileIdle(Some(now)) };
-        self.finish_trim(&ticket, patience).map(drop)
+        self.finish_trim(&ticket, patience, call).map(drop)
     }
 
     /// Closes the gate for one miss if its stream is in a capture that nobody told us of.
@@ -121,6 +136,7 @@ impl Memory {
         fences.iter().try_fold(true, |all, fence| Ok(fence.poll(&self.timeline, &peers)? && all))
     }
 
+    #[track_caller]
     pub(super) fn supply(self: &Arc<Self>, shard: &Arc<Shard>, request: Request) -> Result<Placed> {
         self.timeline.driver.check()?;
         let _capture = self.notice_capture(shard, request);
@@ -163,7 +179,9 @@ impl Memory {
                         attempt.driver_room.is_some_and(|room| free >= room.saturating_add(self.granule));
                     let is_held_up = waited >= CAPTURE_WAIT && self.timeline.driver.gate.is_closed();
                     if shortage.worth_waiting && waited < self.config.oom_wait && !is_held_up {
-                        attempt.drained = waiting.get_or_insert_with(|| Waiting::begin(self)).pause()?;
+                        let call = Some(Call::here("an allocation"));
+                        attempt.drained =
+                            waiting.get_or_insert_with(|| Waiting::begin(self, call)).pause()?;
                     } else if gained && second_chances > 0 {
                         // Another thread's attempt, or a release, held this memory a moment ago.
                         (second_chances, attempt.could_fit) = (second_chances - 1, None);

@@ -8,6 +8,7 @@ use super::reaper::{BLOCKED_AFTER, IDLE_WITHIN};
 use super::store::Store;
 use super::{Memory, PoolLabel};
 use crate::Result;
+use crate::check::{Call, Wait, WaitKind};
 use crate::order::Activity;
 use crate::sync::Backoff;
 
@@ -100,9 +101,20 @@ impl Memory {
         Ok(self.timeline.activity(&peers, IDLE_WITHIN)?.0 == Activity::Idle)
     }
 
-    pub(crate) fn finish_trim(self: &Arc<Self>, ticket: &Ticket, patience: Patience) -> Result<Trimmed> {
+    pub(crate) fn finish_trim(
+        self: &Arc<Self>,
+        ticket: &Ticket,
+        patience: Patience,
+        call: Call,
+    ) -> Result<Trimmed> {
         let (Patience::Until(deadline) | Patience::WhileIdle(deadline)) = patience;
         let left = || deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+        let mut wait = None;
+        let mut note_wait = || {
+            wait.get_or_insert_with(|| {
+                Wait::begin(&self.timeline.driver, WaitKind::Memory, call, Some(left()))
+            });
+        };
         self.collect_if_timing_is_free()?;
         if let Some(only) = ticket.unfinished {
             // Only an idle device has ended the same blocks in every run.
@@ -112,10 +124,11 @@ impl Memory {
                     self.collect().and_then(|()| self.begin_trim(only))?;
                     break;
                 }
+                note_wait();
                 backoff.sleep();
             }
         }
-        let mut watching = None;
+        let (mut watching, mut is_noted) = (None, false);
         let mut store = self.store.lock();
         loop {
             let mut report = ticket.report(&store)?;
@@ -142,6 +155,13 @@ impl Memory {
             }
             if clearway_driver::in_host_function() {
                 return Err(crate::stream::refused_in_host_function("wait for a trim"));
+            }
+            if !std::mem::replace(&mut is_noted, true) {
+                // A subscriber of `tracing` must not run under the lock.
+                drop(store);
+                note_wait();
+                store = self.store.lock();
+                continue;
             }
             if watching.is_none() && !self.config.background {
                 store.reaper.watchers += 1;

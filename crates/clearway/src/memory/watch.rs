@@ -1,4 +1,4 @@
-//! Feeds trackers and the history, and takes snapshots.
+//! Feeds trackers, the history and the checker, and takes snapshots.
 //!
 //! While anyone watches, each shard sends its allocations and frees through the store's lock. That
 //! puts them in one order, which the trackers, the history and the peaks all share.
@@ -7,11 +7,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use clearway_heap::Address;
+use clearway_heap::{Address, PageId};
+use clearway_order::Shadow;
 
 use super::shard::{Local, Tag};
 use super::store::{Handle, Store};
 use super::{Class, Hooks, Kind, Memory, Notice};
+use crate::check::{self, Monitor};
 use crate::history::{Action, Block, BlockState, Event, Segment, Snapshot};
 use crate::ledger::{Label, Tally};
 use crate::sync::Mutex;
@@ -33,14 +35,21 @@ pub(super) struct Watch {
     max_events: usize,
     pub device: usize,
     hooks: Arc<Hooks>,
+    /// Present if the checker is on.
+    pub checker: Option<Arc<Monitor>>,
 }
 
 impl Watch {
-    pub(super) fn new(device: usize, hooks: Arc<Hooks>) -> Self {
-        Self { device, hooks, ..Self::default() }
+    pub(super) fn new(device: usize, hooks: Arc<Hooks>, monitor: &Arc<Monitor>) -> Self {
+        Self { device, hooks, checker: monitor.is_on().then(|| monitor.clone()), ..Self::default() }
     }
 
+    /// Whether anyone must hear of each allocation.
     pub(super) fn is_on(&self) -> bool {
+        self.follows_peaks() || self.checker.is_some()
+    }
+
+    pub(super) fn follows_peaks(&self) -> bool {
         self.max_events > 0 || !self.trackers.is_empty() || self.hooks.wants_events()
     }
 
@@ -59,6 +68,9 @@ impl Watch {
     pub(super) fn block(&mut self, action: Action, address: Address, bytes: u64, tag: Tag, local: &Local) {
         let (device, stream, pool) = (self.device, local.stream(), local.pool);
         self.record(Notice { device, action, address, bytes: tag.requested(bytes), stream, pool }, tag.label);
+        if let (Action::Alloc, Some(checker)) = (action, &self.checker) {
+            checker.allocate(address, bytes);
+        }
         let change = match action {
             Action::Alloc => bytes as i64,
             Action::FreeRequested => -(bytes as i64),
@@ -69,6 +81,16 @@ impl Watch {
 }
 
 impl Store {
+    /// Tells the checker, if it is on, of a change to a page. `tell` gets a name for the page.
+    pub(super) fn tell_checker(&self, page: PageId, tell: impl FnOnce(&mut Shadow<check::Label>, u128)) {
+        if let Some(checker) = &self.watch.checker {
+            let name = (self.watch.device as u128) << 64 | u128::from(self.table.payload(page).serial);
+            if matches!(self.table.payload(page).handle, Handle::Page(_)) {
+                checker.with_order(|order| tell(&mut order.shadow, name));
+            }
+        }
+    }
+
     /// Has every shard follow a change in who watches.
     fn follow_watch(&self) {
         self.tenants.iter().for_each(|tenant| tenant.shard.lock().set_watched(self.watch.is_on()));

@@ -34,6 +34,7 @@ impl Workspace {
 
 impl Memory {
     /// Replaces a stream's block, whose lock the caller holds, with one of `bytes`.
+    #[track_caller]
     pub(crate) fn resize_workspace(
         self: &Arc<Self>,
         workspace: &Arc<Workspace>,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use clearway_driver::{Device, DeviceInfo, ErrorKind, RawEvent, RawStream};
+use clearway_order::Stamp;
 
 use super::gate::Gate;
 use crate::check::{Monitor, Trails};
@@ -48,6 +49,25 @@ impl Driver {
 
     pub(crate) fn shared_queue(&self, stream: RawStream) -> Option<usize> {
         self.device.shared_queue(stream)
+    }
+
+    pub(crate) fn hides_queues(&self) -> bool {
+        self.device.hides_queues()
+    }
+
+    /// What the checker knows of all work so far on the device, if it is on.
+    pub(crate) fn stamp(&self) -> Option<Stamp> {
+        self.monitor.with_order(|order| order.clocks.peek_device(self.info().ordinal))
+    }
+
+    /// Tells the checker that the program has seen work end.
+    pub(crate) fn observe(&self, stamp: Option<&Stamp>) {
+        stamp.and_then(|stamp| self.monitor.with_order(|order| order.clocks.observe(stamp)));
+    }
+
+    /// Tells the checker that the runtime has.
+    pub(super) fn note_end(&self, stamp: Option<&Stamp>) {
+        stamp.and_then(|stamp| self.monitor.with_order(|order| order.clocks.note_end(stamp)));
     }
 
     /// Calls the driver, and leaves its error as it is.

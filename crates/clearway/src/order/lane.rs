@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::thread::ThreadId;
 
 use clearway_driver::RawStream;
+use clearway_order::{Slot, Stamp, StreamKind};
 
 use super::driver::PooledEvent;
 use super::{Driver, Mark};
-use crate::check::Step;
+use crate::check::{Call, Step, Use};
 use crate::sync::{AtomicBool, AtomicU64, DriverLock, Mutex, Ordering, Rank};
 use crate::{Error, Result};
 
@@ -51,6 +52,8 @@ pub(crate) struct Lane {
     pub is_blocking: bool,
     /// The hardware queue that it is known to share.
     pub queue: Option<usize>,
+    /// Its place in the checker's clocks, if that is on.
+    pub slot: Option<Slot>,
     tickets: AtomicU64,
     /// The mark that follows all work that went through the safe API.
     last: Mutex<Option<Mark>>,
@@ -62,7 +65,13 @@ pub(crate) struct Lane {
 impl Lane {
     pub(super) fn new(driver: Arc<Driver>, raw: RawStream, owner: Owner, is_blocking: bool) -> Self {
         static IDS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(1);
+        let kind = match (owner, is_blocking) {
+            (Owner::Device, _) => StreamKind::Default,
+            (_, true) => StreamKind::Blocking,
+            (_, false) => StreamKind::NonBlocking,
+        };
         Self {
+            slot: driver.monitor.with_order(|order| order.clocks.open(driver.info().ordinal, kind)),
             id: LaneId(IDS.fetch_add(1, Ordering::Relaxed)),
             raw,
             owner,
@@ -94,19 +103,40 @@ impl Lane {
 
     /// Records `event` after the work so far, for a caller who holds the stream open.
     pub(crate) fn record(&self, event: PooledEvent) -> Result<Mark> {
-        // The default stream follows every per-thread stream, which no other thread can name.
-        self.record_on(if self.is_another_threads() { RawStream::DEFAULT } else { self.raw }, event)
+        self.record_on(self.recordable(), event, Step::Record)
     }
 
-    fn record_on(&self, stream: RawStream, event: PooledEvent) -> Result<Mark> {
+    /// The default stream follows every per-thread stream, which no other thread can name.
+    fn recordable(&self) -> RawStream {
+        if self.is_another_threads() { RawStream::DEFAULT } else { self.raw }
+    }
+
+    /// What the checker knows of the work so far, if it is on.
+    pub(crate) fn stamp(&self) -> Option<Stamp> {
+        self.slot.and_then(|slot| self.driver.monitor.with_order(|order| order.clocks.peek(slot)))
+    }
+
+    /// Notes work that is about to be queued, after the waits that it was given.
+    #[inline]
+    pub(crate) fn note_work(&self, call: Call, uses: impl Iterator<Item = Use>) {
+        self.driver.trails.step(self, Step::Work(None));
+        self.driver.monitor.work(self, call, uses);
+    }
+
+    /// A fence's step is [`Step::Peek`]. It is recorded only in some runs, so it must lend the program no order.
+    fn record_on(&self, stream: RawStream, event: PooledEvent, step: Step<'_>) -> Result<Mark> {
         // The ticket comes after the caller's work is queued and before the event is. So this event
         // follows the work of every lower ticket, in whatever order the events are recorded.
         let ticket = self.tickets.fetch_add(1, Ordering::AcqRel);
-        let behind = self.driver.trails.step(self, Step::Record);
+        let behind = self.driver.trails.step(self, step);
+        let stamp = match (self.slot, step) {
+            (Some(slot), Step::Record) => self.driver.monitor.with_order(|order| order.clocks.record(slot)),
+            _ => self.stamp(),
+        };
         // SAFETY: we own the event. The stream is the default one, or is valid because the caller
         // holds it open or holds `life`.
         self.driver.call(|device| unsafe { device.record_event(event.raw, stream) })?;
-        Ok(Mark::new(event, self.id, ticket, behind))
+        Ok(Mark::new(event, self.id, ticket, behind, stamp))
     }
 
     /// Makes later work wait for a mark of the same runtime, for a caller who holds the stream open.
@@ -115,6 +145,9 @@ impl Lane {
         // SAFETY: the stream is open. The mark keeps its event, which is of this backend.
         self.driver.call(|device| unsafe { device.stream_wait_event(handle, mark.raw()) })?;
         self.driver.trails.step(self, Step::Wait(mark.behind()));
+        if let (Some(slot), Some(stamp)) = (self.slot, mark.stamp()) {
+            self.driver.monitor.with_order(|order| order.clocks.wait(slot, stamp));
+        }
         Ok(())
     }
 
@@ -133,12 +166,12 @@ impl Lane {
     /// A mark after all work so far, even if the stream is closed. `None` if that work has ended.
     pub(crate) fn mark(&self) -> Result<Option<Mark>> {
         match &*self.life.read() {
-            Life::Valid => self.record(self.driver.event(false)?).map(Some),
+            Life::Valid => self.record_on(self.recordable(), self.driver.event(false)?, Step::Peek).map(Some),
             Life::Gone(mark) => Ok(mark.clone()),
             Life::Lost if self.owner == Owner::User && self.driver.info().has_device_events => {
                 Mark::over_device(&self.driver).map(Some)
             }
-            Life::Lost => self.record_on(RawStream::DEFAULT, self.driver.event(false)?).map(Some),
+            Life::Lost => self.record_on(RawStream::DEFAULT, self.driver.event(false)?, Step::Peek).map(Some),
         }
     }
 
@@ -170,6 +203,7 @@ impl Lane {
             let mark = self.mark()?;
             *self.life.write() = Life::Gone(mark);
         }
+        let stamp = self.stamp();
         let idle = match &*self.life.read() {
             // SAFETY: the handle is valid while `life` says so and is held.
             Life::Valid => self.driver.call(|device| unsafe { device.query_stream(self.raw) })?,
@@ -178,6 +212,7 @@ impl Lane {
             Life::Lost => false,
         };
         if idle {
+            self.driver.note_end(stamp.as_ref());
             self.destroy()?;
         }
         Ok(idle)
@@ -191,5 +226,11 @@ impl Lane {
             self.driver.call(|device| unsafe { device.destroy_stream(self.raw) })?;
         }
         Ok(())
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.slot.and_then(|slot| self.driver.monitor.with_order(|order| order.clocks.close(slot)));
     }
 }

@@ -1,9 +1,10 @@
 //! A point in queued work.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clearway_driver::RawEvent;
+use clearway_order::Stamp;
 
 use super::driver::PooledEvent;
 use super::{Driver, LaneId};
@@ -22,19 +23,38 @@ struct Recorded {
     ticket: u64,
     passed: AtomicBool,
     behind: Behind,
+    /// What the checker knows that it follows.
+    stamp: Option<Stamp>,
+    /// Whether it has a stamp that the program has not seen pass. Loom need not explore this.
+    is_news: std::sync::atomic::AtomicBool,
 }
 
 impl Mark {
-    pub(super) fn new(event: PooledEvent, lane: LaneId, ticket: u64, behind: Behind) -> Self {
-        Self(Arc::new(Recorded { event, lane, ticket, passed: AtomicBool::new(false), behind }))
+    pub(super) fn new(
+        event: PooledEvent,
+        lane: LaneId,
+        ticket: u64,
+        behind: Behind,
+        stamp: Option<Stamp>,
+    ) -> Self {
+        let is_news = stamp.is_some().into();
+        Self(Arc::new(Recorded {
+            event,
+            lane,
+            ticket,
+            passed: AtomicBool::new(false),
+            behind,
+            stamp,
+            is_news,
+        }))
     }
 
     /// A mark after all work so far on every stream of the device.
     pub(super) fn over_device(driver: &Arc<Driver>) -> Result<Self> {
-        let (event, behind) = (driver.event(false)?, driver.trails.of_device());
+        let (event, stamp) = (driver.event(false)?, driver.stamp());
         // SAFETY: the event is this device's, and is ours until it is dropped.
         driver.call(|device| unsafe { device.record_device_event(event.raw) })?;
-        Ok(Self::new(event, LaneId::NONE, 0, behind))
+        Ok(Self::new(event, LaneId::NONE, 0, Behind::default(), stamp))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -62,6 +82,10 @@ impl Mark {
         &self.0.behind
     }
 
+    pub(super) fn stamp(&self) -> Option<&Stamp> {
+        self.0.stamp.as_ref()
+    }
+
     pub(crate) fn is_timed(&self) -> bool {
         self.0.event.timing
     }
@@ -74,6 +98,8 @@ impl Mark {
 
     fn remember(&self, passed: bool) -> bool {
         if passed {
+            // The checker hears first: whoever sees the flag may give the memory out again.
+            self.driver().note_end(self.stamp());
             self.0.passed.store(true, Ordering::Release);
         }
         passed
@@ -97,42 +123,27 @@ impl Mark {
         }
     }
 
-    /// Blocks until the work has ended. `what` names it in the error for a timeout.
-    pub(crate) fn wait(&self, timeout: Option<Duration>, what: &str) -> Result<()> {
-        self.wait_since(Instant::now(), timeout, what)
+    /// Blocks until the work has ended (`true`) or the time is up. A [`Wait`](crate::check::Wait) calls it.
+    pub(crate) fn block(&self, timeout: Option<Duration>) -> Result<bool> {
+        // SAFETY: the event lives as long as `self`.
+        Ok(self.remember(self.driver().call(|device| unsafe { device.wait_event(self.raw(), timeout) })?))
     }
 
-    /// Like [`Self::wait`], with a timeout that has run since `start`.
-    pub(crate) fn wait_since(&self, start: Instant, timeout: Option<Duration>, what: &str) -> Result<()> {
-        let passed = loop {
-            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-            let slice = Duration::from_millis(5);
-            let slice = if self.behind().is_empty() {
-                left
-            } else {
-                Some(left.map_or(slice, |left| left.min(slice)))
-            };
-            // SAFETY: the event lives as long as `self`.
-            let passed =
-                self.remember(self.driver().call(|device| unsafe { device.wait_event(self.raw(), slice) })?);
-            if passed {
-                self.behind().retire()
-            } else {
-                self.behind().poll_libraries()
-            }
-            if let Some(error) = self.behind().failure() {
-                self.driver().trails.forgive(self.lane(), self.behind());
-                return Err(error);
-            }
-            if passed || slice == left {
-                break passed;
-            }
-        };
-        match timeout {
-            Some(timeout) if !passed => {
-                Err(Error::Timeout { what: format!("{what} on {}", self.driver().name), timeout })
-            }
-            _ => Ok(()),
+    /// Tells the checker that the program has seen the work end, so that all later work follows it.
+    pub(crate) fn observe(&self) {
+        if self.0.is_news.load(Ordering::Acquire) {
+            self.driver().observe(self.stamp());
+            self.0.is_news.store(false, Ordering::Release);
         }
+    }
+
+    /// Whether waiting for it would change nothing. Work that only the runtime has seen end is still waited
+    /// for while the checker is on, so that its verdicts do not depend on timing. So is a failed collective,
+    /// by whoever uses its result.
+    #[inline]
+    pub(crate) fn is_settled(&self, uses_result: bool) -> bool {
+        self.known_passed()
+            && !self.0.is_news.load(Ordering::Acquire)
+            && (!uses_result || self.behind().is_spent())
     }
 }

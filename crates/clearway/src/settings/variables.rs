@@ -164,6 +164,36 @@ const VARIABLES: &[Variable] = &[
         },
     },
     Variable {
+        name: "CLEARWAY_CHECK",
+        expected: "1 or 0",
+        show: |settings| u8::from(settings.check.is_on).to_string(),
+        apply: |builder, text| Some(builder.check(parse_switch(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_STRICT",
+        expected: "1 or 0",
+        show: |settings| u8::from(settings.check.is_strict).to_string(),
+        apply: |builder, text| Some(builder.strict(parse_switch(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_DEADLOCK_GRACE",
+        expected: TIME,
+        show: |settings| format!("{:?}", settings.check.grace),
+        apply: |builder, text| Some(builder.deadlock_grace(parse_duration(text)?)),
+    },
+    Variable {
+        name: "CLEARWAY_DUMP_DIR",
+        expected: PATH,
+        show: |settings| or(settings.check.dump_dir.as_ref().map(|path| path.display()), "none"),
+        apply: |builder, text| Some(builder.dump_dir(text)),
+    },
+    Variable {
+        name: "CLEARWAY_TRACE_FILE",
+        expected: PATH,
+        show: |settings| or(settings.check.trace_file.as_ref().map(|path| path.display()), "none"),
+        apply: |builder, text| Some(builder.trace_file(text)),
+    },
+    Variable {
         name: "CLEARWAY_HOST_DEVICES",
         expected: COUNT,
         show: |settings| settings.host.devices.to_string(),

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::operands::{Access, Shape};
 use super::{Operands, Pointers, Stream};
+use crate::check::{Call, Wait, WaitKind};
 use crate::{DriverError, Error, Result};
 
 /// The status of a query of unfinished work, which HIP keeps as if it were an error.
@@ -88,7 +89,12 @@ impl Guard {
     ///
     /// # Safety
     /// As for [`Self::take_error`].
-    unsafe fn make<R>(&self, stream: &Stream, call: impl FnOnce() -> R) -> std::thread::Result<Result<R>> {
+    unsafe fn make<R>(
+        &self,
+        stream: &Stream,
+        named: Call,
+        call: impl FnOnce() -> R,
+    ) -> std::thread::Result<Result<R>> {
         // SAFETY: as the caller says.
         let check = |meaning| unsafe { self.take_error(stream, meaning) };
         let checked = || {
@@ -101,7 +107,7 @@ impl Guard {
         };
         let interop = stream.device().interop();
         catch_unwind(AssertUnwindSafe(|| match self.waits_for_device {
-            true => interop.may_wait(self.call, checked)?,
+            true => interop.may_wait_as(named, checked)?,
             false => interop.while_current(checked)?,
         }))
     }
@@ -136,12 +142,17 @@ impl Stream {
     /// As for [`Self::launch`], except that the work is queued where the guard says. On unknown streams,
     /// it has ended when `call` returns or unwinds. The guard's [`last_error`](Guard::last_error) is sound
     /// to call.
+    #[track_caller]
     pub unsafe fn guarded<O: Operands, R>(
         &self,
         guard: &Guard,
         operands: O,
         call: impl FnOnce(Pointers<O>) -> R,
     ) -> Result<R> {
+        let named = Call::here(guard.call);
+        if guard.waits_for_device {
+            self.device().driver().permit_device_wait(named)?;
+        }
         self.check_eager("call a library that runs on another stream")?;
         let theirs = match &guard.place {
             Place::DefaultStream => self.device().default_stream(),
@@ -158,12 +169,11 @@ impl Stream {
         loop {
             if guard.waits_on_host() {
                 // The empty submission puts this stream behind the conflicts. The wait holds no lock or pass.
-                self.submit(&accesses, |_| Ok(()))?;
-                self.mark(false)?.wait_since(
-                    start,
-                    guard.timeout,
-                    &format!("the work before {}", guard.call),
-                )?;
+                self.submit(named, &accesses, |_| Ok(()))?;
+                let mark = self.mark(false)?;
+                Wait::begin(self.device().driver(), WaitKind::Stream, named, guard.timeout)
+                    .counting_from(start)
+                    .for_mark(&mark, format_args!("the work before {}", guard.call))?;
             }
             let gates = self.device().gates().filter(|_| theirs.handle().is_null());
             let _passes: Vec<_> = gates.map(|gate| gate.pass()).collect::<Option<_>>().ok_or_else(|| {
@@ -174,12 +184,12 @@ impl Stream {
                     self.device().name()
                 ))
             })?;
-            let made = self.submit(&accesses, |_| {
+            let made = self.submit(named, &accesses, |_| {
                 let is_overtaken = guard.waits_on_host() && are_in_use(&accesses)?;
                 let Some(call) = call.take_if(|_| !is_overtaken) else { return Ok(None) };
                 theirs.follow(self)?;
                 // SAFETY: the caller vouches for the guard.
-                let outcome = unsafe { guard.make(self, call) };
+                let outcome = unsafe { guard.make(self, named, call) };
                 let joined = self.follow(&theirs).inspect_err(|error| lose(&accesses, error));
                 let value = outcome.unwrap_or_else(|panic| resume_unwind(panic));
                 joined.and(value).map(Some)

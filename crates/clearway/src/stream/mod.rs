@@ -5,6 +5,7 @@ mod operands;
 mod staging;
 mod submit;
 mod transfer;
+mod unordered;
 mod workspace;
 
 use std::ffi::c_void;
@@ -20,6 +21,7 @@ pub(crate) use submit::refused_in_host_function;
 
 use crate::block::{Block, Home};
 use crate::buffer::bytes_of;
+use crate::check::{Call, Step, Wait, WaitKind, polled};
 use crate::graph::Capture;
 use crate::memory::{Kind, Memory, Shard, Workspace};
 use crate::order::{Lane, Mark, Owner};
@@ -205,11 +207,13 @@ impl Stream {
     }
 
     #[inline(always)]
+    #[track_caller]
     fn allocate(&self, bytes: u64, kind: Kind) -> Result<u64> {
         if bytes == 0 { Ok(0) } else { self.0.memory.allocate(&self.0.shard, bytes, kind, self.0.category) }
     }
 
     #[inline]
+    #[track_caller]
     fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.device().driver().check()?;
         let bytes = bytes_of::<T>(len);
@@ -272,6 +276,7 @@ impl Stream {
     /// # Safety
     /// Each element is written before it is read. Until then it holds whatever an earlier buffer left.
     #[inline]
+    #[track_caller]
     pub unsafe fn uninit<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.buffer(len)
     }
@@ -282,6 +287,7 @@ impl Stream {
     /// This is for frameworks that track their own memory. Clearway cannot know who uses such a block,
     /// so once freed it serves another stream only after a fence over the whole device.
     #[inline]
+    #[track_caller]
     pub fn alloc_raw(&self, bytes: u64) -> Result<u64> {
         match &self.0.capture {
             None => self.allocate(bytes, Kind::Raw),
@@ -317,22 +323,33 @@ impl Stream {
         self.lane().wait_for(&event.mark)
     }
 
-    /// Whether all work queued so far has ended.
+    /// Whether all work queued so far has ended. It fails if a collective among that work has.
     pub fn is_idle(&self) -> Result<bool> {
         self.check_eager("be queried")?;
-        let handle = self.lane().handle()?;
+        let (driver, lane) = (self.device().driver(), self.lane());
+        let (handle, stamp, behind) = (lane.handle()?, lane.stamp(), driver.trails.step(lane, Step::Peek));
         // SAFETY: `self` holds the stream open.
-        self.device().driver().call(|device| unsafe { device.query_stream(handle) })
+        let is_idle = driver.call(|device| unsafe { device.query_stream(handle) })?;
+        driver.observe(stamp.as_ref().filter(|_| is_idle));
+        polled(driver, lane.id, &behind, is_idle)
     }
 
     /// **Blocks** until the work queued so far on this stream has ended.
+    #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
-        self.mark(false)?.wait(None, "the stream's work")
+        self.wait(Call::here("Stream::synchronize"), None)
     }
 
     /// Like [`Self::synchronize`], but gives up with [`Error::Timeout`](crate::Error::Timeout).
+    #[track_caller]
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        self.mark(false)?.wait(Some(timeout), &format!("the work of stream {}", self.id()))
+        self.wait(Call::here("Stream::synchronize"), Some(timeout))
+    }
+
+    fn wait(&self, call: Call, timeout: Option<Duration>) -> Result<()> {
+        let mark = self.mark(false)?;
+        Wait::begin(self.device().driver(), WaitKind::Stream, call, timeout)
+            .for_mark(&mark, format_args!("the work of stream {}", self.id()))
     }
 }
 

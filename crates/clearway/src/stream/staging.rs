@@ -8,6 +8,7 @@ use super::submit::slices;
 use super::{Access, Operands, Slices, Stream};
 use crate::Result;
 use crate::block::Block;
+use crate::check::{Call, Wait, WaitKind};
 
 impl Stream {
     /// Calls `routine` on this thread, with host copies of the buffers that it declares.
@@ -27,6 +28,7 @@ impl Stream {
     /// assert_eq!((median, stream.download(&numbers)?), (2, vec![1, 2, 3]));
     /// # Ok::<(), clearway::Error>(())
     /// ```
+    #[track_caller]
     pub fn staged<O: Operands, R>(
         &self,
         operands: O,
@@ -37,6 +39,7 @@ impl Stream {
 
     /// Like [`Self::staged`], but gives up with [`Error::Timeout`](crate::Error::Timeout), without calling
     /// `routine`. The pinned memory is not reused before its copies have ended.
+    #[track_caller]
     pub fn staged_timeout<O: Operands, R>(
         &self,
         operands: O,
@@ -46,6 +49,7 @@ impl Stream {
         self.stage(operands, Some(timeout), routine)
     }
 
+    #[track_caller]
     fn stage<O: Operands, R>(
         &self,
         operands: O,
@@ -53,21 +57,23 @@ impl Stream {
         routine: impl for<'a> FnOnce(Slices<'a, O>) -> R,
     ) -> Result<R> {
         self.check_eager("stage buffers on the host")?;
-        let mut buffers = Vec::new();
+        let (call, mut buffers) = (Call::here("staged"), Vec::new());
         operands.declare(&mut buffers);
         buffers.iter().try_for_each(|access| self.check_local(access))?;
         let pin = |access: &Access<'_>| Block::pinned(self.device(), access.block.bytes);
         let copies = buffers.iter().map(pin).collect::<Result<Vec<_>>>()?;
         let pairs = || buffers.iter().zip(&copies);
 
-        pairs().try_for_each(|(access, copy)| self.copy_block(Transfer::ToHost, access.block, copy))?;
-        self.mark(false)?.wait(timeout, &format!("the staging on stream {}", self.id()))?;
+        pairs().try_for_each(|(access, copy)| self.copy_block(call, Transfer::ToHost, access.block, copy))?;
+        let mark = self.mark(false)?;
+        Wait::begin(self.device().driver(), WaitKind::Stream, call, timeout)
+            .for_mark(&mark, format_args!("the staging on stream {}", self.id()))?;
         let regions: Vec<_> = pairs().map(|(access, copy)| (copy.address, access.len)).collect();
         // SAFETY: each region is a pinned block of its own, with its operand's length, that only this call
         // knows. The copies into them have ended. `routine` accepts any lifetime, so it cannot keep them.
         let value = routine(unsafe { slices::<O::Shape>(&regions) });
         for (access, copy) in pairs().filter(|(access, _)| access.writes) {
-            self.copy_block(Transfer::ToDevice, copy, access.block)?;
+            self.copy_block(call, Transfer::ToDevice, copy, access.block)?;
         }
         Ok(value)
     }

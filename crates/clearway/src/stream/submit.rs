@@ -8,7 +8,7 @@ use clearway_driver::{Device, RawStream, Transfer};
 use super::operands::{Access, Region, Shape};
 use super::{Operands, Pointers, Slices, Stream};
 use crate::block::{Block, Stage};
-use crate::check::{Part, Step};
+use crate::check::{Call, Part, Use};
 use crate::graph::has_no_contents;
 use crate::order::{Mark, PooledEvent};
 use crate::{Error, Result};
@@ -54,6 +54,7 @@ impl Stream {
     /// for each launch.
     pub(super) fn submit<R>(
         &self,
+        call: Call,
         accesses: &[Access<'_>],
         enqueue: impl FnOnce(RawStream) -> Result<R>,
     ) -> Result<R> {
@@ -70,7 +71,12 @@ impl Stream {
         let _order: Vec<_> = shared.iter().map(|shared| shared.order.read()).collect();
         match shared.iter().find(|shared| shared.block.with_usage(|usage| usage.stage) != Stage::Ready) {
             Some(shared) => Err(has_no_contents(&shared.block)),
-            None => self.order_and_queue(accesses, enqueue),
+            None => self.order_and_queue(
+                call,
+                accesses,
+                accesses.iter().map(|a| Use::of(a.block, a.writes)),
+                enqueue,
+            ),
         }
     }
 
@@ -82,10 +88,13 @@ impl Stream {
         self.device().driver().check()
     }
 
-    /// The rest of [`Self::submit`], for a caller who holds the locks of the shared blocks.
+    /// The rest of [`Self::submit`], for a caller who holds the locks of the shared blocks. `uses` is
+    /// what the checker hears of.
     pub(crate) fn order_and_queue<R>(
         &self,
+        call: Call,
         accesses: &[Access<'_>],
+        uses: impl Iterator<Item = Use>,
         enqueue: impl FnOnce(RawStream) -> Result<R>,
     ) -> Result<R> {
         let handle = self.lane().handle()?;
@@ -99,7 +108,7 @@ impl Stream {
         marks.iter().try_for_each(|mark| self.lane().wait_for(mark))?;
         let mut submission =
             Submission { stream: self, accesses, event: Some(self.device().driver().event(false)?) };
-        self.device().driver().trails.step(self.lane(), Step::Work(None));
+        self.lane().note_work(call, uses);
         let value = enqueue(handle);
         let marked = submission.finish().transpose();
         value.and_then(|value| marked.map(|_| value))
@@ -111,6 +120,7 @@ impl Stream {
     }
 
     /// Has `queue` queue a host function that works on the operands' contents, at the regions it is given.
+    #[track_caller]
     fn on_host(
         &self,
         operands: &impl Operands,
@@ -145,7 +155,7 @@ impl Stream {
                 Ok(())
             })
         };
-        self.submit(&accesses, |handle| match part {
+        self.submit(part.map_or(Call::here("run"), |part| part.call()), &accesses, |handle| match part {
             Some(part) => part.queue(self.lane(), || enqueue(handle)),
             None => enqueue(handle),
         })
@@ -166,6 +176,7 @@ impl Stream {
     /// memory, made before and after the closure. Later work on the stream waits for the closure, so
     /// it must not wait for that work. Clearway calls that reach the driver fail inside it, though it
     /// may drop buffers. If it panics, the device [fails](Error::DeviceFailed).
+    #[track_caller]
     pub fn run<O: Operands>(
         &self,
         operands: O,
@@ -195,6 +206,7 @@ impl Stream {
     }
 
     /// Like [`Self::run`], but a [capture](crate::Device::capture) can hold it, and runs it on each launch.
+    #[track_caller]
     pub fn run_repeating<O: Operands>(
         &self,
         operands: O,
@@ -228,8 +240,18 @@ impl Stream {
     /// the buffers, and writes only those declared with `&mut`. A buffer on another device needs
     /// [peer access](crate::Device::enable_peer_access). Clearway does not change the thread's current
     /// context, so the caller selects the device if its library needs that. `enqueue` launches no [`Graph`](crate::Graph).
+    #[track_caller]
     pub unsafe fn launch<O: Operands, R>(
         &self,
+        operands: O,
+        enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> R,
+    ) -> Result<R> {
+        self.launch_as(Call::here("launch"), operands, enqueue)
+    }
+
+    fn launch_as<O: Operands, R>(
+        &self,
+        call: Call,
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> R,
     ) -> Result<R> {
@@ -237,7 +259,7 @@ impl Stream {
         operands.declare(&mut accesses);
         let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
         let pointers = O::Shape::pointers(&mut || regions.next().unwrap_or_default());
-        self.submit(&accesses, |_| Ok(enqueue(self.handle(), pointers)))
+        self.submit(call, &accesses, |_| Ok(enqueue(self.handle(), pointers)))
     }
 
     /// Like [`Self::launch`], for a collective.
@@ -250,10 +272,9 @@ impl Stream {
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: as the caller says.
-        unsafe {
-            self.launch(operands, |handle, pointers| part.queue(self.lane(), || enqueue(handle, pointers)))
-        }?
+        self.launch_as(part.call(), operands, |handle, pointers| {
+            part.queue(self.lane(), || enqueue(handle, pointers))
+        })?
     }
 }
 

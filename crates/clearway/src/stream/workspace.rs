@@ -20,6 +20,7 @@ impl Stream {
     /// Another thread's call on this stream **blocks** until `queue` has returned, so `queue` must not
     /// wait for work, or ask for this stream's workspace again.
     #[inline]
+    #[track_caller]
     pub fn with_workspace<R>(&self, bytes: u64, queue: impl FnOnce(*mut c_void) -> R) -> Result<R> {
         if bytes == 0 {
             return Ok(queue(std::ptr::null_mut()));
@@ -36,6 +37,7 @@ impl Stream {
     }
 
     #[cold]
+    #[track_caller]
     fn grow_workspace(&self, held: &mut Held, bytes: u64) -> Result<()> {
         let state = &self.0;
         state.device.driver().check()?;

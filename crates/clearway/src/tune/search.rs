@@ -7,6 +7,7 @@ use super::Operation;
 use super::restraint::Restraint;
 use super::slot::Slot;
 use super::tally::Tally;
+use crate::check::{Call, Wait, WaitKind};
 use crate::memory::Workspace;
 use crate::order::{Lane, Mark};
 use crate::sync::{Mutex, Rank};
@@ -245,7 +246,8 @@ impl<O: Operation> Search<'_, O> {
 
     /// Whether the work ended before the deadline.
     fn waits_for(&self, mark: &Mark) -> Result<bool> {
-        match mark.wait_since(self.start, Some(self.time), "a tuner's trial") {
+        let wait = Wait::begin(self.device.driver(), WaitKind::Stream, Call::here("tuning"), Some(self.time));
+        match wait.counting_from(self.start).for_mark(mark, format_args!("a tuner's trial")) {
             Err(Error::Timeout { .. }) => Ok(false),
             other => other.map(|()| true),
         }

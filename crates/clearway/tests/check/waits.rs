@@ -1,0 +1,192 @@
+use std::fmt::Write;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use clearway::check::{Use, WaitKind, allow_device_waits};
+use clearway::{Error, Guard};
+use clearway_testkit::PATIENCE;
+use serde_json::Value;
+use tracing::span::{Attributes, Id, Record};
+
+use crate::fabric::{checked, devices, group};
+use crate::races::declare;
+use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, blank, hold, out_of_memory};
+
+/// Writes down the fields of each span and event.
+#[derive(Clone, Default)]
+pub(crate) struct Listener(Arc<Mutex<String>>);
+
+impl tracing::field::Visit for Listener {
+    fn record_debug(&mut self, field: &tracing::field::Field, value: &dyn std::fmt::Debug) {
+        write!(self.0.lock().unwrap(), "{field}={value:?} ").unwrap();
+    }
+}
+
+impl tracing::Subscriber for Listener {
+    fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn new_span(&self, span: &Attributes<'_>) -> Id {
+        span.record(&mut self.clone());
+        Id::from_u64(1)
+    }
+
+    fn event(&self, event: &tracing::Event<'_>) {
+        event.record(&mut self.clone());
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+#[test]
+fn every_host_wait_is_counted_with_its_reason_length_and_line_with_the_checker_off() {
+    let [device] = devices(checked().check(false).host_capacity(64 * MIB).oom_wait(A_WHILE));
+    let [stream, other] = [(); 2].map(|()| device.new_stream().unwrap());
+    let (small, large) = (stream.upload(&[1u8]).unwrap(), blank(&stream, 48 * MIB));
+    let (mut pinned, busy) = (device.pinned_zeros::<u8>(1).unwrap(), hold(&other));
+    other.run(&large, |_| ()).and(other.copy_to_host(&small, &mut pinned)).unwrap();
+    drop(large);
+    assert_eq!(device.checker().waits(), []);
+
+    let line = line!();
+    (0..3).for_each(|_| stream.synchronize().unwrap());
+    stream.download(&small).unwrap();
+    stream.staged(&small, |_| ()).unwrap();
+    other.record().unwrap().wait_timeout(A_WHILE).unwrap_err();
+    pinned.read_timeout(A_WHILE, |_| ()).unwrap_err();
+    out_of_memory(stream.zeros::<u8>(48 << 20));
+    device.trim_timeout(A_WHILE).unwrap();
+    device.interop().may_wait("legacy_free", || drop(busy)).unwrap();
+    device.synchronize().unwrap();
+
+    let mut waits = device.checker().waits();
+    assert!(waits.is_sorted_by_key(|wait| std::cmp::Reverse(wait.total)));
+    assert!(waits.iter().all(|wait| wait.site.file() == file!() && wait.device == "host:0"), "{waits:?}");
+    waits.sort_by_key(|wait| wait.site.line());
+    let seen: Vec<_> =
+        waits.iter().map(|wait| (wait.site.line() - line, wait.call, wait.kind, wait.count)).collect();
+    let expected = [
+        (1, "Stream::synchronize", WaitKind::Stream, 3),
+        (2, "download", WaitKind::Stream, 1),
+        (3, "staged", WaitKind::Stream, 1),
+        (4, "Event::wait", WaitKind::Event, 1),
+        (5, "PinnedBuffer::read", WaitKind::Event, 1),
+        (6, "an allocation", WaitKind::Memory, 1),
+        (7, "trim_timeout", WaitKind::Memory, 1),
+        (8, "legacy_free", WaitKind::Library, 1),
+        (9, "Device::synchronize", WaitKind::Device, 1),
+    ];
+    assert_eq!(seen, expected);
+    assert!(waits[3].longest >= A_WHILE && waits[0].longest <= waits[0].total);
+}
+
+#[test]
+fn a_strict_runtime_refuses_each_wait_for_a_device_unless_it_is_allowed() {
+    let set_up = |builder: clearway::Builder| builder.strict(true).empty_cache_wait(2 * PATIENCE);
+    Rig::new(Driver::host(GIB, None), MODES[0], set_up).run(|rig| {
+        let (device, [stream, other]) = (rig.device(0), rig.streams());
+        let (busy, guard) = (hold(&other), Guard::new("legacy_solve").waits_for_device());
+        rig.cache(&stream, 8 * MIB);
+        let refused = [
+            device.synchronize(),
+            device.synchronize_timeout(PATIENCE),
+            device.trim_timeout(PATIENCE).map(drop),
+            device.interop().may_wait("legacy_free", || panic!("it was called")),
+            // SAFETY: it queues nothing.
+            unsafe { stream.guarded(&guard, (), |()| panic!("it was called")) },
+        ];
+        for error in refused.map(Result::unwrap_err) {
+            assert!(matches!(error, Error::DeviceWait { site, .. } if site.file() == file!()), "{error}");
+        }
+        assert!(rig.runtime.empty_cache(Some(0)).unwrap().pending_bytes > 0);
+        stream.synchronize().unwrap();
+        drop(busy);
+        allow_device_waits(|| device.synchronize_timeout(PATIENCE)).unwrap();
+        assert!(
+            device
+                .synchronize_timeout(Duration::ZERO)
+                .is_err_and(|e| e.to_string().contains("CLEARWAY_STRICT"))
+        );
+    });
+}
+
+#[test]
+fn waits_are_spans_and_findings_are_warnings_in_tracing() {
+    let ([device], listener) = (devices(checked()), Listener::default());
+    tracing::subscriber::with_default(listener.clone(), || {
+        let streams = [(); 2].map(|()| device.new_stream().unwrap());
+        streams.iter().for_each(|stream| declare(stream, "kernel", Use::write_range(4096, 8)));
+        // Another test's thread may have been first to a call site, and have found nobody listening.
+        while !listener.0.lock().unwrap().contains("kind=") {
+            tracing::callsite::rebuild_interest_cache();
+            streams[0].synchronize().unwrap();
+        }
+        declare(&streams[0], "kernel", Use::write_range(4096, 8));
+    });
+    let heard = listener.0.lock().unwrap();
+    let span = format!("kind=\"stream\" call=\"Stream::synchronize\" site={}", file!());
+    assert!(heard.contains(&span) && heard.contains("message=data race"), "{heard}");
+}
+
+/// The phase, category and name of each event that is not metadata.
+fn events(path: &std::path::Path) -> Vec<String> {
+    let trace: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let (rows, events): (Vec<_>, Vec<_>) =
+        trace["traceEvents"].as_array().unwrap().iter().partition(|e| e["ph"] == "M");
+    let describe = |event: &Value| {
+        assert!(event["ts"].is_f64() && event["dur"].is_f64() == (event["ph"] == "X"), "{event}");
+        assert!(event["args"]["site"].as_str().unwrap().starts_with(file!()), "{event}");
+        assert!(event["tid"] == 0 || rows.iter().any(|row| row["tid"] == event["tid"]), "{event}");
+        ["ph", "cat", "name"].map(|key| event[key].as_str().unwrap()).join(" ")
+    };
+    events.into_iter().map(describe).collect()
+}
+
+#[test]
+fn a_run_is_saved_as_a_chrome_trace_of_its_latest_events() {
+    let ([device], folder) = (devices(checked()), tempfile::tempdir().unwrap());
+    let (checker, path) = (device.checker(), folder.path().join("run.json"));
+    let ([alone], [stream, other]) =
+        (group("alone", [&device]), [(); 2].map(|()| device.new_stream().unwrap()));
+    checker.record_trace(100);
+    let sum = alone.all_reduce(&stream).unwrap();
+    declare(&other, "kernel", Use::read(&sum));
+    stream.synchronize().unwrap();
+    checker.save_trace(&path).unwrap();
+    let mut all = events(&path);
+    all.sort();
+    let collective = ["b collective all_reduce", "e collective all_reduce", "i finding race"];
+    let launches = ["i launch all_reduce", "i launch kernel", "i launch upload"];
+    assert_eq!(all, [&["X stream Stream::synchronize"][..], &collective, &launches].concat());
+
+    checker.record_trace(2);
+    ["a", "b", "c"].into_iter().for_each(|name| declare(&other, name, Use::read(&sum)));
+    checker.save_trace(&path).unwrap();
+    assert_eq!(events(&path), ["i launch b", "i launch c"]);
+    assert!(
+        checker.save_trace(path.join("under a file")).unwrap_err().to_string().contains("cannot be written")
+    );
+}
+
+#[test]
+fn the_trace_file_is_written_when_the_runtime_is_dropped_or_the_process_exits() {
+    if std::env::var_os("CLEARWAY_TRACE_FILE").is_some() {
+        return clearway::Device::open(0).unwrap().synchronize().unwrap();
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let [device] = devices(checked().check(false).trace_file(folder.path().join("dropped.json")));
+    device.synchronize().unwrap();
+    drop(device);
+    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+    child.arg("the_trace_file_is_written").env("CLEARWAY_TRACE_FILE", folder.path().join("Exit-%p.json"));
+    let mut child =
+        child.env("CLEARWAY_BACKEND", "host").stdout(std::process::Stdio::null()).spawn().unwrap();
+    assert!(child.wait().unwrap().success());
+    for name in ["dropped.json".to_owned(), format!("Exit-{}.json", child.id())] {
+        assert_eq!(events(&folder.path().join(name)), ["X device Device::synchronize"]);
+    }
+}
