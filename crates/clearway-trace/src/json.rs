@@ -43,6 +43,11 @@ impl<'a> Scanner<'a> {
         self.at
     }
 
+    /// Whether [`next`] would refuse to offer more bytes than these.
+    pub(crate) fn is_at_limit(&self) -> bool {
+        self.bytes.len() >= MAX_ITEM_BYTES
+    }
+
     /// The next byte that is not white space, unconsumed.
     #[inline(always)]
     pub(crate) fn peek(&mut self) -> Scan<u8> {

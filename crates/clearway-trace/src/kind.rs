@@ -81,6 +81,10 @@ pub(crate) fn open_evidence<'a>(file: impl Read + 'a) -> Result<Evidence<'a>, Re
         Some(FileKind::FlightRecorder) => Ok(Evidence::FlightRecorderJson(input)),
         Some(FileKind::HangDump) => Ok(Evidence::HangDump(input)),
         Some(found) => Err(wrong(found)),
+        None if input.peek(1)?.len() >= json::MAX_ITEM_BYTES => Err(unknown(&format!(
+            "its JSON does not say what it is within the limit of {} MiB",
+            json::MAX_ITEM_BYTES >> 20
+        ))),
         None => Err(unknown(&describe_content(input.peek(64)?))),
     }
 }
@@ -134,6 +138,8 @@ fn json_kind(input: &mut Input<'_>) -> Result<Option<FileKind>, ReadError> {
         let mut kind = None;
         match find_kind(json, &mut kind) {
             Ok(()) | Err(Stop::Syntax) => Ok(kind),
+            // Large files of other tools lie beside traces, and are no reason to doubt these.
+            Err(Stop::End) if json.is_at_limit() => Ok(None),
             Err(stop) => Err(stop),
         }
     })?;

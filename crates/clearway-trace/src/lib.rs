@@ -23,6 +23,7 @@ mod input;
 mod json;
 mod kind;
 mod pickle;
+mod profile;
 mod replay;
 mod snapshot;
 mod text;

@@ -10,6 +10,9 @@ use walkdir::WalkDir;
 use super::{CheckError, Diagnosis};
 use crate::ReadError;
 
+/// Reading this much takes minutes, and no trace that a viewer could open comes near it.
+const MAX_FILE_BYTES: u64 = 64 << 30;
+
 pub(super) struct File {
     pub(super) path: PathBuf,
     pub(super) size_bytes: u64,
@@ -20,6 +23,14 @@ pub(super) struct File {
 impl File {
     /// `progress` hears how many bytes have been read so far.
     pub(super) fn open<F: FnMut(u64)>(&self, progress: F) -> Result<impl Read + use<F>, ReadError> {
+        if self.size_bytes > MAX_FILE_BYTES {
+            let cause =
+                format!("it has {} bytes, which is over {} GiB", self.size_bytes, MAX_FILE_BYTES >> 30);
+            return Err(ReadError::PastLimit {
+                cause,
+                advice: "Profile fewer steps, and keep a file for each rank",
+            });
+        }
         Ok(Watched { file: fs::File::open(&self.path).map_err(ReadError::Io)?, read_bytes: 0, progress })
     }
 }

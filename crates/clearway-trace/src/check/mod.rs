@@ -21,6 +21,7 @@ pub use self::profiles::{
 use crate::hangs::Dumps;
 pub use crate::hangs::{CycleStep, HostWait, RankNode, RankState, Root, WaitEdge, WaitGraph, WaitReason};
 use crate::kind::{Evidence, open_evidence};
+use crate::profile::Profiles;
 use crate::{FileKind, ReadError};
 
 /// How many files are named when many are passed over.
@@ -105,6 +106,7 @@ pub fn check(
 #[derive(Default)]
 struct Readers {
     dumps: Dumps,
+    profiles: Profiles,
 }
 
 impl Readers {
@@ -112,10 +114,12 @@ impl Readers {
         &mut self,
         path: &Path,
         evidence: Evidence<'_>,
-        _diagnosis: &mut Diagnosis,
+        diagnosis: &mut Diagnosis,
     ) -> Result<FileKind, ReadError> {
         match evidence {
-            Evidence::Profile(_input) => Ok(FileKind::Profile),
+            Evidence::Profile(input) => {
+                self.profiles.read(path, input, diagnosis).map(|()| FileKind::Profile)
+            }
 
             Evidence::FlightRecorderJson(input) => {
                 self.dumps.read_recorder_json(path, input).map(|()| FileKind::FlightRecorder)
@@ -129,8 +133,11 @@ impl Readers {
 
     fn finish(self, diagnosis: &mut Diagnosis) {
         self.dumps.finish(diagnosis);
-        if diagnosis.inputs.iter().any(|input| input.kind == FileKind::Profile) {
-            diagnosis.unknowns.push("Profiles are not analysed.".into());
+        let roots_of_hang = diagnosis.suspect_ranks.len();
+        self.profiles.finish(diagnosis);
+        // A rank that was slow in a profile is no suspect once the dumps show who hung.
+        if roots_of_hang > 0 {
+            diagnosis.suspect_ranks.truncate(roots_of_hang);
         }
     }
 }

@@ -16,6 +16,18 @@ pub struct CallTotal {
     pub max_ns: u64,
 }
 
+impl CallTotal {
+    pub(crate) fn add_one(&mut self, duration_ns: u64) {
+        self.add(Self { count: 1, total_ns: duration_ns, max_ns: duration_ns });
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.count += other.count;
+        self.total_ns = self.total_ns.saturating_add(other.total_ns);
+        self.max_ns = self.max_ns.max(other.max_ns);
+    }
+}
+
 /// The driver calls that can stop a whole device.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -26,6 +38,14 @@ pub struct Calls {
     pub free: CallTotal,
     /// `cudaMalloc` and `hipMalloc`.
     pub malloc: CallTotal,
+}
+
+impl Calls {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.device_sync.add(other.device_sync);
+        self.free.add(other.free);
+        self.malloc.add(other.malloc);
+    }
 }
 
 /// What all the profiles hold together.
@@ -40,6 +60,15 @@ pub struct ProfileCounts {
     pub collectives: u64,
     /// `[memory]` events, of hosts and devices.
     pub memory_events: u64,
+}
+
+impl ProfileCounts {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.events += other.events;
+        self.kernels += other.kernels;
+        self.collectives += other.collectives;
+        self.memory_events += other.memory_events;
+    }
 }
 
 /// Why a thread stood still.
@@ -90,8 +119,8 @@ pub struct WaitSite {
     pub call: String,
     /// The innermost operator or annotation around the call.
     pub operator: Option<String>,
-    /// The innermost Python function around the call that is not part of an installed package, or
-    /// failing that the innermost of all.
+    /// The innermost Python function around the call that is not PyTorch's. If that called a function
+    /// of PyTorch and no operator, this follows after ` > `.
     pub python: Option<String>,
     /// The ranks on which it happened, as far as the files say.
     pub ranks: Vec<u32>,

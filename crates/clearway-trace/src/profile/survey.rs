@@ -1,0 +1,311 @@
+//! The first pass over a trace: which process and thread drives which device, and what can only be
+//! known of a call by looking ahead.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::NOTICEABLE_NS;
+use super::class::Class;
+use super::names::UNNAMED;
+use super::store::Span;
+use super::trace::Trace;
+
+/// Far more than a driver queues, so only a launch whose work was never recorded is forgotten.
+const MAX_UNMATCHED: usize = 100_000;
+/// The most collectives of one file whose order is kept, and the most of any other list here.
+pub(super) const MAX_LISTED: usize = 1 << 19;
+pub(super) const MAX_DEVICES_PER_PROCESS: usize = 64;
+/// Between its sync and its capture, PyTorch only sets the state of its random generators.
+const MAX_LAUNCHES_BEFORE_CAPTURE: u64 = 4;
+
+/// A collective, as its rank issued it.
+#[derive(Clone, Copy)]
+pub(super) struct Issue {
+    pub(super) issued: i64,
+    pub(super) start: i64,
+    pub(super) end: i64,
+    pub(super) kind: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Process {
+    pub(super) pid: Arc<str>,
+    pub(super) rank: Option<u32>,
+    pub(super) threads: usize,
+    pub(super) devices: Vec<usize>,
+    /// From its first event to its last.
+    pub(super) time: Option<Range<i64>>,
+    pub(super) makes_calls: bool,
+    pub(super) launches: u64,
+    pub(super) mallocs: u64,
+    pub(super) frees: u64,
+    /// Runs of frees with no launch among them.
+    pub(super) flushes: u64,
+    launches_at_last_free: Option<u64>,
+    pub(super) last_queued: Option<i64>,
+    pub(super) last_sync: Option<i64>,
+    /// By the time of issue.
+    pub(super) issues: Vec<Issue>,
+}
+
+#[derive(Default)]
+pub(super) struct Device {
+    pub(super) ordinal: Option<u32>,
+    pub(super) process: Option<usize>,
+    rank: Option<u32>,
+    /// How much of its work each process is seen to queue.
+    votes: BTreeMap<usize, u64>,
+    /// Its collectives by their launches, and those whose launch is not in the trace.
+    issues: Vec<Issue>,
+    unlaunched: Vec<Issue>,
+}
+
+/// A thread or a stream.
+#[derive(Default)]
+pub(super) struct Lane {
+    /// A thread's process, or a stream's device.
+    pub(super) owner: usize,
+    /// The devices on which a thread queues work.
+    pub(super) devices: Vec<usize>,
+    pub(super) last_call: i64,
+    /// From each sync that prepares the capture of a graph, to that capture.
+    pub(super) before_captures: Vec<Range<i64>>,
+    /// The thread's latest sync, and its launches since.
+    since_sync: Option<(i64, u64)>,
+}
+
+/// The first launch of a kernel on a device, where that took long.
+#[derive(Clone, Copy)]
+pub(super) struct FirstLaunch {
+    pub(super) kernel: u32,
+    pub(super) kernel_start: i64,
+    pub(super) device: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Survey {
+    pub(super) processes: Vec<Process>,
+    pub(super) devices: Vec<Device>,
+    /// One for each track.
+    pub(super) lanes: Vec<Lane>,
+    /// By thread and start.
+    pub(super) first_launches: HashMap<(u32, i64), FirstLaunch>,
+    pub(super) too_many_collectives: bool,
+    kernels_seen: HashSet<(u32, u32)>,
+    listed_issues: usize,
+}
+
+impl Survey {
+    pub(super) fn of(trace: &Trace) -> Self {
+        let mut survey = Self::default();
+        survey.lay_out(trace);
+        let mut unmatched = Unmatched::default();
+        let mut operator_issues = vec![Vec::new(); survey.processes.len()];
+        let mut listed_operators = 0;
+        for span in trace.spans.by_time() {
+            let owner = survey.lanes[span.track as usize].owner;
+            let rank = if span.class.is_work() {
+                survey.note_work(span);
+                survey.devices[owner].rank
+            } else {
+                survey.note_host(span);
+                survey.processes[owner].rank
+            };
+            if span.class == Class::Issue && trace.collectives[span.name as usize].is_joint {
+                survey.too_many_collectives |= listed_operators == MAX_LISTED;
+                if listed_operators < MAX_LISTED {
+                    listed_operators += 1;
+                    let Span { start, end, name: kind, .. } = span;
+                    operator_issues[owner].push(Issue { issued: start, start, end, kind });
+                }
+            }
+            if span.link != 0
+                && let Some((call, work)) = unmatched.pair(rank, span)
+            {
+                survey.join(trace, call, work);
+            }
+        }
+        survey.settle(trace, operator_issues);
+        survey
+    }
+
+    fn lay_out(&mut self, trace: &Trace) {
+        let (mut processes, mut devices) = (HashMap::default(), HashMap::default());
+        for track in &trace.tracks {
+            let rank = track.rank.or_else(|| trace.rank_of_pid.get(&track.pid).copied());
+            let owner = if track.is_stream {
+                *devices.entry((&track.pid, track.device, rank)).or_insert_with(|| {
+                    self.devices.push(Device { ordinal: track.device, rank, ..Device::default() });
+                    self.devices.len() - 1
+                })
+            } else {
+                let index = *processes.entry(&track.pid).or_insert_with(|| {
+                    self.processes.push(Process { pid: track.pid.clone(), ..Process::default() });
+                    self.processes.len() - 1
+                });
+                let process = &mut self.processes[index];
+                process.rank = process.rank.or(rank);
+                process.threads += 1;
+                process.makes_calls |= track.makes_calls;
+                index
+            };
+            self.lanes.push(Lane { owner, ..Lane::default() });
+        }
+        // Ranks keep the links of merged processes apart, which works only if both ends of a link have one.
+        let callers = self.processes.iter().filter(|process| process.makes_calls);
+        if let [only] = callers.collect::<Vec<_>>()[..] {
+            let rank = only.rank;
+            self.devices.iter_mut().for_each(|device| device.rank = rank);
+        }
+    }
+
+    fn note_host(&mut self, span: Span) {
+        let lane = &mut self.lanes[span.track as usize];
+        let process = &mut self.processes[lane.owner];
+        let time = process.time.get_or_insert(span.start..span.end);
+        time.end = time.end.max(span.end);
+        if span.class.is_call() {
+            lane.last_call = span.start;
+        }
+        match span.class {
+            Class::Launch | Class::Transfer => {
+                process.launches += 1;
+                process.last_queued = Some(span.start);
+                lane.since_sync.iter_mut().for_each(|(_, launches)| *launches += 1);
+            }
+            Class::Malloc => process.mallocs += 1,
+            Class::Free => {
+                process.frees += 1;
+                let before = process.launches_at_last_free.replace(process.launches);
+                process.flushes += u64::from(before != Some(process.launches));
+            }
+            Class::DeviceSync => {
+                process.last_sync = Some(span.start);
+                lane.since_sync = Some((span.start, 0));
+            }
+            Class::BeginCapture => {
+                if let Some((sync, ..=MAX_LAUNCHES_BEFORE_CAPTURE)) = lane.since_sync.take() {
+                    lane.before_captures.push(sync..span.start);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn note_work(&mut self, work: Span) {
+        let device = &mut self.devices[self.lanes[work.track as usize].owner];
+        // These are used only if no launch of a collective is found.
+        if work.class == Class::Collective && device.issues.is_empty() && self.listed_issues < MAX_LISTED {
+            self.listed_issues += 1;
+            device.unlaunched.push(Issue {
+                issued: work.start,
+                start: work.start,
+                end: work.end,
+                kind: work.name,
+            });
+        }
+    }
+
+    fn join(&mut self, trace: &Trace, call: Span, work: Span) {
+        let index = self.lanes[work.track as usize].owner;
+        let (device, thread) = (&mut self.devices[index], &mut self.lanes[call.track as usize]);
+        *device.votes.entry(thread.owner).or_default() += 1;
+        if !thread.devices.contains(&index) && thread.devices.len() < MAX_DEVICES_PER_PROCESS {
+            thread.devices.push(index);
+        }
+        let mut kernel = work.name;
+        if work.class == Class::Collective {
+            kernel = trace.collectives[work.name as usize].kernel;
+            if self.listed_issues < MAX_LISTED {
+                self.listed_issues += 1;
+                device.issues.push(Issue {
+                    issued: call.start,
+                    start: work.start,
+                    end: work.end,
+                    kind: work.name,
+                });
+            }
+        }
+        if call.class == Class::Launch
+            && kernel != UNNAMED
+            && self.kernels_seen.len() < MAX_LISTED
+            && self.kernels_seen.insert((index as u32, kernel))
+            && call.duration() >= NOTICEABLE_NS
+        {
+            let first = FirstLaunch { kernel, kernel_start: work.start, device: index };
+            self.first_launches.insert((call.track, call.start), first);
+        }
+    }
+
+    /// Gives each device to a process, and each process its collectives.
+    fn settle(&mut self, trace: &Trace, operator_issues: Vec<Vec<Issue>>) {
+        self.too_many_collectives |= self.listed_issues == MAX_LISTED;
+        let any_calls = self.processes.iter().any(|process| process.makes_calls);
+        let mut by_rank = HashMap::<_, Vec<usize>>::default();
+        for (index, process) in self.processes.iter().enumerate() {
+            if process.makes_calls || !any_calls {
+                by_rank.entry(process.rank).or_default().push(index);
+            }
+        }
+        for (index, device) in self.devices.iter_mut().enumerate() {
+            let voted = device.votes.iter().max_by_key(|&(_, votes)| votes).map(|(&process, _)| process);
+            device.process = voted.or(match by_rank.get(&device.rank).map(Vec::as_slice) {
+                Some(&[only]) => Some(only),
+                Some(_) => None,
+                // The trace has nothing of this rank's threads.
+                None => {
+                    self.processes.push(Process { rank: device.rank, ..Process::default() });
+                    by_rank.insert(device.rank, vec![self.processes.len() - 1]);
+                    Some(self.processes.len() - 1)
+                }
+            });
+            let Some(process) = device.process.map(|process| &mut self.processes[process]) else { continue };
+            if process.devices.len() < MAX_DEVICES_PER_PROCESS {
+                process.devices.push(index);
+            }
+            let issues = if device.issues.is_empty() { &mut device.unlaunched } else { &mut device.issues };
+            process.issues.extend(std::mem::take(issues));
+        }
+        let mut operator_issues = operator_issues.into_iter();
+        for process in &mut self.processes {
+            let by_operators = operator_issues.next().unwrap_or_default();
+            let is_named = |issue: &Issue| trace.group_of(issue.kind).identity.is_some();
+            if !by_operators.is_empty() && !process.issues.iter().any(is_named) {
+                process.issues = by_operators;
+            }
+            process.issues.sort_by_key(|issue| issue.issued);
+        }
+        for lane in &mut self.lanes {
+            lane.devices.retain(|&device| self.devices[device].process == Some(lane.owner));
+        }
+    }
+}
+
+/// Calls that await their work, and work that awaits its call, as it does when the clocks disagree.
+#[derive(Default)]
+struct Unmatched {
+    recent: HashMap<(Option<u32>, u64), Span>,
+    older: HashMap<(Option<u32>, u64), Span>,
+}
+
+impl Unmatched {
+    /// The call and its work, once `span` completes the pair.
+    fn pair(&mut self, rank: Option<u32>, span: Span) -> Option<(Span, Span)> {
+        let key = (rank, span.link);
+        let other = self.recent.remove(&key).or_else(|| self.older.remove(&key));
+        match other.filter(|other| other.class.is_work() != span.class.is_work()) {
+            Some(call) if span.class.is_work() => return Some((call, span)),
+            Some(work) => return Some((span, work)),
+            None => {}
+        }
+        if self.recent.len() == MAX_UNMATCHED {
+            std::mem::swap(&mut self.recent, &mut self.older);
+            self.recent.clear();
+        }
+        self.recent.insert(key, span);
+        None
+    }
+}
