@@ -44,7 +44,7 @@ pub(crate) fn run(name: &str, vendor: &str) -> io::Result<(Outcome, String)> {
     let (output, status) = (output?, child.wait()?);
     Ok(match status.code() {
         Some(0) => (Outcome::Passed, output),
-        Some(code) if code == SKIPPED.into() => (Outcome::Skipped, output),
+        Some(code) if code == i32::from(SKIPPED) => (Outcome::Skipped, output),
         _ => (Outcome::Failed, format!("{output}\n{status}")),
     })
 }
