@@ -81,7 +81,7 @@ impl Entry {
 
     /// The entry as the tuning file has it: one line of JSON, without the line's end.
     pub fn to_json(&self) -> String {
-        let timing = |one: &Timing| json!({"name": one.name, "workspace_bytes": one.workspace_bytes, "ns": nanoseconds(one)});
+        let timing = |one: &Timing| json!({"name": one.name, "ns": nanoseconds(one), "workspace_bytes": one.workspace_bytes});
         let fields = [
             ("version", json!(VERSION)),
             ("operation", json!(self.operation)),

@@ -33,22 +33,32 @@ pub struct Contents {
     pub newer: usize,
 }
 
-/// Each record with its text. After damage, reading goes on at the next line that opens an object.
-pub(super) fn records(mut text: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
+/// Each record with its text. After damage, reading goes on where an entry or a line opens an object.
+pub(super) fn records(mut rest: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
+    let mut piece: &[u8] = &[];
     std::iter::from_fn(move || {
-        text = text.trim_ascii_start();
-        text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_start();
-        // No record reaches into the next, so damage cannot make this quadratic.
-        let end = text.windows(2).position(|pair| pair == b"\n{").map_or(text.len(), |at| at + 1);
-        let mut values = serde_json::Deserializer::from_slice(&text[..end]).into_iter::<Value>();
+        while piece.is_empty() && !rest.is_empty() {
+            let opens = |at: &usize| {
+                rest[*at] == b'{'
+                    && (rest[at - 1] == b'\n' || rest[*at..].starts_with(Entry::OPENING.as_bytes()))
+            };
+            (piece, rest) = rest.split_at((1..rest.len()).find(opens).unwrap_or(rest.len()));
+            piece = without_padding(piece);
+        }
+        let mut values = serde_json::Deserializer::from_slice(piece).into_iter::<Value>();
         let (record, length) = match values.next()? {
             Ok(value) if value.is_object() => (Record::of(&value), values.byte_offset()),
-            _ => (Record::Damaged, end),
+            _ => (Record::Damaged, piece.len()),
         };
-        let own;
-        (own, text) = text.split_at(length);
+        let own = &piece[..length];
+        piece = without_padding(&piece[length..]);
         Some((record, own))
     })
+}
+
+fn without_padding(text: &[u8]) -> &[u8] {
+    let text = text.trim_ascii_start();
+    text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).trim_ascii_start()
 }
 
 fn in_force(all: Vec<Entry>) -> Vec<Entry> {
@@ -172,7 +182,7 @@ impl File {
 
     /// Somebody's other file must be neither added to nor cleared.
     pub(super) fn check_kind(&self, text: &[u8]) -> Result<()> {
-        if Record::is_hinted_at(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text)) {
+        if Record::is_hinted_at(without_padding(text)) {
             return Ok(());
         }
         let next = match from_utf16(text) {

@@ -19,4 +19,5 @@ mod rig;
 mod staging;
 mod stats;
 mod streams;
+mod tuning;
 mod uncached;

@@ -135,6 +135,7 @@ pub(crate) fn mapped(capacity: u64, test: impl Fn(&Rig)) {
 impl Rig {
     pub(crate) fn new(driver: Driver, mode: MemoryMode, set_up: impl Fn(Builder) -> Builder) -> Self {
         let builder = Runtime::builder().driver(driver.backend()).memory_mode(mode).oom_wait(PATIENCE);
+        let builder = builder.tuning_file(None).tuning_time(PATIENCE);
         Self { runtime: set_up(builder).build().unwrap(), driver, mode }
     }
 
