@@ -8,6 +8,7 @@ mod output;
 mod progress;
 mod replay;
 mod run;
+mod tune;
 
 use std::ffi::OsString;
 
@@ -33,6 +34,8 @@ enum Command {
     Replay(replay::Args),
     /// Find what stalled in profiler traces, and who hung in flight-recorder and Clearway dumps
     Check(check::Args),
+    /// List, clear, export and import the results of autotuning
+    Tune(tune::Args),
     /// Show the libraries, devices and settings in force, and test each device's memory
     Doctor(doctor::Args),
 }
@@ -49,6 +52,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Ok(Cli { command: Command::Run(args) }) => run::run(args),
         Ok(Cli { command: Command::Replay(args) }) => replay::run(&args),
         Ok(Cli { command: Command::Check(args) }) => check::run(&args),
+        Ok(Cli { command: Command::Tune(args) }) => tune::run(args),
         Ok(Cli { command: Command::Doctor(args) }) => doctor::run(&args),
         // Help and the version come this way too.
         Err(usage) => output::finish(usage.print())

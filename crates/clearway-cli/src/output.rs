@@ -38,6 +38,10 @@ pub(crate) fn finish(written: io::Result<()>) -> Result<(), Failure> {
     }
 }
 
+pub(crate) fn warning(message: &str) {
+    let _ = writeln!(io::stderr(), "warning: {}", printable(message));
+}
+
 pub(crate) fn error(message: &str) {
     let message = message.split('\n').map(printable).collect::<Vec<_>>().join("\n");
     // If standard error fails, the exit status is all that is left to report with.

@@ -32,7 +32,7 @@ impl FileKind {
         match self {
             Self::Snapshot => "Pass it to `clearway replay`",
             Self::Profile | Self::FlightRecorder | Self::HangDump => "Pass it to `clearway check`",
-            Self::Tuning => "The runtime's tuner reads it",
+            Self::Tuning => "Pass it to `clearway tune list --file`",
         }
     }
 }
