@@ -289,8 +289,9 @@ impl Lt {
         Ok(layout)
     }
 
-    pub(super) fn can_copy(&self) -> bool {
-        self.copies.is_some()
+    /// hipBLASLt has no transform for `f64`.
+    pub(super) fn can_copy<T: Element>(&self) -> bool {
+        self.copies.is_some() && !(self.vendor == Vendor::Hip && T::KIND == Kind::F64)
     }
 
     /// Copies `batch` matrices of one size between two layouts, which lie within their buffers.

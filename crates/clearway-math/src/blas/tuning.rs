@@ -135,7 +135,7 @@ impl<T: Element> Operation for Key<T> {
     fn candidates(&self, stream: &Stream) -> Result<Vec<Candidate<Method>>> {
         let (blas, plain) = (Blas::new(stream.device()), self.product());
         let (lt, is_host) = (self.lt(&blas, stream)?, blas.state.vendor.is_none());
-        let padded = padding::padded::<T>(&plain).filter(|_| is_host || lt.is_some_and(Lt::can_copy));
+        let padded = padding::padded::<T>(&plain).filter(|_| is_host || lt.is_some_and(Lt::can_copy::<T>));
         let mut candidates = Vec::new();
         for padded in std::iter::once(None).chain(padded.map(Some)) {
             let product = padded.as_ref().unwrap_or(&plain);

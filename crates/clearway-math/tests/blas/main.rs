@@ -5,4 +5,5 @@ mod handles;
 mod results;
 mod rig;
 mod sizes;
+mod tuning;
 mod workspaces;

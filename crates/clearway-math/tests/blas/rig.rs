@@ -41,7 +41,11 @@ impl Rig {
                 Runtime::builder().backend(clearway::Backend::Host).host_devices(2).host_capacity(8 << 30)
             }
         };
-        let device = set_up(builder.oom_wait(PATIENCE)).build().unwrap().device(1).unwrap();
+        let device = set_up(builder.oom_wait(PATIENCE).tuning_time(PATIENCE).tuning_file(None))
+            .build()
+            .unwrap()
+            .device(1)
+            .unwrap();
         for (vendor, name) in
             vendor.iter().flat_map(|it| ["cuBLAS", "cuBLASLt", "hipBLAS", "hipBLASLt"].map(|name| (it, name)))
         {
