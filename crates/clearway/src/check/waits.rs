@@ -71,6 +71,8 @@ pub(crate) struct Wait<'a> {
     since: Instant,
     /// The timeout, and since when it runs.
     limit: Option<(Duration, Instant)>,
+    /// Whether a timeout behind a collective is taken for a hang.
+    dumps: bool,
     thread: Arc<Thread>,
     /// The wait that this one is inside of.
     outer: Option<Blocked>,
@@ -95,12 +97,18 @@ impl<'a> Wait<'a> {
             verdict: None,
         };
         let (limit, outer) = (timeout.map(|timeout| (timeout, since)), thread.wait.lock().replace(blocked));
-        Self { driver, kind, call, since, limit, thread, outer, _span: span.entered() }
+        Self { driver, kind, call, since, limit, dumps: true, thread, outer, _span: span.entered() }
     }
 
     /// Has the timeout run since `start`.
     pub(crate) fn counting_from(mut self, start: Instant) -> Self {
         self.limit = self.limit.map(|(timeout, _)| (timeout, start));
+        self
+    }
+
+    /// For a caller to whom a timeout is an ordinary outcome, and no sign of a hang.
+    pub(crate) fn without_dump(mut self) -> Self {
+        self.dumps = false;
         self
     }
 
@@ -170,7 +178,9 @@ impl<'a> Wait<'a> {
         let what = format!("{what} on {}", driver.name);
         if let Some(part) = behind.first_unfinished(false) {
             let error = Error::Timeout { what: format!("{what}, which is behind {part},"), timeout };
-            monitor.dump_for_wait(&error);
+            if self.dumps {
+                monitor.dump_for_wait(&error);
+            }
             return error;
         }
         let (shares, part) = match behind.first_unfinished(true) {

@@ -72,6 +72,7 @@ pub(crate) use results::Results;
 pub(crate) use tuner::{Config, Tuner};
 pub use tuner::{Mode, Stats};
 
+use crate::check::Call;
 use crate::{Device, Error, Stream};
 
 /// Something that can be done in several ways. Its value is the key: equal values share one choice.
@@ -120,10 +121,11 @@ impl Stream {
     /// For a key that has no result yet, this **blocks** while it searches, or while another thread does,
     /// for at most [`Builder::tuning_time`](crate::Builder::tuning_time). A known key costs a table lookup.
     #[inline]
+    #[track_caller]
     pub fn tune<O: Operation>(&self, operation: &O) -> Result<Choice<O::Algorithm>, O::Error> {
         match self.device().tuner().table.settled(operation) {
             Some(choice) => Ok(choice),
-            None => slot::Slot::of(self, operation)?.choose(self),
+            None => slot::Slot::of(self, operation)?.choose(self, Call::here("tuning")),
         }
     }
 }

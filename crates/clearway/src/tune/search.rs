@@ -112,6 +112,7 @@ pub(super) enum Ending {
 pub(super) struct Search<'a, O: Operation> {
     pub slot: &'a Slot<O>,
     pub device: &'a Device,
+    pub call: Call,
     pub start: Instant,
     pub time: Duration,
 }
@@ -246,9 +247,10 @@ impl<O: Operation> Search<'_, O> {
 
     /// Whether the work ended before the deadline.
     fn waits_for(&self, mark: &Mark) -> Result<bool> {
-        let wait = Wait::begin(self.device.driver(), WaitKind::Stream, Call::here("tuning"), Some(self.time));
-        match wait.counting_from(self.start).for_mark(mark, format_args!("a tuner's trial")) {
-            Err(Error::Timeout { .. }) => Ok(false),
+        let wait = Wait::begin(self.device.driver(), WaitKind::Stream, self.call, Some(self.time));
+        match wait.counting_from(self.start).without_dump().for_mark(mark, format_args!("a tuner's trial")) {
+            // A collective's failure is for those who wait for its result.
+            Err(Error::Timeout { .. } | Error::Collective(_) | Error::Deadlock(_)) => Ok(false),
             other => other.map(|()| true),
         }
     }

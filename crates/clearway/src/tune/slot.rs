@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::search::{Ending, Progress, Search};
 use super::{Candidate, Choice, Entry, Mode, Operation, Source, Timing, is_searching};
+use crate::check::{Call, Wait, WaitKind};
 use crate::sync::{Condvar, Mutex, Rank};
 use crate::units::Bytes;
 use crate::{Device, Error, Stream};
@@ -180,13 +181,13 @@ impl<O: Operation> Slot<O> {
     }
 
     /// The final choice, after a search if one is needed and possible, or else a provisional one.
-    pub(super) fn choose(&self, stream: &Stream) -> Result<Choice<O::Algorithm>, O::Error> {
+    pub(super) fn choose(&self, stream: &Stream, call: Call) -> Result<Choice<O::Algorithm>, O::Error> {
         let (device, start) = (stream.device(), Instant::now());
         let time = device.tuner().config.time;
         // A trial that tunes in its turn must not search, or it would be timed with that search.
         let may_search = !time.is_zero() && !is_searching() && !device.gates().any(|gate| gate.is_closed());
-        if let Some(mut turn) = may_search.then(|| self.take_turn(start, time)).flatten() {
-            let ending = Search { slot: self, device, start, time }.run(&mut turn.progress)?;
+        if let Some(mut turn) = may_search.then(|| self.take_turn(device, call, start, time)).flatten() {
+            let ending = Search { slot: self, device, call, start, time }.run(&mut turn.progress)?;
             self.conclude(device, &mut turn.progress, ending, start)?;
         }
         Ok(self.settled().unwrap_or_else(|| self.choice(self.state.lock().fallback, Source::Provisional)))
@@ -194,9 +195,13 @@ impl<O: Operation> Slot<O> {
 
     /// `None` if there is nothing for this thread to do. It waits for a search in progress, and then
     /// shares that one's answer.
-    fn take_turn(&self, start: Instant, time: Duration) -> Option<Turn<'_, O>> {
+    fn take_turn(&self, device: &Device, call: Call, start: Instant, time: Duration) -> Option<Turn<'_, O>> {
         let mut state = self.state.lock();
         if state.progress.is_none() {
+            // A subscriber of `tracing` must not run under the lock.
+            drop(state);
+            let _wait = Wait::begin(device.driver(), WaitKind::Stream, call, Some(time));
+            let mut state = self.state.lock();
             while state.progress.is_none() {
                 state = self.turn_ended.wait_timeout(state, time.checked_sub(start.elapsed())?);
             }

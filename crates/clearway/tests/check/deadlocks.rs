@@ -12,7 +12,7 @@ use crate::rig::{Driver, GIB, MIB, MODES, Rig, blank, out_of_memory};
 const LONG: Duration = GRACE.saturating_mul(6);
 
 /// Rank 0 queues A, does `between`, and queues B. Rank 1 queues B, reads its result, and queues A.
-fn cross_groups(
+pub(crate) fn cross_groups(
     devices: &[Device; 2],
     between: impl Fn(&Device) -> Result<()> + Sync,
 ) -> [Result<Vec<u32>>; 2] {
@@ -29,7 +29,7 @@ fn cross_groups(
     results
 }
 
-fn sums(results: [Result<Vec<u32>>; 2]) -> [Vec<u32>; 2] {
+pub(crate) fn sums(results: [Result<Vec<u32>>; 2]) -> [Vec<u32>; 2] {
     results.map(Result::unwrap)
 }
 

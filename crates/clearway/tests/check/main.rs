@@ -10,4 +10,5 @@ mod races;
 #[allow(dead_code, reason = "the runtime's tests use the rest")]
 #[path = "../runtime/rig.rs"]
 mod rig;
+mod tuning;
 mod waits;
