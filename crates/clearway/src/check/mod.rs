@@ -29,13 +29,13 @@ mod launch_order;
 mod monitor;
 mod races;
 mod report;
+mod site;
 mod threads;
 mod trace;
 mod track;
 mod trail;
 mod waits;
 
-use std::panic::Location;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,30 +45,14 @@ pub(crate) use monitor::{CheckSettings, Monitor};
 pub(crate) use races::Label;
 pub use races::Use;
 pub use report::{Access, Deadlock, Overlap, Race, WaitKind, WaitTotal, Warning, WarningKind};
+pub use site::CallSite;
+pub(crate) use site::{Call, Site};
 pub(crate) use trace::TraceFile;
 pub(crate) use trail::{Behind, Step, Trails};
 pub use waits::allow_device_waits;
 pub(crate) use waits::{Wait, polled};
 
 use crate::{Builder, Device, Result};
-
-/// A line of the user's program.
-pub(crate) type Site = &'static Location<'static>;
-
-/// A call of the public API, and where it was made.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Call {
-    pub name: &'static str,
-    pub site: Site,
-}
-
-impl Call {
-    #[inline]
-    #[track_caller]
-    pub(crate) fn here(name: &'static str) -> Self {
-        Self { name, site: Location::caller() }
-    }
-}
 
 /// What the checker has found on all devices of one runtime. [`Runtime::checker`](crate::Runtime::checker)
 /// and [`Device::checker`] give one. None of its methods waits for queued work.

@@ -1,12 +1,11 @@
 //! How a collective library tells the runtime about its groups and operations.
 
 use std::ffi::c_void;
-use std::panic::Location;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use super::Interop;
-use crate::check::{Part, Seat};
+use crate::check::{Call, Part, Seat};
 use crate::{Device, Error, Operands, Pointers, Result, Slices, Stream};
 
 /// A process group, as one of its ranks sees it. All ranks here are the job's global ranks.
@@ -161,7 +160,7 @@ impl Member {
     /// queued. A capture's stream is refused, and a member that has failed returns its error.
     ///
     /// Reports name the caller's line, so mark each function between the user and this one
-    /// `#[track_caller]`, and do not call it from a closure.
+    /// `#[track_caller]`, or hold a [`CallSite`](crate::check::CallSite).
     ///
     /// # Safety
     /// As for [`Stream::launch`]. The work is on the stream when `enqueue` returns.
@@ -173,7 +172,7 @@ impl Member {
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
     ) -> Result<Collective> {
-        let part = self.0.prepare(stream, calls, Location::caller())?;
+        let part = self.0.prepare(stream, calls, Call::here("collective").site)?;
         // SAFETY: as the caller says.
         unsafe { stream.launch_part(&part, operands, enqueue) }?;
         Ok(Collective(part))
@@ -190,7 +189,7 @@ impl Member {
         operands: O,
         work: impl for<'a> FnOnce(Slices<'a, O>) -> Result<()> + Send + 'static,
     ) -> Result<Collective> {
-        let part = self.0.prepare(stream, calls, Location::caller())?;
+        let part = self.0.prepare(stream, calls, Call::here("collective").site)?;
         stream.run_part(&part, operands, work)?;
         Ok(Collective(part))
     }

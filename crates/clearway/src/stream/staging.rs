@@ -8,7 +8,7 @@ use super::submit::slices;
 use super::{Access, Operands, Slices, Stream};
 use crate::Result;
 use crate::block::Block;
-use crate::check::{Call, Wait, WaitKind};
+use crate::check::{Call, CallSite, Wait, WaitKind};
 
 impl Stream {
     /// Calls `routine` on this thread, with host copies of the buffers that it declares.
@@ -57,11 +57,12 @@ impl Stream {
         routine: impl for<'a> FnOnce(Slices<'a, O>) -> R,
     ) -> Result<R> {
         self.check_eager("stage buffers on the host")?;
-        let (call, mut buffers) = (Call::here("staged"), Vec::new());
+        let (site, call, mut buffers) = (CallSite::enter(), Call::here("staged"), Vec::new());
         operands.declare(&mut buffers);
         buffers.iter().try_for_each(|access| self.check_local(access))?;
         let pin = |access: &Access<'_>| Block::pinned(self.device(), access.block.bytes);
         let copies = buffers.iter().map(pin).collect::<Result<Vec<_>>>()?;
+        drop(site);
         let pairs = || buffers.iter().zip(&copies);
 
         pairs().try_for_each(|(access, copy)| self.copy_block(call, Transfer::ToHost, access.block, copy))?;

@@ -2,7 +2,7 @@ use std::fmt::Write;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use clearway::check::{Use, WaitKind, allow_device_waits};
+use clearway::check::{CallSite, Use, WaitKind, allow_device_waits};
 use clearway::{Error, Guard};
 use clearway_testkit::PATIENCE;
 use serde_json::Value;
@@ -82,6 +82,23 @@ fn every_host_wait_is_counted_with_its_reason_length_and_line_with_the_checker_o
     ];
     assert_eq!(seen, expected);
     assert!(waits[3].longest >= A_WHILE && waits[0].longest <= waits[0].total);
+}
+
+#[test]
+fn a_librarys_calls_are_reported_at_its_users_line_until_it_returns() {
+    #[track_caller]
+    fn library(stream: &clearway::Stream, depth: u32) {
+        let _site = CallSite::enter();
+        (0..depth).for_each(|_| library(stream, 0));
+        stream.synchronize().unwrap();
+    }
+    let [device] = devices(checked());
+    let (stream, line) = (device.new_stream().unwrap(), line!());
+    library(&stream, 2);
+    stream.synchronize().unwrap();
+    let mut waits = Vec::from_iter(device.checker().waits().iter().map(|w| (w.site.line() - line, w.count)));
+    waits.sort();
+    assert_eq!(waits, [(1, 3), (2, 1)]);
 }
 
 #[test]
