@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::survey::Survey;
+use super::survey::{Device, Survey};
 use super::trace::Trace;
 use crate::check::Diagnosis;
 use crate::rank_list;
@@ -99,7 +99,7 @@ impl Coverage {
             (Gap::NoGpu, !has_calls && !has_work && flaw.is_none()),
             (Gap::NoCalls, !has_calls && has_work),
             (Gap::NoWork, has_calls && !has_work),
-            (Gap::UnownedDevice, survey.devices.iter().any(|device| device.process.is_none())),
+            (Gap::UnownedDevice, survey.devices.iter().any(Device::is_disputed)),
             (Gap::UnnamedGroups, has_unnamed_groups),
             (Gap::TooManyCollectives, survey.too_many_collectives),
         ];

@@ -11,6 +11,7 @@ mod coverage;
 mod event;
 mod findings;
 mod longest;
+mod merged;
 mod names;
 mod order;
 mod read;

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::NOTICEABLE_NS;
+use super::activity::CLOCK_SLACK_NS;
 use super::class::Class;
+use super::merged::{self, Row};
 use super::names::UNNAMED;
 use super::store::Span;
 use super::trace::Trace;
@@ -45,10 +47,24 @@ pub(super) struct Process {
     /// Runs of frees with no launch among them.
     pub(super) flushes: u64,
     launches_at_last_free: Option<u64>,
-    pub(super) last_queued: Option<i64>,
+    last_queued: Option<i64>,
+    /// When its last work starts, if the launch of that is not in the trace.
+    last_unlaunched: Option<i64>,
     pub(super) last_sync: Option<i64>,
     /// By the time of issue.
     pub(super) issues: Vec<Issue>,
+}
+
+impl Process {
+    /// Older profilers miss launches made through the driver, as Triton's are. Work that starts after a
+    /// device-wide sync has ended shows that there was one.
+    pub(super) fn queues_after(&self, sync: Span) -> bool {
+        self.last_queued >= Some(sync.start) || self.has_unlaunched_work_after(sync.end + CLOCK_SLACK_NS)
+    }
+
+    pub(super) fn has_unlaunched_work_after(&self, time: i64) -> bool {
+        self.last_unlaunched > Some(time)
+    }
 }
 
 #[derive(Default)]
@@ -56,11 +72,21 @@ pub(super) struct Device {
     pub(super) ordinal: Option<u32>,
     pub(super) process: Option<usize>,
     rank: Option<u32>,
+    /// When its last work starts, and the last whose launch is in the trace.
+    last_work: Option<i64>,
+    last_launched: Option<i64>,
     /// How much of its work each process is seen to queue.
     votes: BTreeMap<usize, u64>,
     /// Its collectives by their launches, and those whose launch is not in the trace.
     issues: Vec<Issue>,
     unlaunched: Vec<Issue>,
+}
+
+impl Device {
+    /// Whether the trace leaves open which process the work is of.
+    pub(super) fn is_disputed(&self) -> bool {
+        self.process.is_none() || self.votes.len() > 1
+    }
 }
 
 /// A thread or a stream.
@@ -102,18 +128,20 @@ impl Survey {
     pub(super) fn of(trace: &Trace) -> Self {
         let mut survey = Self::default();
         survey.lay_out(trace);
+        let is_split = survey.split_merged(trace);
         let mut unmatched = Unmatched::default();
         let mut operator_issues = vec![Vec::new(); survey.processes.len()];
         let mut listed_operators = 0;
         for span in trace.spans.by_time() {
             let owner = survey.lanes[span.track as usize].owner;
-            let rank = if span.class.is_work() {
+            let (process, rank) = if span.class.is_work() {
                 survey.note_work(span);
-                survey.devices[owner].rank
+                (survey.devices[owner].process, survey.devices[owner].rank)
             } else {
                 survey.note_host(span);
-                survey.processes[owner].rank
+                (Some(owner), survey.processes[owner].rank)
             };
+            let scope = if is_split { process.map(|process| process as u32) } else { rank };
             if span.class == Class::Issue && trace.collectives[span.name as usize].is_joint {
                 survey.too_many_collectives |= listed_operators == MAX_LISTED;
                 if listed_operators < MAX_LISTED {
@@ -123,7 +151,7 @@ impl Survey {
                 }
             }
             if span.link != 0
-                && let Some((call, work)) = unmatched.pair(rank, span)
+                && let Some((call, work)) = unmatched.pair(scope, span)
             {
                 survey.join(trace, call, work);
             }
@@ -162,6 +190,35 @@ impl Survey {
         }
     }
 
+    /// Gives each device its process ahead of any link, if the file is merged and its layout shows how.
+    fn split_merged(&mut self, trace: &Trace) -> bool {
+        let callers: Vec<_> =
+            (0..self.processes.len()).filter(|&at| self.processes[at].makes_calls).collect();
+        let ranks = callers.iter().map(|&at| self.processes[at].rank);
+        let mut ranks = ranks.chain(self.devices.iter().map(|device| device.rank));
+        if callers.len() < 2 || ranks.all(|rank| rank.is_some()) {
+            return false;
+        }
+        let mut rows = BTreeMap::new();
+        for (track, lane) in trace.tracks.iter().zip(&self.lanes) {
+            if track.is_stream || self.processes[lane.owner].makes_calls {
+                // Tracks are listed as they first appear.
+                let first = Row { pid: &track.pid, events: track.events.clone() };
+                let row = rows.entry((track.is_stream, lane.owner)).or_insert(first);
+                row.events.end = row.events.end.max(track.events.end);
+            }
+        }
+        let rows: Vec<_> = rows.into_values().collect();
+        let (processes, devices) = rows.split_at(callers.len());
+        let Some(owners) = merged::owners(processes, devices) else { return false };
+        for (device, owner) in self.devices.iter_mut().zip(owners) {
+            device.process = Some(callers[owner]);
+            let process = &mut self.processes[callers[owner]];
+            process.rank = process.rank.or(device.rank);
+        }
+        true
+    }
+
     fn note_host(&mut self, span: Span) {
         let lane = &mut self.lanes[span.track as usize];
         let process = &mut self.processes[lane.owner];
@@ -197,6 +254,7 @@ impl Survey {
 
     fn note_work(&mut self, work: Span) {
         let device = &mut self.devices[self.lanes[work.track as usize].owner];
+        device.last_work = Some(work.start);
         // These are used only if no launch of a collective is found.
         if work.class == Class::Collective && device.issues.is_empty() && self.listed_issues < MAX_LISTED {
             self.listed_issues += 1;
@@ -213,6 +271,7 @@ impl Survey {
         let index = self.lanes[work.track as usize].owner;
         let (device, thread) = (&mut self.devices[index], &mut self.lanes[call.track as usize]);
         *device.votes.entry(thread.owner).or_default() += 1;
+        device.last_launched = device.last_launched.max(Some(work.start));
         if !thread.devices.contains(&index) && thread.devices.len() < MAX_DEVICES_PER_PROCESS {
             thread.devices.push(index);
         }
@@ -252,19 +311,23 @@ impl Survey {
         }
         for (index, device) in self.devices.iter_mut().enumerate() {
             let voted = device.votes.iter().max_by_key(|&(_, votes)| votes).map(|(&process, _)| process);
-            device.process = voted.or(match by_rank.get(&device.rank).map(Vec::as_slice) {
-                Some(&[only]) => Some(only),
-                Some(_) => None,
-                // The trace has nothing of this rank's threads.
-                None => {
-                    self.processes.push(Process { rank: device.rank, ..Process::default() });
-                    by_rank.insert(device.rank, vec![self.processes.len() - 1]);
-                    Some(self.processes.len() - 1)
-                }
-            });
+            device.process =
+                device.process.or(voted).or_else(|| match by_rank.get(&device.rank).map(Vec::as_slice) {
+                    Some(&[only]) => Some(only),
+                    Some(_) => None,
+                    // The trace has nothing of this rank's threads.
+                    None => {
+                        self.processes.push(Process { rank: device.rank, ..Process::default() });
+                        by_rank.insert(device.rank, vec![self.processes.len() - 1]);
+                        Some(self.processes.len() - 1)
+                    }
+                });
             let Some(process) = device.process.map(|process| &mut self.processes[process]) else { continue };
             if process.devices.len() < MAX_DEVICES_PER_PROCESS {
                 process.devices.push(index);
+            }
+            if device.last_work > device.last_launched {
+                process.last_unlaunched = process.last_unlaunched.max(device.last_work);
             }
             let issues = if device.issues.is_empty() { &mut device.unlaunched } else { &mut device.issues };
             process.issues.extend(std::mem::take(issues));
@@ -292,9 +355,9 @@ struct Unmatched {
 }
 
 impl Unmatched {
-    /// The call and its work, once `span` completes the pair.
-    fn pair(&mut self, rank: Option<u32>, span: Span) -> Option<(Span, Span)> {
-        let key = (rank, span.link);
+    /// The call and its work, once `span` completes the pair. Links are unique within a scope.
+    fn pair(&mut self, scope: Option<u32>, span: Span) -> Option<(Span, Span)> {
+        let key = (scope, span.link);
         let other = self.recent.remove(&key).or_else(|| self.older.remove(&key));
         match other.filter(|other| other.class.is_work() != span.class.is_work()) {
             Some(call) if span.class.is_work() => return Some((call, span)),

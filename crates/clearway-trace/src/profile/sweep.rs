@@ -309,8 +309,9 @@ impl<'a, O: Observer> Sweep<'a, O> {
         let process = self.process(span.track).1;
         // Other threads may go on launching while the profiler stops.
         let ends_trace = self.survey.lanes[span.track as usize].last_call == span.start
-            && process.time.as_ref().is_some_and(|time| time.end - span.end <= NOTICEABLE_NS);
-        let is_last = process.last_sync == Some(span.start) && process.last_queued < Some(span.start);
+            && process.time.as_ref().is_some_and(|time| time.end - span.end <= NOTICEABLE_NS)
+            && !process.has_unlaunched_work_after(span.end + NOTICEABLE_NS);
+        let is_last = process.last_sync == Some(span.start) && !process.queues_after(span);
         context.in_profiler || !context.in_operator && (is_last || ends_trace)
     }
 
@@ -318,8 +319,7 @@ impl<'a, O: Observer> Sweep<'a, O> {
         let OpenCall { span, context, .. } = *call;
         let (lane, process) = (&self.survey.lanes[span.track as usize], self.process(span.track).1);
         // Programs often wait for their last work just before they stop the profiler.
-        let is_final =
-            kind == StallKind::DeviceSync && !context.in_operator && process.last_queued < Some(span.start);
+        let is_final = kind == StallKind::DeviceSync && !context.in_operator && !process.queues_after(span);
         if is_final || matches!(kind, StallKind::StartUp | StallKind::ProfilerSync) {
             return Concern::Harmless;
         }

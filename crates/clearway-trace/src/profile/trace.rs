@@ -1,6 +1,7 @@
 //! What is kept of one file: its spans, and the tables that they point into.
 
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -23,6 +24,8 @@ pub(super) struct Track {
     pub(super) device: Option<u32>,
     pub(super) rank: Option<u32>,
     pub(super) makes_calls: bool,
+    /// From its first event in the file to its last, by position.
+    pub(super) events: Range<u64>,
 }
 
 /// A process group. Kernels of older releases name none, and then each stream stands for one.
@@ -152,12 +155,14 @@ impl Trace {
             tid: short_text(event.tid).into(),
             is_stream,
             device: integer(event.device).or_else(|| integer(event.pid)).filter(|_| is_stream),
-            rank: None,
+            rank: rank_in(event.pid),
             makes_calls: false,
+            events: self.counts.events - 1..self.counts.events,
         });
         self.too_many_tracks |= index.is_none();
         let track = &mut self.tracks[index? as usize];
         track.makes_calls |= class.is_call();
+        track.events.end = self.counts.events;
         if track.rank.is_none() && !event.rank.is_empty() {
             track.rank = integer(event.rank);
         }
