@@ -8,6 +8,8 @@ use super::store::Span;
 
 /// Python's own limit is a thousand. Past this, a frame replaces the innermost one.
 const MAX_DEPTH: usize = 2048;
+/// How far down a frame that has ended is looked for. This bounds the work for a trace that never nests.
+const MAX_BURIED: usize = 32;
 
 /// The place in the program that a call is made from, as indices of names.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,8 +49,8 @@ pub(super) struct Context {
 
 impl Context {
     /// The context inside a frame.
-    pub(super) fn enter(mut self, frame: Span, is_first_run: bool, empties_cache: bool) -> Self {
-        self.in_empty_cache |= empties_cache;
+    fn enter(mut self, frame: &Frame) -> Self {
+        self.in_empty_cache |= frame.empties_cache;
         match frame.class {
             Class::Program => (self.place.program, self.place.entry) = (frame.name, UNNAMED),
             Class::Framework | Class::Profiler => {
@@ -60,7 +62,7 @@ impl Context {
             Class::Annotation if frame.name != UNNAMED => self.place.operator = frame.name,
             Class::Operator => {
                 (self.place.operator, self.place.entry) = (frame.name, UNNAMED);
-                (self.in_operator, self.in_first_run) = (true, is_first_run);
+                (self.in_operator, self.in_first_run) = (true, frame.is_first_run);
             }
             Class::Issue => (self.in_operator, self.issuing) = (true, Some(frame.name)),
             _ => {}
@@ -74,7 +76,11 @@ pub(super) struct Frame {
     pub(super) end: i64,
     pub(super) class: Class,
     pub(super) name: u32,
-    pub(super) context: Context,
+    is_first_run: bool,
+    empties_cache: bool,
+    /// The first end among this frame and those around it.
+    first_end: i64,
+    context: Context,
 }
 
 #[derive(Default)]
@@ -103,11 +109,33 @@ impl Stack {
         }
         if let Some(time) = time {
             sign(time, self.frames.last());
+            if self.top().is_some_and(|frame| frame.first_end <= time) {
+                self.drop_buried(time);
+            }
         }
     }
 
-    pub(super) fn push(&mut self, span: Span, context: Context) {
+    /// An annotation outlives the functions that opened it, which are then no longer behind its calls.
+    #[cold]
+    fn drop_buried(&mut self, time: i64) {
+        let ended = self.frames.partition_point(|frame| frame.first_end > time);
+        let frames = self.frames.split_off(ended.max(self.frames.len().saturating_sub(MAX_BURIED)));
+        frames.into_iter().filter(|frame| frame.end > time).for_each(|frame| _ = self.enter(frame));
+    }
+
+    /// Returns the context inside the span.
+    pub(super) fn push(&mut self, span: Span, is_first_run: bool, empties_cache: bool) -> Context {
         self.frames.truncate(MAX_DEPTH - 1);
-        self.frames.push(Frame { end: span.end, class: span.class, name: span.name, context });
+        let (Span { end, class, name, .. }, context) = (span, Context::default());
+        self.enter(Frame { end, class, name, is_first_run, empties_cache, first_end: end, context })
+    }
+
+    #[inline]
+    fn enter(&mut self, frame: Frame) -> Context {
+        let (around, first_end) =
+            self.top().map_or((Context::default(), frame.end), |top| (top.context, top.first_end));
+        let context = around.enter(&frame);
+        self.frames.push(Frame { first_end: first_end.min(frame.end), context, ..frame });
+        context
     }
 }

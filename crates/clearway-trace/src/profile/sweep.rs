@@ -141,19 +141,15 @@ impl<'a, O: Observer> Sweep<'a, O> {
     fn host(&mut self, span: Span) {
         let (track, (index, process)) = (span.track as usize, self.process(span.track));
         self.advance(span.track, Some(span.start));
-        let around = self.stacks[track].top().copied();
-        let mut context = around.map_or_else(Context::default, |frame| frame.context);
+        let is_in_call =
+            self.stacks[track].top().is_some_and(|frame| frame.class.is_call() && span.end <= frame.end);
         let is_first = (span.class == Class::Operator || span.class.is_call())
             && self.seen.len() < MAX_LISTED
             && self.seen.insert((index as u32, span.name));
-        if !span.class.is_call() {
-            let empties_cache = span.class != Class::Issue && self.empties_cache[span.name as usize];
-            context = context.enter(span, is_first, empties_cache);
-        }
-        self.stacks[track].push(span, context);
+        let empties_cache = span.class != Class::Issue && self.empties_cache[span.name as usize];
+        let context = self.stacks[track].push(span, is_first, empties_cache);
         // The runtime's call already covers the driver's call inside it.
-        if !span.class.is_call() || around.is_some_and(|frame| frame.class.is_call() && span.end <= frame.end)
-        {
+        if !span.class.is_call() || is_in_call {
             return;
         }
 
@@ -318,8 +314,13 @@ impl<'a, O: Observer> Sweep<'a, O> {
     fn concern(&self, call: &OpenCall, kind: StallKind, detail: &mut Detail) -> Concern {
         let OpenCall { span, context, .. } = *call;
         let (lane, process) = (&self.survey.lanes[span.track as usize], self.process(span.track).1);
-        // Programs often wait for their last work just before they stop the profiler.
-        let is_final = kind == StallKind::DeviceSync && !context.in_operator && !process.queues_after(span);
+        // Programs often wait for their last work, and then free what it used, before they stop the profiler.
+        let is_teardown = kind == StallKind::Free
+            && detail.busy_ns == 0
+            && detail.device.is_some_and(|device| self.devices[device].has_worked());
+        let is_final = (kind == StallKind::DeviceSync || is_teardown)
+            && !context.in_operator
+            && !process.queues_after(span);
         if is_final || matches!(kind, StallKind::StartUp | StallKind::ProfilerSync) {
             return Concern::Harmless;
         }
