@@ -1,0 +1,7 @@
+//! `clearway check` on profiler traces, as a user or a script meets it.
+
+mod files;
+mod order;
+mod public;
+mod rig;
+mod stalls;
