@@ -1,4 +1,5 @@
 //! Reads and replays PyTorch memory snapshots, and [writes](write_snapshot) Clearway's own in their layout.
+//! A [`Workload`] compares Clearway with models of PyTorch's allocators, on a device of any capacity.
 //! [`check`] finds stalls in profiler traces, and the cause of a hang in its dumps.
 //!
 //! ```no_run
@@ -18,18 +19,25 @@
 
 pub mod check;
 mod error;
+mod explain;
 mod hangs;
 mod input;
 mod json;
 mod kind;
 mod pickle;
 mod profile;
+mod pytorch;
 mod replay;
 mod snapshot;
 mod text;
 
 pub use error::ReadError;
+pub use explain::{Breakdown, Cause, Holder, Layout, OutOfMemory, Placed, Region};
 pub use kind::FileKind;
-pub use replay::{Replay, ReplayError, replay};
-pub use snapshot::{Action, Allocation, Event, History, Segment, Snapshot, Timeline, write_snapshot};
+pub use pytorch::{OptionsError, PyTorchOptions};
+pub use replay::{Fit, Outcome, Policy, Refusal, Replay, ReplayError, Workload, replay};
+pub use snapshot::{
+    Action, Allocation, Event, History, Level, Recorder, Segment, Site, SiteId, Snapshot, Timeline,
+    write_snapshot,
+};
 pub use text::{duration, printable, rank_list};

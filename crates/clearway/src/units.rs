@@ -26,7 +26,7 @@ fn split_number(text: &str) -> (&str, String) {
 }
 
 /// Reads `1048576`, `512MiB` or `1.5 GB`.
-pub(crate) fn parse_bytes(text: &str) -> Option<u64> {
+pub fn parse_bytes(text: &str) -> Option<u64> {
     let (number, unit) = split_number(text);
     let scale: u64 = match unit.as_bytes() {
         [] | b"b" => 1,

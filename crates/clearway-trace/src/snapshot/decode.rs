@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use super::{Action, Allocation, Event, Segment};
-use crate::ReadError;
+use super::sites::Sites;
+use super::{Action, Allocation, Event, Recorder, Segment, Site};
 use crate::pickle::{Dict, Document, Sequence, Value};
+use crate::{PyTorchOptions, ReadError};
 
 /// PyTorch itself numbers devices with a signed byte.
 pub(super) const MAX_DEVICE: u64 = 255;
@@ -23,15 +24,27 @@ const MAX_VISITS: usize = 1 << 28;
 pub(super) struct Record {
     pub(super) segments: Vec<Segment>,
     pub(super) events: Vec<Event>,
+    /// The index of each failed request, with what the driver had free.
+    pub(super) failures: Vec<(usize, u64)>,
 }
 
-/// The records of the devices that have a segment or an event.
-pub(super) fn decode(document: &Document) -> Result<BTreeMap<usize, Record>, ReadError> {
+pub(super) struct Decoded {
+    /// The devices that have a segment or an event.
+    pub(super) records: BTreeMap<usize, Record>,
+    pub(super) sites: Vec<Site>,
+    pub(super) options: PyTorchOptions,
+    pub(super) recorder: Recorder,
+}
+
+pub(super) fn decode(document: &Document) -> Result<Decoded, ReadError> {
     let visits = document.reference_count().saturating_mul(VISITS_PER_REFERENCE);
     let visits_left = visits.clamp(VISIT_ALLOWANCE, MAX_VISITS);
-    let mut decoder = Decoder { visits_left, records: BTreeMap::new() };
+    let mut decoder = Decoder { visits_left, records: BTreeMap::new(), sites: Sites::default() };
     match decoder.snapshot(document.root()) {
-        Ok(()) => Ok(decoder.records),
+        Ok(()) => {
+            let (options, recorder) = allocator(document.root(), &decoder.records);
+            Ok(Decoded { records: decoder.records, sites: decoder.sites.all, options, recorder })
+        }
         Err(Fault::Shape { path, complaint }) => {
             let path = path.strip_prefix('.').unwrap_or(&path);
             let subject = if path.is_empty() { "the top level" } else { path };
@@ -44,6 +57,53 @@ pub(super) fn decode(document: &Document) -> Result<BTreeMap<usize, Record>, Rea
             advice: "Record a shorter history, and write each segment, block and event only once",
         }),
     }
+}
+
+/// Which allocator ran, and how it was set. A file may leave all of that out.
+fn allocator(root: Value<'_>, records: &BTreeMap<usize, Record>) -> (PyTorchOptions, Recorder) {
+    let [settings, version] = fields(Some(root), ["allocator_settings", "clearway_format_version"]);
+    let [text, newer_text, max_split, divisions, expandable] = fields(
+        settings,
+        [
+            "PYTORCH_CUDA_ALLOC_CONF",
+            "PYTORCH_ALLOC_CONF",
+            "max_split_size",
+            "roundup_power2_divisions",
+            "expandable_segments",
+        ],
+    );
+    let text = if let Some(Value::Text(text)) = text.or(newer_text) { text } else { "" };
+    // No limit is written as -1.
+    let max_split_bytes = max_split.map(|bytes| number(Some(bytes)).unwrap_or(u64::MAX));
+    let divisions: Vec<_> = (0..16)
+        .map(|power| 1_u64 << power)
+        .filter_map(|mib| Some((mib, number(fields(divisions, [&mib.to_string()])[0])?)))
+        .collect();
+
+    let any_expandable = records.values().flat_map(|record| &record.segments).any(|each| each.is_expandable);
+    let recorder = match (version, expandable) {
+        (Some(_), _) => Recorder::Clearway,
+        (_, Some(Value::Bool(true))) => Recorder::PyTorchExpandable,
+        _ if any_expandable => Recorder::PyTorchExpandable,
+        _ => Recorder::PyTorch,
+    };
+    (PyTorchOptions::recorded(text, max_split_bytes, &divisions), recorder)
+}
+
+/// The fields of what may be a dict.
+fn fields<'a, const N: usize>(value: Option<Value<'a>>, keys: [&str; N]) -> [Option<Value<'a>>; N] {
+    if let Some(Value::Dict(dict)) = value { dict.get(keys) } else { [None; N] }
+}
+
+/// A field that only some layouts have, and that no total depends on.
+fn number(value: Option<Value<'_>>) -> Option<u64> {
+    if let Some(Value::Int(number @ 0..)) = value { Some(number as u64) } else { None }
+}
+
+fn first_items<const N: usize>(value: Option<Value<'_>>) -> [Option<Value<'_>>; N] {
+    let Some(Value::Sequence(items)) = value else { return [None; N] };
+    let mut items = items.iter();
+    std::array::from_fn(|_| items.next())
 }
 
 enum Fault {
@@ -79,6 +139,7 @@ type Result<T, E = Fault> = std::result::Result<T, E>;
 struct Decoder {
     visits_left: usize,
     records: BTreeMap<usize, Record>,
+    sites: Sites,
 }
 
 impl Decoder {
@@ -96,26 +157,46 @@ impl Decoder {
     }
 
     fn segment(&mut self, segment: Value<'_>) -> Result<()> {
-        let [device, address, size, stream, blocks] =
-            self.dict(segment)?.get(["device", "address", "total_size", "stream", "blocks"]);
+        let [device, address, size, stream, blocks, pool, expandable] = self.dict(segment)?.get([
+            "device",
+            "address",
+            "total_size",
+            "stream",
+            "blocks",
+            "segment_pool_id",
+            "is_expandable",
+        ]);
         let device = unsigned(".device", device)?;
         let mut segment = Segment {
             address: unsigned(".address", address)?,
             size_bytes: unsigned(".total_size", size)?,
             stream: stream_handle(stream)?,
             live: Vec::new(),
+            pool: first_items(pool).map(|part| number(part).unwrap_or(0)),
+            is_expandable: matches!(expandable, Some(Value::Bool(true))),
         };
         let mut next_address = segment.address;
         self.each_of(".blocks", blocks, |decoder, _, block| {
-            let [address, size, requested, state] =
-                decoder.dict(block)?.get(["address", "size", "requested_size", "state"]);
+            let [address, size, requested, state, frames, history] =
+                decoder.dict(block)?.get(["address", "size", "requested_size", "state", "frames", "history"]);
             let size_bytes = unsigned(".size", size)?;
-            if text(".state", state)? != "inactive" {
+            let state = text(".state", state)?;
+            if state != "inactive" {
+                // The oldest layout keeps the stack in a list of the block's uses.
+                let frames = match first_items(history) {
+                    [Some(latest @ Value::Dict(_))] if frames.is_none() => {
+                        decoder.dict(latest)?.get(["frames"])[0]
+                    }
+                    _ => frames,
+                };
                 segment.live.push(Allocation {
                     // The oldest layouts lack these two fields.
                     address: address.map_or(Ok(next_address), |_| unsigned(".address", address))?,
                     requested_bytes: unsigned(".requested_size", requested.or(size))?,
                     stream: segment.stream,
+                    site: decoder.sites.of(frames),
+                    is_waiting: state != "active_allocated",
+                    block_bytes: Some(size_bytes),
                 });
             }
             next_address = next_address.wrapping_add(size_bytes);
@@ -126,18 +207,26 @@ impl Decoder {
     }
 
     fn trace(&mut self, device: usize, trace: Value<'_>) -> Result<()> {
-        let mut events = Vec::new();
-        self.each_of("", Some(trace), |decoder, _, event| {
-            decoder.event(event).map(|event| events.push(event))
+        let (mut events, mut failures) = (Vec::new(), Vec::new());
+        self.each_of("", Some(trace), |decoder, index, value| {
+            let event = decoder.event(value)?;
+            if event.action == Action::OutOfMemory {
+                failures.push((index, number(fields(Some(value), ["device_free"])[0]).unwrap_or(0)));
+            }
+            events.push(event);
+            Ok(())
         })?;
         if !events.is_empty() {
-            self.record(device as u64)?.events = events;
+            let record = self.record(device as u64)?;
+            (record.events, record.failures) = (events, failures);
         }
         Ok(())
     }
 
     fn event(&mut self, event: Value<'_>) -> Result<Event> {
-        let [action, address, size, stream] = self.dict(event)?.get(["action", "addr", "size", "stream"]);
+        let [action, address, size, stream, time, frames] =
+            self.dict(event)?.get(["action", "addr", "size", "stream", "time_us", "frames"]);
+        let time_us = number(time).unwrap_or(0);
         let action = match text(".action", action)? {
             "alloc" => Action::Alloc,
             "free_requested" => Action::FreeRequested,
@@ -147,13 +236,24 @@ impl Decoder {
             "segment_map" => Action::SegmentMap,
             "segment_unmap" => Action::SegmentUnmap,
             "oom" => Action::OutOfMemory,
-            _ => return Ok(Event { action: Action::Other, address: 0, size_bytes: 0, stream: 0 }),
+            _ => {
+                return Ok(Event {
+                    action: Action::Other,
+                    address: 0,
+                    size_bytes: 0,
+                    stream: 0,
+                    time_us,
+                    site: None,
+                });
+            }
         };
         Ok(Event {
             action,
             address: if action == Action::OutOfMemory { 0 } else { unsigned(".addr", address)? },
             size_bytes: unsigned(".size", size)?,
             stream: stream_handle(stream)?,
+            time_us,
+            site: self.sites.of(frames.filter(|_| matches!(action, Action::Alloc | Action::OutOfMemory))),
         })
     }
 

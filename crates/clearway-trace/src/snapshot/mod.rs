@@ -3,18 +3,24 @@
 mod decode;
 mod encode;
 mod rewind;
+mod sites;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 pub use self::encode::write_snapshot;
-use crate::{ReadError, kind};
+pub use self::sites::{Site, SiteId};
+use crate::{PyTorchOptions, ReadError, kind};
 
 /// What `torch.cuda.memory._dump_snapshot()` wrote, checked for consistency.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Snapshot {
     devices: Vec<Timeline>,
+    sites: Vec<Site>,
+    options: PyTorchOptions,
+    recorder: Recorder,
 }
 
 impl Snapshot {
@@ -25,15 +31,43 @@ impl Snapshot {
 
     /// Reads a snapshot to the end of `file`, which needs no buffering.
     pub fn read(file: impl Read) -> Result<Self, ReadError> {
-        let records = decode::decode(&kind::open_snapshot(file)?)?;
-        let devices = records.into_iter().map(|(device, record)| rewind::rewind(device, record));
-        Ok(Self { devices: devices.collect::<Result<_, _>>()? })
+        let decode::Decoded { records, sites, options, recorder } =
+            decode::decode(&kind::open_snapshot(file)?)?;
+        let devices = records.into_iter().map(|(device, record)| rewind::rewind(device, record, recorder));
+        Ok(Self { devices: devices.collect::<Result<_, _>>()?, sites, options, recorder })
     }
 
     /// The devices that have a segment or an event, by ascending ordinal.
     pub fn devices(&self) -> &[Timeline] {
         &self.devices
     }
+
+    /// The source lines that events and blocks refer to. There are none if no stacks were recorded.
+    pub fn sites(&self) -> &[Site] {
+        &self.sites
+    }
+
+    /// The settings that PyTorch's allocator had, or its defaults if the file does not say.
+    pub fn options(&self) -> &PyTorchOptions {
+        &self.options
+    }
+
+    /// The allocator that the recorded process ran on.
+    pub fn recorder(&self) -> Recorder {
+        self.recorder
+    }
+}
+
+/// The allocator that a recorded process ran on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recorder {
+    /// PyTorch's, with plain segments.
+    PyTorch,
+    /// PyTorch's, with expandable segments.
+    PyTorchExpandable,
+    /// Clearway.
+    Clearway,
 }
 
 /// One device's part of a snapshot: a starting state, the events, and the state they lead to.
@@ -46,6 +80,10 @@ pub struct Timeline {
     live_at_start: Vec<Allocation>,
     events: Vec<Event>,
     segments: Vec<Segment>,
+    /// The index of each failed request, with what the driver had free.
+    pub(crate) failures: Vec<(usize, u64)>,
+    pub(crate) recorder: Recorder,
+    start_reserved_bytes: u64,
     peak_requested_bytes: u64,
     peak_reserved_bytes: u64,
 }
@@ -87,6 +125,52 @@ impl Timeline {
     pub fn recorded_peak_reserved_bytes(&self) -> u64 {
         self.peak_reserved_bytes
     }
+
+    /// The bytes requested and reserved before the first event, and then after each event.
+    pub fn levels(&self) -> impl Iterator<Item = Level> {
+        let start = Level {
+            requested_bytes: self.live_at_start.iter().map(|block| block.requested_bytes).sum(),
+            reserved_bytes: self.start_reserved_bytes,
+        };
+        // Reading the file has shown that neither total leaves the range of its type.
+        std::iter::once(start).chain(self.events.iter().scan(start, |level, event| {
+            match event.action {
+                Action::Alloc => level.requested_bytes += event.size_bytes,
+                Action::FreeCompleted => level.requested_bytes -= event.size_bytes,
+                Action::SegmentAlloc | Action::SegmentMap => level.reserved_bytes += event.size_bytes,
+                Action::SegmentFree | Action::SegmentUnmap => level.reserved_bytes -= event.size_bytes,
+                _ => {}
+            }
+            Some(*level)
+        }))
+    }
+
+    /// The allocations that were live after the first `event_count` events, by ascending address.
+    pub(crate) fn live_after(&self, event_count: usize) -> Vec<Allocation> {
+        let mut live: BTreeMap<_, _> =
+            self.live_at_start.iter().map(|block| (block.address, *block)).collect();
+        for event in &self.events[..event_count] {
+            match event.action {
+                Action::Alloc => drop(live.insert(event.address, Allocation::of(event))),
+                Action::FreeRequested => {
+                    drop(live.entry(event.address).and_modify(|block| block.is_waiting = true))
+                }
+                Action::FreeCompleted => drop(live.remove(&event.address)),
+                _ => {}
+            }
+        }
+        live.into_values().collect()
+    }
+}
+
+/// The totals of a recording at one instant.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Level {
+    /// What live blocks asked for, before rounding.
+    pub requested_bytes: u64,
+    /// What the recorded allocator held from the driver.
+    pub reserved_bytes: u64,
 }
 
 /// How much of a process's life a device's events cover.
@@ -123,6 +207,10 @@ pub struct Event {
     pub size_bytes: u64,
     /// The raw handle of the stream that owns the memory.
     pub stream: u64,
+    /// Microseconds since 1970, in the layouts that have them.
+    pub time_us: u64,
+    /// The source line of a request, granted or failed, if stacks were recorded.
+    pub site: Option<SiteId>,
 }
 
 /// What an [`Event`] records.
@@ -161,6 +249,9 @@ pub struct Segment {
     pub stream: u64,
     /// Its blocks that are in use, or freed and still waiting for another stream.
     pub live: Vec<Allocation>,
+    /// The private pool that it belongs to, as a CUDA graph's memory does, or zeros.
+    pub(crate) pool: [u64; 2],
+    pub(crate) is_expandable: bool,
 }
 
 /// A live block.
@@ -173,4 +264,17 @@ pub struct Allocation {
     pub requested_bytes: u64,
     /// The raw handle of the stream that it was allocated on.
     pub stream: u64,
+    /// Its source line, if that was recorded.
+    pub site: Option<SiteId>,
+    /// Whether the program has freed it, and it waits for work on another stream.
+    pub is_waiting: bool,
+    /// Its size after rounding, which only the final state records.
+    pub(crate) block_bytes: Option<u64>,
+}
+
+impl Allocation {
+    fn of(event: &Event) -> Self {
+        let &Event { address, size_bytes, stream, site, .. } = event;
+        Self { address, requested_bytes: size_bytes, stream, site, is_waiting: false, block_bytes: None }
+    }
 }

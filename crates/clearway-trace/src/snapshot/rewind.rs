@@ -5,24 +5,24 @@
 use std::collections::HashMap;
 
 use super::decode::Record;
-use super::{Action, Allocation, Event, History, Segment, Timeline};
+use super::{Action, Allocation, Event, History, Recorder, Segment, Timeline};
 use crate::ReadError;
 
-pub(super) fn rewind(device: usize, record: Record) -> Result<Timeline, ReadError> {
-    let Record { segments, events } = record;
+pub(super) fn rewind(device: usize, record: Record, recorder: Recorder) -> Result<Timeline, ReadError> {
+    let Record { segments, events, failures } = record;
     let inconsistent = |cause| ReadError::Inconsistent { device, cause };
 
     let live_at_start = live_at_start(&segments, &events).map_err(inconsistent)?;
     let final_requested =
         segments.iter().flat_map(|segment| &segment.live).map(|block| block.requested_bytes);
-    let requested = Level::rewind("requested", final_requested, &events, |action| match action {
+    let requested = Total::rewind("requested", final_requested, &events, |action| match action {
         Action::Alloc => 1,
         Action::FreeCompleted => -1,
         _ => 0,
     })
     .map_err(inconsistent)?;
     let final_reserved = segments.iter().map(|segment| segment.size_bytes);
-    let reserved = Level::rewind("reserved", final_reserved, &events, |action| match action {
+    let reserved = Total::rewind("reserved", final_reserved, &events, |action| match action {
         Action::SegmentAlloc | Action::SegmentMap => 1,
         Action::SegmentFree | Action::SegmentUnmap => -1,
         _ => 0,
@@ -40,6 +40,9 @@ pub(super) fn rewind(device: usize, record: Record) -> Result<Timeline, ReadErro
         live_at_start,
         events,
         segments,
+        failures,
+        recorder,
+        start_reserved_bytes: reserved.start_bytes,
         peak_requested_bytes: requested.peak_bytes,
         peak_reserved_bytes: reserved.peak_bytes,
     })
@@ -55,18 +58,20 @@ fn live_at_start(segments: &[Segment], events: &[Event]) -> Result<Vec<Allocatio
 
     let mut conflicts = 0_usize;
     let mut latest_conflict = None;
-    for (index, &Event { action, address, size_bytes, stream }) in events.iter().enumerate().rev() {
+    for (index, event @ &Event { action, address, size_bytes, .. }) in events.iter().enumerate().rev() {
         let (verb, problem) = match action {
             Action::Alloc => match live.remove(&address) {
                 Some(block) if block.requested_bytes == size_bytes => continue,
                 Some(_) => ("allocates", "later have another size"),
                 None => ("allocates", "are neither freed later nor live at the end"),
             },
-            Action::FreeCompleted => {
-                match live.insert(address, Allocation { address, requested_bytes: size_bytes, stream }) {
-                    Some(_) => ("frees", "are still live afterwards"),
-                    None => continue,
-                }
+            Action::FreeCompleted => match live.insert(address, Allocation::of(event)) {
+                Some(_) => ("frees", "are still live afterwards"),
+                None => continue,
+            },
+            Action::FreeRequested => {
+                live.entry(address).and_modify(|block| block.is_waiting = false);
+                continue;
             }
             _ => continue,
         };
@@ -85,12 +90,12 @@ fn live_at_start(segments: &[Segment], events: &[Event]) -> Result<Vec<Allocatio
 }
 
 /// A running total of bytes.
-struct Level {
+struct Total {
     start_bytes: u64,
     peak_bytes: u64,
 }
 
-impl Level {
+impl Total {
     /// `sign` says whether an action raises the total by its size (1), lowers it (-1) or neither (0).
     fn rewind(
         name: &str,

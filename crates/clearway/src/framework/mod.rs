@@ -1,6 +1,6 @@
 //! What the C ABI needs in order to stand in for a framework's allocator.
 //!
-//! It is for `clearway-ffi` alone, and not stable. The C ABI is.
+//! It is for `clearway-ffi` and the command alone, and not stable. The C ABI is.
 
 #![allow(missing_docs)]
 
@@ -20,6 +20,7 @@ use crate::check::Call;
 pub use crate::memory::{Notice, Observer, PoolLabel};
 use crate::memory::{Patience, Request};
 use crate::order::{Closed, Owner};
+pub use crate::units::parse_bytes;
 use crate::{BySize, Device, Error, Pool, PoolOptions, Result, Runtime, Stream};
 
 /// Gives a runtime its one observer.

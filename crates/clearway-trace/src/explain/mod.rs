@@ -1,0 +1,138 @@
+//! Where reserved memory goes: a map of it at one instant, and the waste that the map shows.
+
+mod largest;
+mod recorded;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+pub use self::largest::Holder;
+pub use self::recorded::{Cause, OutOfMemory};
+use crate::{Allocation, SiteId};
+
+/// All that an allocator holds at one instant.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Layout {
+    /// How many events had passed.
+    pub events_done: usize,
+    /// The stream that was allocating. Where none was, the one that holds the most.
+    pub stream: u64,
+    /// The memory, piece by piece.
+    pub regions: Vec<Region>,
+}
+
+/// A segment, or a run of adjacent pages.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Region {
+    /// Where it lay in the recorded process. A replay's regions have no real address.
+    pub address: Option<u64>,
+    /// Its size.
+    pub size_bytes: u64,
+    /// The recorded handle of the stream that owns it.
+    pub stream: u64,
+    /// Whether it belongs to a private pool, as a CUDA graph's memory does.
+    pub is_private: bool,
+    /// Its live blocks, by offset. They lie inside it, and do not overlap.
+    pub blocks: Vec<Placed>,
+}
+
+/// A live block in a [`Region`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placed {
+    /// Where it begins in the region.
+    pub offset: u64,
+    /// What it takes up.
+    pub size_bytes: u64,
+    /// What was asked for, which is no more.
+    pub requested_bytes: u64,
+    /// Whether the program has freed it, and it waits for work on another stream.
+    pub is_waiting: bool,
+    /// Its source line, if that was recorded.
+    pub site: Option<SiteId>,
+}
+
+impl Placed {
+    pub(crate) fn new(offset: u64, size_bytes: u64, request: &Allocation) -> Self {
+        let &Allocation { requested_bytes, is_waiting, site, .. } = request;
+        Self { offset, size_bytes, requested_bytes: requested_bytes.min(size_bytes), is_waiting, site }
+    }
+}
+
+/// The reserved bytes of a [`Layout`] by what they do. The six parts add up to `reserved_bytes`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Breakdown {
+    /// All that is held from the driver.
+    pub reserved_bytes: u64,
+    /// What the program asked for and still uses.
+    pub in_use_bytes: u64,
+    /// What it has freed, but that waits for work on another stream.
+    pub waiting_bytes: u64,
+    /// What blocks take up beyond their requests.
+    pub rounding_bytes: u64,
+    /// What is cached on the allocating stream.
+    pub fragmentation_bytes: u64,
+    /// What is cached on each other stream, the most first.
+    pub stranded: Vec<(u64, u64)>,
+    /// What is cached in private pools, which ordinary requests cannot use.
+    pub private_bytes: u64,
+    /// The longest piece of `fragmentation_bytes`.
+    pub largest_piece_bytes: u64,
+}
+
+impl Breakdown {
+    /// What is cached on all other streams together.
+    pub fn stranded_bytes(&self) -> u64 {
+        self.stranded.iter().map(|&(_, bytes)| bytes).sum()
+    }
+
+    /// All that is reserved and belongs to no block.
+    pub fn cached_bytes(&self) -> u64 {
+        self.fragmentation_bytes + self.stranded_bytes() + self.private_bytes
+    }
+}
+
+impl Layout {
+    /// The sizes of `regions` must add up without overflow.
+    pub(crate) fn new(events_done: usize, stream: Option<u64>, regions: Vec<Region>) -> Self {
+        let stream = stream.unwrap_or_else(|| {
+            let mut held = BTreeMap::<u64, u64>::new();
+            regions.iter().for_each(|region| *held.entry(region.stream).or_default() += region.size_bytes);
+            held.into_iter().min_by_key(|&(_, bytes)| Reverse(bytes)).map_or(0, |(stream, _)| stream)
+        });
+        Self { events_done, stream, regions }
+    }
+
+    /// Sorts every reserved byte into one of six parts.
+    pub fn breakdown(&self) -> Breakdown {
+        let mut parts = Breakdown::default();
+        let mut stranded = BTreeMap::<u64, u64>::new();
+        for region in &self.regions {
+            let (mut end, mut cached_bytes, mut largest_bytes) = (0, region.size_bytes, 0);
+            for block in &region.blocks {
+                let part = if block.is_waiting { &mut parts.waiting_bytes } else { &mut parts.in_use_bytes };
+                *part += block.requested_bytes;
+                parts.rounding_bytes += block.size_bytes - block.requested_bytes;
+                cached_bytes -= block.size_bytes;
+                largest_bytes = largest_bytes.max(block.offset - end);
+                end = block.offset + block.size_bytes;
+            }
+            parts.reserved_bytes += region.size_bytes;
+            if region.is_private {
+                parts.private_bytes += cached_bytes;
+            } else if region.stream == self.stream {
+                parts.fragmentation_bytes += cached_bytes;
+                parts.largest_piece_bytes =
+                    parts.largest_piece_bytes.max(largest_bytes).max(region.size_bytes - end);
+            } else if cached_bytes > 0 {
+                *stranded.entry(region.stream).or_default() += cached_bytes;
+            }
+        }
+        parts.stranded = stranded.into_iter().collect();
+        parts.stranded.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        parts
+    }
+}

@@ -1,0 +1,194 @@
+//! Segments as chains of blocks, with each pool's free and unmapped blocks in the order of its searches.
+
+use std::collections::BTreeSet;
+use std::ops::Index;
+
+pub(super) type BlockId = u32;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    /// Handed out, with the slot of its request.
+    Live(u32),
+    Free,
+    /// Addresses of an expandable segment that have no memory behind them.
+    Unmapped,
+    /// A record that waits for reuse.
+    Retired,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Block {
+    pub(super) pool: u32,
+    /// Segments are numbered in their order of creation.
+    pub(super) segment: u32,
+    pub(super) offset: u64,
+    pub(super) bytes: u64,
+    pub(super) state: State,
+    pub(super) previous: Option<BlockId>,
+    pub(super) next: Option<BlockId>,
+}
+
+impl Block {
+    pub(super) fn is_whole_segment(&self) -> bool {
+        self.previous.is_none() && self.next.is_none()
+    }
+}
+
+#[derive(Default)]
+struct Pool {
+    /// By size, then segment, then offset: the first that is long enough is the best fit.
+    free: BTreeSet<(u64, u32, u64, BlockId)>,
+    unmapped: BTreeSet<(u32, u64, BlockId)>,
+}
+
+/// A free or unmapped block is *listed* in its pool, except between [`Self::take`] and [`Self::put`].
+/// No two listed neighbours have the same state.
+pub(super) struct Blocks {
+    blocks: Vec<Block>,
+    retired: Vec<BlockId>,
+    pools: Vec<Pool>,
+    segments_made: u32,
+}
+
+impl Index<BlockId> for Blocks {
+    type Output = Block;
+
+    fn index(&self, id: BlockId) -> &Block {
+        &self.blocks[id as usize]
+    }
+}
+
+impl Blocks {
+    pub(super) fn new(pool_count: usize) -> Self {
+        let pools = std::iter::repeat_with(Pool::default).take(pool_count).collect();
+        Self { blocks: Vec::new(), retired: Vec::new(), pools, segments_made: 0 }
+    }
+
+    pub(super) fn pool_count(&self) -> u32 {
+        self.pools.len() as u32
+    }
+
+    /// The pool's free blocks of at least `bytes`, best fit first.
+    pub(super) fn free_from(&self, pool: u32, bytes: u64) -> impl DoubleEndedIterator<Item = BlockId> {
+        self.pools[pool as usize].free.range((bytes, 0, 0, 0)..).map(|key| key.3)
+    }
+
+    /// The pool's unmapped blocks, by address.
+    pub(super) fn unmapped(&self, pool: u32) -> impl Iterator<Item = BlockId> {
+        self.pools[pool as usize].unmapped.iter().map(|key| key.2)
+    }
+
+    /// The first block of each segment, oldest first.
+    pub(super) fn heads(&self) -> Vec<BlockId> {
+        let is_head = |&id: &BlockId| self[id].state != State::Retired && self[id].previous.is_none();
+        let mut heads: Vec<_> = (0..self.blocks.len() as BlockId).filter(is_head).collect();
+        heads.sort_unstable_by_key(|&id| self[id].segment);
+        heads
+    }
+
+    /// A block and those after it in its segment.
+    pub(super) fn chain(&self, first: BlockId) -> impl Iterator<Item = &Block> {
+        std::iter::successors(Some(&self[first]), |block| block.next.map(|next| &self[next]))
+    }
+
+    /// Adds a segment of one listed block.
+    pub(super) fn add_segment(&mut self, pool: u32, bytes: u64, state: State) -> BlockId {
+        let segment = self.segments_made;
+        self.segments_made += 1;
+        let id = self.store(Block { pool, segment, offset: 0, bytes, state, previous: None, next: None });
+        self.put(id, state)
+    }
+
+    /// Removes a segment of one listed block.
+    pub(super) fn remove_segment(&mut self, id: BlockId) {
+        debug_assert!(self[id].is_whole_segment());
+        self.take(id);
+        self.retire(id);
+    }
+
+    /// Takes a block off its pool's list.
+    pub(super) fn take(&mut self, id: BlockId) {
+        let Block { pool, segment, offset, bytes, state, .. } = self[id];
+        let pool = &mut self.pools[pool as usize];
+        let was_listed = match state {
+            State::Free => pool.free.remove(&(bytes, segment, offset, id)),
+            _ => pool.unmapped.remove(&(segment, offset, id)),
+        };
+        debug_assert!(was_listed);
+    }
+
+    /// Gives an unlisted block a state. Unless that is live, it absorbs its like neighbours and is listed.
+    pub(super) fn put(&mut self, id: BlockId, state: State) -> BlockId {
+        self.blocks[id as usize].state = state;
+        if matches!(state, State::Live(_)) {
+            return id;
+        }
+        let mut id = id;
+        if let Some(next) = self[id].next.filter(|&next| self[next].state == state) {
+            self.take(next);
+            self.join(id, next);
+        }
+        if let Some(previous) = self[id].previous.filter(|&previous| self[previous].state == state) {
+            self.take(previous);
+            self.join(previous, id);
+            id = previous;
+        }
+        let Block { pool, segment, offset, bytes, .. } = self[id];
+        let pool = &mut self.pools[pool as usize];
+        match state {
+            State::Free => pool.free.insert((bytes, segment, offset, id)),
+            _ => pool.unmapped.insert((segment, offset, id)),
+        };
+        id
+    }
+
+    /// Changes the state of `bytes` at `skip_bytes` into a listed block. The rest keeps its state.
+    pub(super) fn carve(&mut self, id: BlockId, skip_bytes: u64, bytes: u64, state: State) -> BlockId {
+        let old_state = self[id].state;
+        self.take(id);
+        let (before, middle) =
+            if skip_bytes > 0 { (Some(id), self.split(id, skip_bytes)) } else { (None, id) };
+        let after = (self[middle].bytes > bytes).then(|| self.split(middle, bytes));
+        let middle = self.put(middle, state);
+        for rest in [before, after].into_iter().flatten() {
+            self.put(rest, old_state);
+        }
+        middle
+    }
+
+    /// Cuts an unlisted block after `bytes`, and returns the second part.
+    fn split(&mut self, id: BlockId, bytes: u64) -> BlockId {
+        let whole = self[id];
+        let (offset, rest_bytes) = (whole.offset + bytes, whole.bytes - bytes);
+        let rest = self.store(Block { offset, bytes: rest_bytes, previous: Some(id), ..whole });
+        if let Some(next) = whole.next {
+            self.blocks[next as usize].previous = Some(rest);
+        }
+        self.blocks[id as usize] = Block { bytes, next: Some(rest), ..whole };
+        rest
+    }
+
+    fn join(&mut self, first: BlockId, second: BlockId) {
+        let Block { bytes, next, .. } = self[second];
+        self.blocks[first as usize].bytes += bytes;
+        self.blocks[first as usize].next = next;
+        if let Some(next) = next {
+            self.blocks[next as usize].previous = Some(first);
+        }
+        self.retire(second);
+    }
+
+    fn store(&mut self, block: Block) -> BlockId {
+        if let Some(id) = self.retired.pop() {
+            self.blocks[id as usize] = block;
+            return id;
+        }
+        self.blocks.push(block);
+        (self.blocks.len() - 1) as BlockId
+    }
+
+    fn retire(&mut self, id: BlockId) {
+        self.blocks[id as usize].state = State::Retired;
+        self.retired.push(id);
+    }
+}

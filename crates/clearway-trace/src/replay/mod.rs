@@ -1,0 +1,284 @@
+//! Runs a recorded device's requests through an allocator: Clearway's own, or a model of PyTorch's.
+
+mod fit;
+mod runtime;
+mod workload;
+
+use clearway::Builder;
+
+pub use self::fit::Fit;
+use self::runtime::OnHost;
+pub(crate) use self::workload::Owner;
+pub use self::workload::Workload;
+use self::workload::{Kind, Step};
+use crate::explain::{Layout, Region};
+use crate::pytorch::Model;
+use crate::{Allocation, PyTorchOptions, SiteId, Timeline};
+
+/// Several times the largest GPU. The allocator's records grow with the bytes that it holds, so
+/// a file must not be able to ask for just any amount.
+const MAX_REQUESTED_BYTES: u64 = 1 << 40;
+/// Stands for a device without a limit.
+const MAX_CAPACITY_BYTES: u64 = 4 * MAX_REQUESTED_BYTES;
+/// PyTorch's pools hold 128 streams for a device.
+const MAX_STREAMS: usize = 512;
+
+/// An allocator to replay under.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Policy {
+    /// The production allocator, on the host backend. The settings apply, except for the backend and
+    /// its capacity.
+    Clearway(Box<Builder>),
+    /// A model of PyTorch's default allocator.
+    PyTorch(PyTorchOptions),
+    /// A model of PyTorch's allocator with `expandable_segments:True`.
+    PyTorchExpandable(PyTorchOptions),
+}
+
+/// What a policy did with a workload.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The most bytes that it held from the driver at once.
+    pub peak_reserved_bytes: u64,
+    /// Each change in what it held: how many events had passed, and the new total.
+    pub reserved: Vec<(usize, u64)>,
+    /// The request that did not fit, where the replay ended.
+    pub refusal: Option<Refusal>,
+    /// Its memory just after the refusal. Without one, at the instant of its peak when most was requested.
+    pub layout: Layout,
+}
+
+/// A request that did not fit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// Its index among the events, or `None` for a block that was live before the first of them.
+    pub event: Option<usize>,
+    /// Its number among the [requests](Workload::request_count), from 1.
+    pub request: usize,
+    /// What it asked for.
+    pub requested_bytes: u64,
+    /// The raw handle of its stream.
+    pub stream: u64,
+    /// Its source line, if that was recorded.
+    pub site: Option<SiteId>,
+}
+
+/// What Clearway's allocator needed for one device's requests.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Replay {
+    /// The most bytes requested at once, by the allocator's own count.
+    pub peak_requested_bytes: u64,
+    /// The most bytes that it held from the driver at once.
+    pub peak_reserved_bytes: u64,
+    /// How many times it mapped a page.
+    pub mappings: u64,
+}
+
+/// Why a consistent history could not be replayed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReplayError {
+    /// More memory is live at once than any device has.
+    #[error(
+        "its peak of {requested_bytes} bytes requested is past the limit of {MAX_REQUESTED_BYTES}. \
+         Check that the file is a recording of a real device."
+    )]
+    #[non_exhaustive]
+    TooMuchMemory {
+        /// The history's peak.
+        requested_bytes: u64,
+    },
+
+    /// More streams allocate than a replay will create.
+    #[error(
+        "more than {MAX_STREAMS} streams allocate on it, which is the limit. \
+         Record a shorter history, with max_entries."
+    )]
+    TooManyStreams,
+
+    /// The runtime could not start, or refused a request.
+    #[error(transparent)]
+    Runtime(#[from] clearway::Error),
+}
+
+/// What a replay needs of an allocator. A request is known by its slot, which is its own while it lives.
+pub(crate) trait Allocator {
+    /// Says whether the request fitted.
+    fn alloc(&mut self, slot: u32, owner: u32, bytes: u64) -> Result<bool, ReplayError>;
+    fn free(&mut self, slot: u32) -> Result<(), ReplayError>;
+    fn empty_cache(&mut self) -> Result<(), ReplayError>;
+    fn reserved_bytes(&self) -> u64;
+    fn peak_reserved_bytes(&self) -> u64;
+    /// The least larger capacity at which anything so far could have gone otherwise, if that is known.
+    fn next_distinct_capacity_bytes(&self) -> Option<u64>;
+    /// All that it holds. `live` has the request of each slot.
+    fn regions(&self, live: &[Option<Allocation>]) -> Vec<Region>;
+}
+
+/// Which of the recording's releases a replay repeats.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Releases {
+    None,
+    /// Those that the program asked for. A device with a capacity forces its own.
+    Asked,
+    All,
+}
+
+/// Gives `steps` to `allocator`, and returns the index of the one that it refused.
+fn play<A: Allocator + ?Sized>(
+    allocator: &mut A,
+    steps: &[Step],
+    releases: Releases,
+    mut after_each: impl FnMut(usize, &A),
+) -> Result<Option<usize>, ReplayError> {
+    for (index, step) in steps.iter().enumerate() {
+        match (step.kind, releases) {
+            (Kind::Alloc, _) if allocator.alloc(step.slot, step.owner, step.bytes)? => {}
+            (Kind::Alloc, _) => return Ok(Some(index)),
+            (Kind::Free, _) => allocator.free(step.slot)?,
+            (Kind::EmptyCache, Releases::Asked | Releases::All) | (Kind::DeviceFull, Releases::All) => {
+                allocator.empty_cache()?;
+            }
+            (Kind::EmptyCache | Kind::DeviceFull, _) => {}
+        }
+        after_each(index, allocator);
+    }
+    Ok(None)
+}
+
+impl Workload<'_> {
+    /// Replays the requests under `policy`, which starts with nothing cached.
+    ///
+    /// The cache is emptied wherever the program emptied it. Without a capacity the device has no limit,
+    /// and the cache is also emptied where the recorded device was full, so that a model of the recorded
+    /// allocator retraces the run. With one, each policy meets a full device in its own way.
+    pub fn replay(&self, policy: &Policy, capacity_bytes: Option<u64>) -> Result<Outcome, ReplayError> {
+        let releases = if capacity_bytes.is_some() { Releases::Asked } else { Releases::All };
+        let capacity_bytes = capacity_bytes.unwrap_or(MAX_CAPACITY_BYTES);
+        let mut allocator = self.allocator(policy, capacity_bytes)?;
+
+        let mut reserved = vec![(0, 0)];
+        let (mut requested_bytes, mut held_bytes) = (0, 0);
+        let (mut fullest, mut steps_to_fullest) = ((0, 0), 0);
+        let refused = play(&mut *allocator, &self.steps, releases, |index, allocator| {
+            let step = &self.steps[index];
+            if step.kind == Kind::Free {
+                requested_bytes -= step.bytes;
+                return;
+            }
+            requested_bytes += step.bytes;
+            held_bytes = allocator.reserved_bytes();
+            match reserved.last_mut() {
+                Some(last) if last.0 == step.events_done() => last.1 = held_bytes,
+                Some(last) if last.1 == held_bytes => {}
+                _ => reserved.push((step.events_done(), held_bytes)),
+            }
+            if (held_bytes, requested_bytes) > fullest {
+                (fullest, steps_to_fullest) = ((held_bytes, requested_bytes), index + 1);
+            }
+        })?;
+        let peak_reserved_bytes = allocator.peak_reserved_bytes();
+
+        let layout = if let Some(index) = refused {
+            self.layout(&*allocator, index, Some(&self.steps[index]))
+        } else {
+            // The fullest instant is known only afterwards, so the way there is played again.
+            drop(allocator);
+            let mut allocator = self.allocator(policy, capacity_bytes)?;
+            let steps = &self.steps[..steps_to_fullest];
+            let done = play(&mut *allocator, steps, releases, |_, _| ())?.unwrap_or(steps.len());
+            self.layout(&*allocator, done, steps.last())
+        };
+        Ok(Outcome {
+            peak_reserved_bytes,
+            reserved,
+            refusal: refused.map(|index| self.refusal(index)),
+            layout,
+        })
+    }
+
+    /// Whether `policy`, on a device of `capacity_bytes`, gets as far as the recorded failure at `event`
+    /// and then grants that request.
+    ///
+    /// # Panics
+    /// If the timeline has no such event.
+    pub fn grants(&self, policy: &Policy, capacity_bytes: u64, event: usize) -> Result<bool, ReplayError> {
+        let request = &self.timeline.events()[event];
+        let owner = self.owners.iter().position(|owner| *owner == Owner::ordinary(request.stream));
+        let Some(owner) = owner.filter(|_| request.size_bytes <= capacity_bytes.min(MAX_CAPACITY_BYTES))
+        else {
+            return Ok(false);
+        };
+        let mut allocator = self.allocator(policy, capacity_bytes)?;
+        let steps = &self.steps[..self.steps.partition_point(|step| step.events_done() <= event)];
+        Ok(play(&mut *allocator, steps, Releases::Asked, |_, _| ())?.is_none()
+            && allocator.alloc(self.slot_count as u32, owner as u32, request.size_bytes.max(1))?)
+    }
+
+    fn allocator<'a>(
+        &'a self,
+        policy: &'a Policy,
+        capacity_bytes: u64,
+    ) -> Result<Box<dyn Allocator + 'a>, ReplayError> {
+        // The extra slot is for a request that failed in the recording.
+        let (capacity_bytes, slots) = (capacity_bytes.min(MAX_CAPACITY_BYTES), self.slot_count + 1);
+        let model =
+            |options, is_expandable| Model::new(options, is_expandable, capacity_bytes, &self.owners, slots);
+        Ok(match policy {
+            Policy::Clearway(settings) => {
+                Box::new(OnHost::new((**settings).clone(), capacity_bytes, &self.owners, slots)?)
+            }
+            Policy::PyTorch(options) => Box::new(model(options, false)),
+            Policy::PyTorchExpandable(options) => Box::new(model(options, true)),
+        })
+    }
+
+    /// The memory of an allocator that has played `steps_done` steps, as the request `focus` sees it.
+    fn layout(&self, allocator: &dyn Allocator, steps_done: usize, focus: Option<&Step>) -> Layout {
+        let events_done = steps_done.checked_sub(1).map_or(0, |last| {
+            // Up to a refused request, frees may have been asked for that no step shows.
+            self.steps[last].events_done().max(focus.map_or(0, Step::events_done).saturating_sub(1))
+        });
+        let recorded = self.timeline.live_after(events_done);
+        let mut live = vec![None; self.slot_count];
+        for step in self.steps[..steps_done].iter().filter(|step| step.kind == Kind::Alloc) {
+            let found = recorded.binary_search_by_key(&step.address, |block| block.address);
+            live[step.slot as usize] = found.ok().map(|index| recorded[index]);
+        }
+        let request = focus.filter(|step| step.kind == Kind::Alloc && step.events_done() > 0);
+        let stream = request.map(|step| self.owners[step.owner as usize].stream);
+        Layout::new(events_done, stream, allocator.regions(&live))
+    }
+
+    fn refusal(&self, index: usize) -> Refusal {
+        let step = &self.steps[index];
+        let event = step.events_done().checked_sub(1);
+        let at_start =
+            || self.timeline.live_at_start().iter().find(|block| block.address == step.address)?.site;
+        Refusal {
+            event,
+            request: self.steps[..=index].iter().filter(|step| step.kind == Kind::Alloc).count(),
+            requested_bytes: step.bytes,
+            stream: self.owners[step.owner as usize].stream,
+            site: event.map_or_else(at_start, |event| self.timeline.events()[event].site),
+        }
+    }
+}
+
+/// Replays one device on a runtime of its own, which starts with nothing cached and never empties its cache.
+///
+/// The blocks live at the start are allocated first. Each recorded stream gets a stream, and a
+/// block is freed where PyTorch's free completed, so both allocators hold it equally long. The
+/// streams are idle throughout. `settings` applies, except for the backend and its capacity.
+///
+/// [`Workload`] compares policies, and takes a capacity.
+pub fn replay(timeline: &Timeline, settings: Builder) -> Result<Replay, ReplayError> {
+    let workload = Workload::new(timeline)?;
+    let mut allocator = OnHost::new(settings, MAX_CAPACITY_BYTES, &workload.owners, workload.slot_count)?;
+    play(&mut allocator, &workload.steps, Releases::None, |_, _| ())?;
+    allocator.finish()
+}
