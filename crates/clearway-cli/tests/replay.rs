@@ -54,33 +54,115 @@ fn clearway_peak(report: &Value, index: usize) -> u64 {
     report["devices"][index]["policies"]["clearway"]["peak_reserved_bytes"].as_u64().unwrap()
 }
 
-#[test]
-fn json_has_exactly_the_documented_fields() {
-    let report = json_of(&mut replay(file_with(&gzip(&pickle(&two_devices()))).path()));
-    let (first, second) = (clearway_peak(&report, 0), clearway_peak(&report, 1));
-    assert!(first >= 5 * MIB && (3000..first).contains(&second), "{report}");
-    let expected = json!({"schema": 1, "devices": [
-        {"device": 0, "history": "complete", "peak_requested_bytes": 5 * MIB,
-         "recorded_peak_reserved_bytes": 22 * MIB, "policies": {"clearway": {"peak_reserved_bytes": first}}},
-        {"device": 2, "history": "none", "peak_requested_bytes": 3000,
-         "recorded_peak_reserved_bytes": 2 * MIB, "policies": {"clearway": {"peak_reserved_bytes": second}}},
-    ]});
-    assert_eq!(report, expected);
+/// 100 MiB is freed, and is too short for the 110 MiB that follow. 10 MiB in its place keep it from being released.
+fn fragmenting(frames: &Value) -> NamedTempFile {
+    let mut events = [
+        event("alloc", 1, 100 * MIB, 0),
+        event("free_completed", 1, 100 * MIB, 0),
+        event("alloc", 2, 10 * MIB, 0),
+        event("alloc", 3, 110 * MIB, 0),
+        event("free_completed", 2, 10 * MIB, 0),
+        event("free_completed", 3, 110 * MIB, 0),
+    ];
+    events[3]["frames"] = frames.clone();
+    file_with(&pickle(&snapshot(&[], &[&events])))
+}
+
+fn squeezed(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 #[test]
-fn table_of_the_sample_shows_the_three_figures_and_no_caveat() {
-    let sample =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../samples/llama_lora_checkpointed.pickle.gz");
+fn json_has_the_fixed_fields() {
+    let report = json_of(&mut replay(file_with(&gzip(&pickle(&two_devices()))).path()));
+    assert_eq!(report["schema"], 1);
+    let rows = report["devices"].as_array().unwrap().iter().map(|device| {
+        let peak = |policy: &str| &device["policies"][policy]["peak_reserved_bytes"];
+        let [requested, recorded] =
+            ["peak_requested_bytes", "recorded_peak_reserved_bytes"].map(|key| &device[key]);
+        json!([
+            device["device"],
+            device["history"],
+            requested,
+            recorded,
+            peak("pytorch"),
+            peak("pytorch-expandable")
+        ])
+    });
+    let expected = [
+        json!([0, "complete", 5 * MIB, 22 * MIB, 22 * MIB, 22 * MIB]),
+        json!([2, "none", 3000, 2 * MIB, 2 * MIB, 2 * MIB]),
+    ];
+    assert_eq!(rows.collect::<Vec<_>>(), expected);
+    let (first, second) = (clearway_peak(&report, 0), clearway_peak(&report, 1));
+    assert!(first >= 5 * MIB && (3000..first).contains(&second), "{report}");
+}
+
+#[test]
+fn table_of_the_sample_shows_the_policies_side_by_side_and_no_caveat() {
+    let sample = support::files::in_repository("samples/llama_lora_checkpointed.pickle.gz");
     let table = stdout_of(&mut replay(&sample));
-    let row = table.lines().find(|line| line.contains("complete")).unwrap();
-    let row = row.split_whitespace().collect::<Vec<_>>().join(" ");
-    let reserved_gib = clearway_peak(&json_of(&mut replay(&sample)), 0) as f64 / (1024 * MIB) as f64;
-    assert!(
-        row.contains(&format!("0 complete 38.54 GiB 74.97 GiB (1.95x) {reserved_gib:.2} GiB (")),
-        "{row}"
-    );
+    assert!(table.contains("complete history, 97,739 requests, a peak of 38.54 GiB"), "{table}");
+    assert!(squeezed(&table).contains("Peak reserved 74.97 GiB 74.97 GiB 42.34 GiB 38."), "{table}");
     assert!(table.ends_with("┘\n"), "{table}");
+}
+
+#[test]
+fn capacity_says_which_policies_fit_and_where_the_others_fail() {
+    let file = fragmenting(&json!([{"filename": "train.py", "line": 7, "name": "step"}]));
+    let report = json_of(replay(&file).args(["--capacity", "160MiB"]));
+    let policies = &report["devices"][0]["policies"];
+    let fits = ["pytorch", "pytorch-expandable", "clearway"].map(|name| policies[name]["fits"].as_bool());
+    assert_eq!(fits, [Some(false), Some(true), Some(true)]);
+    let expected = json!({"event": 3, "request": 3, "requested_bytes": 110 * MIB, "stream": 0, "site": "train.py:7 in step"});
+    assert_eq!(policies["pytorch"]["fails_at"], expected);
+
+    let text = squeezed(&stdout_of(replay(&file).args(["--capacity", "160MiB"])));
+    assert!(text.contains("Fits 160.00 MiB no yes yes"), "{text}");
+    assert!(text.contains("PyTorch fails at request 3 of 3 (event 3): 110.00 MiB at train.py:7"), "{text}");
+    assert_eq!(replay(&file).args(["--capacity", "110MiB"]).output().unwrap().status.code(), Some(1));
+}
+
+#[test]
+fn fit_gives_a_capacity_that_fits_while_the_next_smaller_does_not() {
+    let file = fragmenting(&json!([]));
+    let report = json_of(replay(&file).arg("--fit"));
+    let policies = report["devices"][0]["policies"].as_object().unwrap();
+    assert_eq!(policies["pytorch"]["fit"]["capacity_bytes"], 210 * MIB);
+    for (name, policy) in policies {
+        let found_bytes = policy["fit"]["capacity_bytes"].as_u64().unwrap();
+        for (bytes, fits) in [(found_bytes, true), (found_bytes - 2 * MIB, false)] {
+            let output = replay(&file).args(["--json", "--capacity", &bytes.to_string()]).output().unwrap();
+            let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+            assert_eq!(report["devices"][0]["policies"][name]["fits"], fits, "{name} at {bytes}");
+        }
+    }
+}
+
+#[test]
+fn settings_of_the_models_can_be_changed_and_bad_ones_are_named() {
+    let file = fragmenting(&json!([]));
+    let report =
+        json_of(replay(&file).args(["--alloc-conf", "max_split_size_mb:64", "--capacity", "160MiB"]));
+    assert_eq!(report["devices"][0]["policies"]["pytorch"]["fits"], true);
+    for (flag, value, complaint) in [
+        ("--alloc-conf", "max_split_size_mb:12", "at least 20"),
+        ("--alloc-conf", "roundup_power2_divisions:3", "power of two"),
+        ("--alloc-conf", "max_split:64", "is no setting"),
+        ("--capacity", "24", "24GiB"),
+        ("--capacity", "lots", "24GiB"),
+    ] {
+        assert_exits_2(replay(&file).args([flag, value]), &[flag, complaint]);
+    }
+}
+
+#[test]
+fn text_from_the_file_cannot_act_on_the_terminal() {
+    let file = fragmenting(&json!([{"filename": "\x1b[2J\r\u{202e}.py", "line": 1, "name": "\u{9b}f\n"}]));
+    for extra in [&[][..], &["--json"]] {
+        let text = stdout_of(replay(&file).args(["--capacity", "160MiB"]).args(extra));
+        assert!(text.contains("[2J") && !text.contains(['\x1b', '\r', '\u{202e}', '\u{9b}']), "{text:?}");
+    }
 }
 
 #[test]
@@ -102,7 +184,7 @@ fn table_warns_where_pytorch_gave_memory_back() {
 fn snapshot_of_a_process_that_used_no_gpu_says_so() {
     let file = file_with(&pickle(&snapshot(&[], &[&[]])));
     assert!(stdout_of(&mut replay(&file)).contains("no segments and no events"));
-    assert_eq!(json_of(&mut replay(&file)), json!({"schema": 1, "devices": []}));
+    assert_eq!(json_of(&mut replay(&file))["devices"], json!([]));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use clearway::Runtime;
 use clearway_trace::History::{self, Complete, Partial};
-use clearway_trace::{ReadError, Snapshot, replay};
+use clearway_trace::{Cause, Policy, ReadError, Recorder, Snapshot, Timeline, Workload, replay};
 use support::files::{in_repository, shared};
 
 /// File, device, history, peak requested and recorded peak reserved.
@@ -47,6 +47,22 @@ const PUBLIC: &[Row] = &[
     ("three-gpu-expandable-oom", 2, Complete, 21564645800, 21883781120),
 ];
 
+/// The model of the recorded allocator gives the recorded peak. The project's workloads also ran under the other.
+fn assert_models_are_exact(name: &str, snapshot: &Snapshot, timeline: &Timeline) {
+    let workload = Workload::new(timeline).unwrap();
+    let [native, expandable] = [Policy::PyTorch, Policy::PyTorchExpandable].map(|policy| {
+        workload.replay(&policy(snapshot.options().clone()), None).unwrap().peak_reserved_bytes
+    });
+    let own = if snapshot.recorder() == Recorder::PyTorch { native } else { expandable };
+    assert_eq!(own, timeline.recorded_peak_reserved_bytes(), "{name}");
+    if RECORDINGS.iter().any(|row| row.0 == name) {
+        let results = std::fs::read(in_repository("benches/workloads/results.json")).unwrap();
+        let results: serde_json::Value = serde_json::from_slice(&results).unwrap();
+        assert_eq!(results[name]["native"]["peak_reserved_bytes"], native, "{name}");
+        assert_eq!(results[name]["expandable"]["peak_reserved_bytes"], expandable, "{name}");
+    }
+}
+
 fn assert_peaks(folder: &Path, rows: &[Row]) {
     let mut found = Vec::new();
     for name in rows.iter().map(|row| row.0).collect::<BTreeSet<_>>() {
@@ -57,6 +73,9 @@ fn assert_peaks(folder: &Path, rows: &[Row]) {
             let replay = replay(timeline, Runtime::builder()).expect(name);
             assert_eq!(replay.peak_requested_bytes, requested_bytes, "{name}");
             assert!(replay.peak_reserved_bytes >= requested_bytes, "{name}: {replay:?}");
+            if timeline.history() == Complete {
+                assert_models_are_exact(name, &snapshot, timeline);
+            }
             found.push((name, timeline.device(), timeline.history(), requested_bytes, reserved_bytes));
         }
     }
@@ -78,6 +97,17 @@ fn every_recording_gives_its_listed_peaks() {
 fn every_public_snapshot_gives_its_listed_peaks() {
     let Some(folder) = shared("public/snapshots") else { return };
     assert_peaks(&folder, PUBLIC);
+}
+
+#[test]
+fn public_out_of_memory_event_is_real_exhaustion_at_a_named_line() {
+    let Some(folder) = shared("public/snapshots") else { return };
+    let snapshot = Snapshot::open(folder.join("three-gpu-expandable-oom.pickle.gz")).unwrap();
+    let failures: Vec<_> = snapshot.devices()[1].out_of_memory().collect();
+    let [failure] = &failures[..] else { panic!("{failures:?}") };
+    assert_eq!((failure.cause, failure.device_free_bytes), (Cause::Exhaustion, 95682560));
+    let site = snapshot.sites()[failure.site.unwrap().index()].to_string();
+    assert!(site.ends_with("models.py:181 in update_nodes"), "{site}");
 }
 
 #[test]

@@ -61,12 +61,12 @@ const DRIVER_MARGIN_BYTES: u64 = 64 << 20;
 
 impl Timeline {
     /// The recorded allocator's memory at the instant of its peak when most was requested.
-    /// With no history, that is the final state. `options` are those of the [snapshot](crate::Snapshot::options).
-    pub fn recorded_layout(&self, options: &PyTorchOptions) -> Layout {
+    /// With no history, that is the final state.
+    pub fn recorded_layout(&self) -> Layout {
         let levels = self.levels().map(|level| (level.reserved_bytes, level.requested_bytes));
         let fullest = levels.enumerate().min_by_key(|&(_, level)| std::cmp::Reverse(level));
         let events_done = fullest.map_or(0, |(events_done, _)| events_done);
-        self.layout(events_done, self.events()[..events_done].last().map(|event| event.stream), options)
+        self.layout(events_done, self.events()[..events_done].last().map(|event| event.stream))
     }
 
     /// How many requests failed in the recorded run.
@@ -75,16 +75,13 @@ impl Timeline {
     }
 
     /// The requests that failed, oldest first. Each takes a pass over the events.
-    pub fn out_of_memory<'a>(
-        &'a self,
-        options: &'a PyTorchOptions,
-    ) -> impl DoubleEndedIterator<Item = OutOfMemory> + 'a {
+    pub fn out_of_memory(&self) -> impl DoubleEndedIterator<Item = OutOfMemory> {
         self.failures.iter().map(move |&(event, device_free_bytes)| {
             let Event { size_bytes: requested_bytes, stream, site, .. } = self.events()[event];
-            let breakdown = self.layout(event, Some(stream), options).breakdown();
+            let breakdown = self.layout(event, Some(stream)).breakdown();
             let unused_bytes = breakdown.reserved_bytes - breakdown.in_use_bytes;
             let cause = if device_free_bytes.saturating_sub(DRIVER_MARGIN_BYTES)
-                >= options.segment_bytes(requested_bytes)
+                >= self.options.segment_bytes(requested_bytes)
             {
                 Cause::Limit
             } else if requested_bytes <= device_free_bytes.saturating_add(unused_bytes) {
@@ -96,7 +93,7 @@ impl Timeline {
         })
     }
 
-    fn layout(&self, events_done: usize, stream: Option<u64>, options: &PyTorchOptions) -> Layout {
+    fn layout(&self, events_done: usize, stream: Option<u64>) -> Layout {
         let mut ranges = Ranges::default();
         for segment in self.segments() {
             let owner = (segment.stream, segment.pool != [0, 0]);
@@ -130,7 +127,7 @@ impl Timeline {
                     &live[inside(start)..inside(range.end)],
                     start..range.end,
                     keeps_tails,
-                    options,
+                    &self.options,
                 ),
             }
         });

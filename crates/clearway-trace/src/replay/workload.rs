@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{MAX_REQUESTED_BYTES, MAX_STREAMS, ReplayError};
 use crate::pytorch::{GRANULE_BYTES, MAX_SMALL_BYTES};
-use crate::{Action, Event, Recorder, Timeline};
+use crate::{Action, Event, PyTorchOptions, Recorder, Timeline};
 
 /// Whose cache a request is served from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -96,7 +96,7 @@ impl<'a> Workload<'a> {
                 _ if timeline.recorder == Recorder::Clearway => {}
                 _ if is_release(event) && !events[..index].last().is_some_and(is_release) => {
                     let room_bytes = timeline.recorded_peak_reserved_bytes() - before.reserved_bytes;
-                    writer.release(index + 1, &events[index..], room_bytes);
+                    writer.release(index + 1, &events[index..], room_bytes, &timeline.options);
                 }
                 _ => {}
             }
@@ -188,7 +188,7 @@ impl Writer {
     }
 
     /// Adds the step for the releases that begin `events`. `room_bytes` more were reserved at the peak.
-    fn release(&mut self, events_done: usize, events: &[Event], room_bytes: u64) {
+    fn release(&mut self, events_done: usize, events: &[Event], room_bytes: u64, options: &PyTorchOptions) {
         let (released, rest) = events.split_at(events.iter().take_while(|event| is_release(event)).count());
         let (grown, rest) = rest.split_at(rest.iter().take_while(|event| is_growth(event)).count());
         let kind = match rest.first() {
@@ -196,7 +196,8 @@ impl Writer {
             Some(next) if next.action == Action::Alloc => {
                 let could_serve = |piece: &Event| {
                     piece.stream == next.stream
-                        && piece.size_bytes >= next.size_bytes
+                        && (options.block_bytes(next.size_bytes)..options.max_split_bytes)
+                            .contains(&piece.size_bytes)
                         && (piece.size_bytes == GRANULE_BYTES) == (next.size_bytes <= MAX_SMALL_BYTES)
                 };
                 let grown_bytes = grown.iter().fold(0, |sum, event| event.size_bytes.saturating_add(sum));

@@ -33,7 +33,8 @@ impl Snapshot {
     pub fn read(file: impl Read) -> Result<Self, ReadError> {
         let decode::Decoded { records, sites, options, recorder } =
             decode::decode(&kind::open_snapshot(file)?)?;
-        let devices = records.into_iter().map(|(device, record)| rewind::rewind(device, record, recorder));
+        let devices =
+            records.into_iter().map(|(device, record)| rewind::rewind(device, record, recorder, &options));
         Ok(Self { devices: devices.collect::<Result<_, _>>()?, sites, options, recorder })
     }
 
@@ -83,6 +84,7 @@ pub struct Timeline {
     /// The index of each failed request, with what the driver had free.
     pub(crate) failures: Vec<(usize, u64)>,
     pub(crate) recorder: Recorder,
+    pub(crate) options: PyTorchOptions,
     start_reserved_bytes: u64,
     peak_requested_bytes: u64,
     peak_reserved_bytes: u64,

@@ -6,9 +6,14 @@ use std::collections::HashMap;
 
 use super::decode::Record;
 use super::{Action, Allocation, Event, History, Recorder, Segment, Timeline};
-use crate::ReadError;
+use crate::{PyTorchOptions, ReadError};
 
-pub(super) fn rewind(device: usize, record: Record, recorder: Recorder) -> Result<Timeline, ReadError> {
+pub(super) fn rewind(
+    device: usize,
+    record: Record,
+    recorder: Recorder,
+    options: &PyTorchOptions,
+) -> Result<Timeline, ReadError> {
     let Record { segments, events, failures } = record;
     let inconsistent = |cause| ReadError::Inconsistent { device, cause };
 
@@ -42,6 +47,7 @@ pub(super) fn rewind(device: usize, record: Record, recorder: Recorder) -> Resul
         segments,
         failures,
         recorder,
+        options: options.clone(),
         start_reserved_bytes: reserved.start_bytes,
         peak_requested_bytes: requested.peak_bytes,
         peak_reserved_bytes: reserved.peak_bytes,

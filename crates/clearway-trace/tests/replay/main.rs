@@ -1,5 +1,8 @@
 //! A replay gives the allocator the recorded requests, with their streams and lifetimes.
 
+mod explain;
+mod policies;
+#[path = "../support/mod.rs"]
 mod support;
 
 use clearway::{MemoryMode, Runtime};
