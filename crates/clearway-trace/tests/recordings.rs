@@ -47,19 +47,22 @@ const PUBLIC: &[Row] = &[
     ("three-gpu-expandable-oom", 2, Complete, 21564645800, 21883781120),
 ];
 
-/// The model of the recorded allocator gives the recorded peak. The project's workloads also ran under the other.
+/// The model of the recorded allocator gives the recorded peak and waste. The project's workloads also ran under the other.
 fn assert_models_are_exact(name: &str, snapshot: &Snapshot, timeline: &Timeline) {
     let workload = Workload::new(timeline).unwrap();
-    let [native, expandable] = [Policy::PyTorch, Policy::PyTorchExpandable].map(|policy| {
-        workload.replay(&policy(snapshot.options().clone()), None).unwrap().peak_reserved_bytes
-    });
-    let own = if snapshot.recorder() == Recorder::PyTorch { native } else { expandable };
-    assert_eq!(own, timeline.recorded_peak_reserved_bytes(), "{name}");
+    let [native, expandable] = [Policy::PyTorch, Policy::PyTorchExpandable]
+        .map(|policy| workload.replay(&policy(snapshot.options().clone()), None).unwrap());
+    let own = if snapshot.recorder() == Recorder::PyTorch { &native } else { &expandable };
+    assert_eq!(own.peak_reserved_bytes, timeline.recorded_peak_reserved_bytes(), "{name}");
+    assert_eq!(own.layout.breakdown(), timeline.recorded_layout().breakdown(), "{name}");
     if RECORDINGS.iter().any(|row| row.0 == name) {
         let results = std::fs::read(in_repository("benches/workloads/results.json")).unwrap();
         let results: serde_json::Value = serde_json::from_slice(&results).unwrap();
-        assert_eq!(results[name]["native"]["peak_reserved_bytes"], native, "{name}");
-        assert_eq!(results[name]["expandable"]["peak_reserved_bytes"], expandable, "{name}");
+        assert_eq!(results[name]["native"]["peak_reserved_bytes"], native.peak_reserved_bytes, "{name}");
+        assert_eq!(
+            results[name]["expandable"]["peak_reserved_bytes"], expandable.peak_reserved_bytes,
+            "{name}"
+        );
     }
 }
 

@@ -148,10 +148,13 @@ fn place(
         let room_bytes = end - block.address;
         let size_bytes = block.block_bytes.unwrap_or_else(|| {
             let rounded_bytes = options.block_bytes(block.requested_bytes);
+            // What counts is the hole that the block was given, and its neighbours may have changed since.
+            let hole_bytes =
+                block.next_address.map_or(room_bytes, |next| next.min(range.end) - block.address);
             let is_unsplit = rounded_bytes >= options.max_split_bytes
-                || room_bytes.saturating_sub(rounded_bytes) <= MAX_SMALL_BYTES;
+                || hole_bytes.saturating_sub(rounded_bytes) <= MAX_SMALL_BYTES;
             if keeps_tails && rounded_bytes > MAX_SMALL_BYTES && is_unsplit {
-                room_bytes
+                hole_bytes
             } else {
                 rounded_bytes
             }

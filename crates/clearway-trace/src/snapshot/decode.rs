@@ -197,6 +197,7 @@ impl Decoder {
                     site: decoder.sites.of(frames),
                     is_waiting: state != "active_allocated",
                     block_bytes: Some(size_bytes),
+                    next_address: None,
                 });
             }
             next_address = next_address.wrapping_add(size_bytes);

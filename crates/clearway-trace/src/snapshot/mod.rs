@@ -153,7 +153,13 @@ impl Timeline {
             self.live_at_start.iter().map(|block| (block.address, *block)).collect();
         for event in &self.events[..event_count] {
             match event.action {
-                Action::Alloc => drop(live.insert(event.address, Allocation::of(event))),
+                Action::Alloc => {
+                    let next_address = live.range(event.address..).next().map_or(u64::MAX, |(&next, _)| next);
+                    live.insert(
+                        event.address,
+                        Allocation { next_address: Some(next_address), ..Allocation::of(event) },
+                    );
+                }
                 Action::FreeRequested => {
                     drop(live.entry(event.address).and_modify(|block| block.is_waiting = true))
                 }
@@ -272,11 +278,21 @@ pub struct Allocation {
     pub is_waiting: bool,
     /// Its size after rounding, which only the final state records.
     pub(crate) block_bytes: Option<u64>,
+    /// Where the next live block began when it was allocated, if that was seen.
+    pub(crate) next_address: Option<u64>,
 }
 
 impl Allocation {
     fn of(event: &Event) -> Self {
         let &Event { address, size_bytes, stream, site, .. } = event;
-        Self { address, requested_bytes: size_bytes, stream, site, is_waiting: false, block_bytes: None }
+        Self {
+            address,
+            requested_bytes: size_bytes,
+            stream,
+            site,
+            is_waiting: false,
+            block_bytes: None,
+            next_address: None,
+        }
     }
 }
