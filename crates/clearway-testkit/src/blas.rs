@@ -42,36 +42,45 @@ fn new_file() -> TempPath {
 /// The library's bytes. Each process compiles it once.
 fn built(release: BlasRelease) -> &'static [u8] {
     static BUILT: [OnceLock<Vec<u8>>; 3] = [const { OnceLock::new() }; 3];
-    BUILT[release as usize].get_or_init(|| {
-        let (file, defines) = (new_file(), &["-DNULLBLAS_HIP", "-DNULLBLAS_ROCM_6"][..release as usize]);
-        let output = Command::new(std::env::var_os("CC").unwrap_or("cc".into()))
-            .args([
-                "-std=gnu11",
-                "-O1",
-                "-Wall",
-                "-Wextra",
-                "-shared",
-                "-fPIC",
-                "-fvisibility=hidden",
-                "-Wl,-Bsymbolic",
-            ])
-            .args(defines)
-            .args(["blas.c", "driver.c", "lt.c", "product.c"].map(|name| Path::new(SOURCES).join(name)))
-            .arg("-o")
-            .arg(&file)
-            .args(["-pthread", "-ldl", "-lm"])
-            .output()
-            .expect("a C compiler named cc, or in CC");
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        std::fs::read(&file).expect("reading the stand-in BLAS")
-    })
+    let defines = &["-DNULLBLAS_HIP", "-DNULLBLAS_ROCM_6"][..release as usize];
+    BUILT[release as usize].get_or_init(|| compile(defines, &["blas.c", "driver.c", "lt.c", "product.c"]))
+}
+
+/// The bytes of a library, whose sources are named from the stand-in BLAS's folder.
+pub(crate) fn compile(defines: &[&str], sources: &[&str]) -> Vec<u8> {
+    let file = new_file();
+    let output = Command::new(std::env::var_os("CC").unwrap_or("cc".into()))
+        .args([
+            "-std=gnu11",
+            "-O1",
+            "-Wall",
+            "-Wextra",
+            "-shared",
+            "-fPIC",
+            "-fvisibility=hidden",
+            "-Wl,-Bsymbolic",
+        ])
+        .args(defines)
+        .args(sources.iter().map(|name| Path::new(SOURCES).join(name)))
+        .arg("-o")
+        .arg(&file)
+        .args(["-pthread", "-ldl", "-lm"])
+        .output()
+        .expect("a C compiler named cc, or in CC");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    std::fs::read(&file).expect("reading the stand-in library")
 }
 
 impl BlasStandIn {
     /// A copy that shares no state with any other, on a driver of the same vendor that holds real memory.
     pub fn new(driver: &StandIn, release: BlasRelease) -> Self {
+        Self::load(driver, built(release))
+    }
+
+    /// Any library that has the stand-in BLAS's way to the driver.
+    pub(crate) fn load(driver: &StandIn, bytes: &[u8]) -> Self {
         let path = new_file();
-        std::fs::write(&path, built(release)).expect("copying the stand-in BLAS");
+        std::fs::write(&path, bytes).expect("copying the stand-in BLAS");
         // SAFETY: it is our own library, whose initializer only looks for a driver.
         let library = unsafe { Library::new(path.as_os_str()) }.expect("loading the stand-in BLAS");
         let stand_in = Self { library: ManuallyDrop::new(library), path };

@@ -4,6 +4,7 @@
 //! Being for tests, they panic when they cannot do their job.
 
 mod blas;
+mod dnn;
 mod gate;
 mod library;
 mod stand_in;
@@ -11,6 +12,7 @@ mod stand_in;
 use std::time::{Duration, Instant};
 
 pub use blas::{BlasRelease, BlasStandIn};
+pub use dnn::DnnStandIn;
 pub use gate::Gate;
 pub use stand_in::{StandIn, Switches};
 

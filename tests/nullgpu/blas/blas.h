@@ -72,6 +72,7 @@ static inline bool is_16_bit(int type) { return type == R_16F || type == R_16BF;
 /* driver.c */
 extern Counters counters;
 int misuse(int status);
+int wait_for_device(void);
 int create_handle(Handle **out, size_t own_bytes);
 int destroy_handle(Handle *handle);
 int enter(const Handle *handle);

@@ -31,7 +31,7 @@ static int current_device(void) {
     return DRIVER(cuCtxGetDevice, hipGetDevice, int *)(&device) ? -1 : device;
 }
 
-static int wait_for_device(void) { return DRIVER(cuCtxSynchronize, hipDeviceSynchronize, void)(); }
+int wait_for_device(void) { return DRIVER(cuCtxSynchronize, hipDeviceSynchronize, void)(); }
 
 /* It waits for the device, as the real one may. */
 int create_handle(Handle **out, size_t own_bytes) {
