@@ -158,6 +158,14 @@ impl<H: Handle> HandlePool<H> {
         Ok(())
     }
 
+    /// Has `prepare` work on each handle that no call is using, under no lock. It stops at the first error.
+    pub(crate) fn for_each_spare(&self, mut prepare: impl FnMut(&mut H) -> Result<()>) -> Result<()> {
+        let mut spares = std::mem::take(&mut *self.shelf.spares());
+        let outcome = spares.iter_mut().try_for_each(|spare| prepare(&mut spare.handle));
+        self.shelf.spares().append(&mut spares);
+        outcome
+    }
+
     /// Undoes every warm-up, has the reaper destroy the free handles, and counts them. It never waits.
     pub(crate) fn release(&self) -> usize {
         self.shelf.warmed.store(0, Ordering::Relaxed);

@@ -4,6 +4,7 @@
 //! needed, so a missing one is an error only for the calls that need it.
 
 mod blas;
+pub mod conv;
 mod error;
 mod handles;
 mod library;

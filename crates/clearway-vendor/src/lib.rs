@@ -25,7 +25,7 @@ impl From<Missing> for clearway::Error {
 }
 
 /// Which of a pair of names applies. Wherever two are given, CUDA's comes first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Vendor {
     /// NVIDIA.
     Cuda,

@@ -122,7 +122,7 @@ impl<'a, T: Element> View<'a, T> {
 
 /// The threads of all host products, or `None` if they cannot be started. Rayon's global pool will not do:
 /// its threads may all be the user's, waiting for the very stream that needs them.
-fn pool() -> Option<&'static ThreadPool> {
+pub(crate) fn pool() -> Option<&'static ThreadPool> {
     static POOL: OnceLock<Option<ThreadPool>> = OnceLock::new();
     POOL.get_or_init(|| ThreadPoolBuilder::new().thread_name(|index| format!("gemm {index}")).build().ok())
         .as_ref()

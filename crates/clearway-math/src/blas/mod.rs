@@ -21,6 +21,7 @@ use clearway::{Buffer, Category, Device, Stream};
 
 use self::classic::Classic;
 pub use self::element::Element;
+pub(crate) use self::host::pool;
 use self::lt::Lt;
 use self::shape::Call;
 pub use self::shape::{Activation, Epilogue, Gemm};

@@ -1,0 +1,335 @@
+//! The inner loops of every host algorithm, compiled once for each instruction set.
+//!
+//! They find a matrix's elements through two tables of offsets, one for its rows and one for its columns.
+//! So they read a tensor of any layout, or the overlapping patches of an image, where it lies.
+//!
+//! Each needs the processor to have its vector's instructions. They use no closure around a vector,
+//! since a closure would be compiled without those instructions.
+
+#![allow(clippy::needless_range_loop, reason = "these loops are unrolled, and their arrays are registers")]
+
+use super::transforms::{MOST_POINTS, TRANSFORMS, Transform};
+use super::vector::{MOST_LANES, Portable, Vector};
+
+/// The rows that one trip through a panel serves.
+pub(super) const TILE_ROWS: usize = 6;
+/// The most columns that a panel has on any processor.
+pub(super) const WIDEST_PANEL: usize = 64;
+
+/// The matrix whose element in row `i` and column `j` is at `start + rows[i] + columns[j]`.
+#[derive(Clone, Copy)]
+pub(super) struct Scattered<'a> {
+    pub start: *mut f32,
+    pub rows: &'a [isize],
+    pub columns: &'a [isize],
+}
+
+/// `sums = a * panel`, or `sums += a * panel`. The rows of the panel and of the sums are dense, and have
+/// `width` columns rounded up to whole vectors.
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a> {
+    pub a: Scattered<'a>,
+    pub panel: *const f32,
+    pub sums: *mut f32,
+    pub width: usize,
+    pub accumulates: bool,
+}
+
+type Transfer = unsafe fn(Scattered<'_>, *mut f32, usize);
+
+/// The kernels of one instruction set. Each needs all that its arguments describe to be valid memory, and
+/// what it writes to be its own.
+pub(super) struct Kernels {
+    pub name: &'static str,
+    pub lanes: usize,
+    /// The most columns that a product may have.
+    pub panel_width: usize,
+    pub multiply: unsafe fn(Product<'_>),
+    /// The same, but column `j` of the sums has its own `a`, which starts `j` elements later.
+    pub multiply_apart: unsafe fn(Product<'_>),
+    /// Copies a matrix of at most [`WIDEST_PANEL`] columns into dense rows, which lie a pitch apart.
+    pub pack: Transfer,
+    /// The way back.
+    pub unpack: Transfer,
+    /// One for each of [`TRANSFORMS`]. It takes the addresses of a square of inputs and of a square of
+    /// outputs, row by row, and the number of channels that lie side by side at each.
+    pub transforms: [unsafe fn(&Points, &Points, usize); TRANSFORMS.len()],
+}
+
+pub(super) type Points = [*mut f32; MOST_POINTS];
+
+macro_rules! kernels {
+    ($name:literal, $vector:ty $(, $features:literal)?) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn multiply_here<const APART: bool>(product: Product<'_>) {
+            // SAFETY: the caller owes the same.
+            unsafe { multiply::<$vector, APART>(product) }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn transfer_here<const PACKS: bool>(matrix: Scattered<'_>, dense: *mut f32, pitch: usize) {
+            // SAFETY: the caller owes the same.
+            unsafe { transfer::<$vector, PACKS>(matrix, dense, pitch) }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn at<const WHICH: usize>(from: &Points, to: &Points, channels: usize) {
+            // SAFETY: the caller owes the same.
+            unsafe { transform::<$vector, WHICH>(from, to, channels) }
+        }
+
+        &Kernels {
+            name: $name,
+            lanes: <$vector>::LANES,
+            panel_width: <$vector>::LANES * <$vector>::TILE_VECTORS,
+            multiply: multiply_here::<false>,
+            multiply_apart: multiply_here::<true>,
+            pack: transfer_here::<true>,
+            unpack: transfer_here::<false>,
+            transforms: [at::<0>, at::<1>, at::<2>, at::<3>, at::<4>, at::<5>, at::<6>, at::<7>, at::<8>, at::<9>],
+        }
+    }};
+}
+
+impl Kernels {
+    const PORTABLE: &'static Self = kernels!("portable", Portable);
+
+    /// Those that this processor can run, the fastest first.
+    pub(super) fn available() -> impl Iterator<Item = &'static Self> {
+        #[cfg(target_arch = "x86_64")]
+        let special: [(bool, &'static Self); 2] = {
+            use std::arch::x86_64::{__m256, __m512};
+            let has_avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+            [
+                (has_avx2 && is_x86_feature_detected!("avx512f"), kernels!("AVX-512", __m512, "avx512f")),
+                (has_avx2, kernels!("AVX2", __m256, "avx2,fma")),
+            ]
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let special: [(bool, &'static Self); 0] = [];
+        special.into_iter().filter_map(|(runs, kernels)| runs.then_some(kernels)).chain([Self::PORTABLE])
+    }
+
+    pub(super) fn fastest() -> &'static Self {
+        Self::available().next().unwrap_or(Self::PORTABLE)
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply<V: Vector, const APART: bool>(product: Product<'_>) {
+    // SAFETY: the caller vouches for the product, and each arm is given its number of vectors.
+    unsafe {
+        match product.width.div_ceil(V::LANES) {
+            1 => multiply_rows::<V, APART, 1>(product),
+            2 => multiply_rows::<V, APART, 2>(product),
+            3 if V::TILE_VECTORS >= 3 => multiply_rows::<V, APART, 3>(product),
+            4 if V::TILE_VECTORS >= 4 => multiply_rows::<V, APART, 4>(product),
+            _ => unreachable!("a product is at most one panel wide"),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn multiply_rows<V: Vector, const APART: bool, const VECTORS: usize>(product: Product<'_>) {
+    let mut top = 0;
+    while top < product.a.rows.len() {
+        // SAFETY: the caller vouches for the product, and each tile has no more rows than are left.
+        top += unsafe {
+            match product.a.rows.len() - top {
+                TILE_ROWS.. => multiply_tile::<V, APART, VECTORS, TILE_ROWS>(product, top),
+                3.. => multiply_tile::<V, APART, VECTORS, 3>(product, top),
+                _ => multiply_tile::<V, APART, VECTORS, 1>(product, top),
+            }
+        };
+    }
+}
+
+/// Keeps `ROWS` rows of the sums in registers for one trip through the panel, and returns that number.
+#[inline(always)]
+unsafe fn multiply_tile<V: Vector, const APART: bool, const VECTORS: usize, const ROWS: usize>(
+    Product { a, mut panel, sums, width, accumulates }: Product<'_>,
+    top: usize,
+) -> usize {
+    let (lanes, last_lanes) = (V::LANES, width - (VECTORS - 1) * V::LANES);
+    // SAFETY: only elements of the product are touched, and the caller vouches for those.
+    unsafe {
+        let sums = sums.add(top * VECTORS * lanes);
+        let (mut rows, mut tile) = ([a.start; ROWS], [[V::splat(0.0); VECTORS]; ROWS]);
+        for row in 0..ROWS {
+            rows[row] = a.start.wrapping_offset(a.rows[top + row]);
+        }
+        if accumulates {
+            for row in 0..ROWS {
+                for at in 0..VECTORS {
+                    tile[row][at] = V::load(sums.add((row * VECTORS + at) * lanes), lanes);
+                }
+            }
+        }
+        for &column in a.columns {
+            let mut b = [V::splat(0.0); VECTORS];
+            for at in 0..VECTORS {
+                b[at] = V::load(panel.add(at * lanes), lanes);
+            }
+            panel = panel.add(VECTORS * lanes);
+            for row in 0..ROWS {
+                let element = rows[row].wrapping_offset(column);
+                for at in 0..VECTORS {
+                    let a = match APART {
+                        true => V::load(
+                            element.add(at * lanes),
+                            if at + 1 < VECTORS { lanes } else { last_lanes },
+                        ),
+                        false => V::splat(*element),
+                    };
+                    tile[row][at] = tile[row][at].add_product(a, b[at]);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            for at in 0..VECTORS {
+                tile[row][at].store(sums.add((row * VECTORS + at) * lanes), lanes);
+            }
+        }
+    }
+    ROWS
+}
+
+/// How many of the first offsets are consecutive, up to `most`. There is at least one offset.
+#[inline(always)]
+fn run(offsets: &[isize], most: usize) -> usize {
+    let most = most.min(offsets.len());
+    (1..most).find(|&at| offsets[at] != offsets[0] + at as isize).unwrap_or(most)
+}
+
+/// Moves whole vectors along whichever axis has runs of neighbours, and single elements if neither has.
+#[inline(always)]
+unsafe fn transfer<V: Vector, const PACKS: bool>(matrix: Scattered<'_>, dense: *mut f32, pitch: usize) {
+    let Scattered { start, rows, columns } = matrix;
+    let (mut runs, mut count, mut left) = ([(0, 0); WIDEST_PANEL], 0, 0);
+    while left < columns.len() {
+        runs[count] = (left, run(&columns[left..], V::LANES));
+        (left, count) = (left + runs[count].1, count + 1);
+    }
+    let has_runs = 3 * count <= columns.len();
+    let mut top = 0;
+    // SAFETY: only elements of the two matrices are touched, and the caller vouches for those.
+    unsafe {
+        while top < rows.len() {
+            let (line, dense) = (start.wrapping_offset(rows[top]), dense.add(top * pitch));
+            let height = if has_runs { 1 } else { run(&rows[top..], V::LANES) };
+            if has_runs {
+                for &(left, len) in &runs[..count] {
+                    let (there, here) = (line.wrapping_offset(columns[left]), dense.add(left));
+                    let (from, to) = if PACKS { (there, here) } else { (here, there) };
+                    V::load(from, len).store(to, len);
+                }
+            } else if 4 * height > V::LANES {
+                for (at, columns) in columns.chunks(V::LANES).enumerate() {
+                    transpose::<V, PACKS>((line, columns), (dense.add(at * V::LANES), pitch), height);
+                }
+            } else {
+                for row in 0..height {
+                    for (at, &column) in columns.iter().enumerate() {
+                        let (there, here) =
+                            (line.wrapping_offset(column).add(row), dense.add(row * pitch + at));
+                        if PACKS { *here = *there } else { *there = *here }
+                    }
+                }
+            }
+            top += height;
+        }
+    }
+}
+
+/// Moves a block of at most a vector each way, whose scattered columns are each one run.
+#[inline(always)]
+unsafe fn transpose<V: Vector, const PACKS: bool>(
+    (line, columns): (*mut f32, &[isize]),
+    (dense, pitch): (*mut f32, usize),
+    height: usize,
+) {
+    // SAFETY: only the block's elements are touched, and the caller vouches for those.
+    unsafe {
+        let mut block = [V::splat(0.0); MOST_LANES];
+        for at in 0..V::LANES {
+            if PACKS && at < columns.len() {
+                block[at] = V::load(line.wrapping_offset(columns[at]), height);
+            } else if !PACKS && at < height {
+                block[at] = V::load(dense.add(at * pitch), columns.len());
+            }
+        }
+        // Each round rotates the bits of an element's position by one, so these swap its row and its lane.
+        block = shuffle(shuffle(block));
+        if V::LANES >= 8 {
+            block = shuffle(block);
+        }
+        if V::LANES >= 16 {
+            block = shuffle(block);
+        }
+        for at in 0..V::LANES {
+            if PACKS && at < height {
+                block[at].store(dense.add(at * pitch), columns.len());
+            } else if !PACKS && at < columns.len() {
+                block[at].store(line.wrapping_offset(columns[at]), height);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn shuffle<V: Vector>(block: [V; MOST_LANES]) -> [V; MOST_LANES] {
+    let mut next = block;
+    for at in 0..V::LANES / 2 {
+        // SAFETY: the caller vouches for the instructions.
+        [next[2 * at], next[2 * at + 1]] = unsafe { block[at].interleave(block[at + V::LANES / 2]) };
+    }
+    next
+}
+
+/// `to = M * from * transposed M`, in each channel.
+#[inline(always)]
+unsafe fn transform<V: Vector, const WHICH: usize>(from: &Points, to: &Points, channels: usize) {
+    let Transform { inputs, outputs, .. } = const { TRANSFORMS[WHICH] };
+    for channel in (0..channels).step_by(V::LANES) {
+        let count = V::LANES.min(channels - channel);
+        // SAFETY: the caller vouches for that many channels at each of the transform's points.
+        unsafe {
+            let mut halfway = [[V::splat(0.0); 6]; 6];
+            for row in 0..inputs {
+                let mut line = [V::splat(0.0); 6];
+                for at in 0..inputs {
+                    line[at] = V::load(from[row * inputs + at].add(channel), count);
+                }
+                halfway[row] = transform_line::<V, WHICH>(line);
+            }
+            for column in 0..outputs {
+                let mut line = [V::splat(0.0); 6];
+                for at in 0..inputs {
+                    line[at] = halfway[at][column];
+                }
+                let line = transform_line::<V, WHICH>(line);
+                for at in 0..outputs {
+                    line[at].store(to[at * outputs + column].add(channel), count);
+                }
+            }
+        }
+    }
+}
+
+/// It is written out, so that the matrix's zeros cost nothing.
+#[inline(always)]
+unsafe fn transform_line<V: Vector, const WHICH: usize>(line: [V; 6]) -> [V; 6] {
+    macro_rules! sum {
+        ($row:literal: $($column:literal)*) => {{
+            // The compiler can drop an addition to this zero, unlike one to the positive zero.
+            let mut sum = V::splat(-0.0);
+            $(if const { TRANSFORMS[WHICH].matrix[$row][$column] != 0.0 } {
+                sum = sum.add_product(V::splat(const { TRANSFORMS[WHICH].matrix[$row][$column] }), line[$column]);
+            })*
+            sum
+        }};
+        ($($row:literal)*) => { [$(sum!($row: 0 1 2 3 4 5)),*] };
+    }
+    // SAFETY: the caller vouches for the instructions.
+    unsafe { sum!(0 1 2 3 4 5) }
+}
