@@ -1,6 +1,6 @@
 """Gives seeded requests to PyTorch's own allocator and to `clearway replay`, and compares what they reserve.
 
-    NULLGPU_MEMORY_MIB=2048 tests/nullgpu/run python tests/python/replay_models.py CLEARWAY FOLDER SEEDS
+NULLGPU_MEMORY_MIB=2048 tests/nullgpu/run python tests/python/replay_models.py CLEARWAY FOLDER SEEDS
 """
 
 import collections
@@ -12,6 +12,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -78,7 +79,7 @@ def play(steps: list[Request], empties_every: int | None = None) -> dict[str, in
     }
 
 
-def replay(path: Path, *options: str):
+def replay(path: Path, *options: str) -> Any:
     result = subprocess.run([sys.argv[1], "replay", path, "--json", *options], stdout=subprocess.PIPE, check=False)
     return json.loads(result.stdout)["devices"][0]
 

@@ -126,7 +126,7 @@ pub(super) fn findings(report: &Report, device: &Device) -> Vec<String> {
             0 => String::new(),
             more => format!(", and the rest on {more} more"),
         };
-        sentences.push(format!("{name}: stranded are {}{more}.", each.join(", ")));
+        sentences.push(format!("Stranded ({name}): {}{more}.", each.join(", ")));
     }
     sentences
 }

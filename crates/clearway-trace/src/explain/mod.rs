@@ -8,7 +8,18 @@ use std::collections::BTreeMap;
 
 pub use self::largest::Holder;
 pub use self::recorded::{Cause, OutOfMemory};
-use crate::{Allocation, SiteId};
+use crate::{Allocation, Level, SiteId};
+
+/// The instant that explains a peak: the first with the most requested, of those that reserve within 1% of it.
+///
+/// A late, small growth often sets the very peak while little is in use. Memory that the program needed
+/// a moment before would then pass for waste.
+pub(crate) fn fullest(instants: impl Iterator<Item = (usize, Level)>, peak_reserved_bytes: u64) -> usize {
+    let least_bytes = peak_reserved_bytes - peak_reserved_bytes / 100;
+    let near = instants.filter(|(_, level)| level.reserved_bytes >= least_bytes);
+    near.min_by_key(|(_, level)| Reverse((level.requested_bytes, level.reserved_bytes)))
+        .map_or(0, |(at, _)| at)
+}
 
 /// All that an allocator holds at one instant.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Breakdown, Layout, Placed, Region};
+use super::{Breakdown, Layout, Placed, Region, fullest};
 use crate::pytorch::MAX_SMALL_BYTES;
 use crate::{Action, Allocation, Event, PyTorchOptions, Recorder, SiteId, Timeline};
 
@@ -60,12 +60,10 @@ impl Cause {
 const DRIVER_MARGIN_BYTES: u64 = 64 << 20;
 
 impl Timeline {
-    /// The recorded allocator's memory at the instant of its peak when most was requested.
+    /// The recorded allocator's memory when most was requested, of the instants within 1% of its peak.
     /// With no history, that is the final state.
     pub fn recorded_layout(&self) -> Layout {
-        let levels = self.levels().map(|level| (level.reserved_bytes, level.requested_bytes));
-        let fullest = levels.enumerate().min_by_key(|&(_, level)| std::cmp::Reverse(level));
-        let events_done = fullest.map_or(0, |(events_done, _)| events_done);
+        let events_done = fullest(self.levels().enumerate(), self.recorded_peak_reserved_bytes());
         self.layout(events_done, self.events()[..events_done].last().map(|event| event.stream))
     }
 

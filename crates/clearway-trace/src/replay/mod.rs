@@ -11,9 +11,9 @@ use self::runtime::OnHost;
 pub(crate) use self::workload::Owner;
 pub use self::workload::Workload;
 use self::workload::{Kind, Step};
-use crate::explain::{Layout, Region};
+use crate::explain::{Layout, Region, fullest};
 use crate::pytorch::Model;
-use crate::{Allocation, PyTorchOptions, SiteId, Timeline};
+use crate::{Allocation, Level, PyTorchOptions, SiteId, Timeline};
 
 /// Several times the largest GPU. The allocator's records grow with the bytes that it holds, so
 /// a file must not be able to ask for just any amount.
@@ -46,7 +46,7 @@ pub struct Outcome {
     pub reserved: Vec<(usize, u64)>,
     /// The request that did not fit, where the replay ended.
     pub refusal: Option<Refusal>,
-    /// Its memory just after the refusal. Without one, at the instant of its peak when most was requested.
+    /// Its memory just after the refusal. Without one, when most was requested, of the instants within 1% of its peak.
     pub layout: Layout,
 }
 
@@ -163,7 +163,8 @@ impl Workload<'_> {
 
         let mut reserved = vec![(0, 0)];
         let (mut requested_bytes, mut held_bytes) = (0, 0);
-        let (mut fullest, mut steps_to_fullest) = ((0, 0), 0);
+        // For each stretch with one amount reserved: the steps to its most requested.
+        let mut crests = Vec::<(usize, Level)>::new();
         let refused = play(&mut *allocator, &self.steps, releases, |index, allocator| {
             let step = &self.steps[index];
             if step.kind == Kind::Free {
@@ -177,8 +178,11 @@ impl Workload<'_> {
                 Some(last) if last.1 == held_bytes => {}
                 _ => reserved.push((step.events_done(), held_bytes)),
             }
-            if (held_bytes, requested_bytes) > fullest {
-                (fullest, steps_to_fullest) = ((held_bytes, requested_bytes), index + 1);
+            let crest = (index + 1, Level { requested_bytes, reserved_bytes: held_bytes });
+            match crests.last_mut().filter(|last| last.1.reserved_bytes == held_bytes) {
+                Some(last) if last.1.requested_bytes >= requested_bytes => {}
+                Some(last) => *last = crest,
+                None => crests.push(crest),
             }
         })?;
         let peak_reserved_bytes = allocator.peak_reserved_bytes();
@@ -189,7 +193,8 @@ impl Workload<'_> {
             // The fullest instant is known only afterwards, so the way there is played again.
             drop(allocator);
             let mut allocator = self.allocator(policy, capacity_bytes)?;
-            let steps = &self.steps[..steps_to_fullest];
+            let most_held_bytes = crests.iter().map(|(_, level)| level.reserved_bytes).max().unwrap_or(0);
+            let steps = &self.steps[..fullest(crests.into_iter(), most_held_bytes)];
             let done = play(&mut *allocator, steps, releases, |_, _| ())?.unwrap_or(steps.len());
             self.layout(&*allocator, done, steps.last())
         };

@@ -46,10 +46,31 @@ fn parts_add_up_to_the_peak_under_every_policy() {
         for policy in policies(snapshot.options()) {
             let outcome = Workload::new(timeline).unwrap().replay(&policy, None).unwrap();
             let breakdown = outcome.layout.breakdown();
-            assert_eq!(parts(&breakdown).iter().sum::<u64>(), outcome.peak_reserved_bytes, "seed {seed}");
+            assert_eq!(parts(&breakdown).iter().sum::<u64>(), breakdown.reserved_bytes, "seed {seed}");
+            let short_bytes = outcome.peak_reserved_bytes - breakdown.reserved_bytes;
+            assert!(short_bytes <= outcome.peak_reserved_bytes / 100, "seed {seed}");
             let level = timeline.levels().nth(outcome.layout.events_done).unwrap();
             assert_eq!(breakdown.in_use_bytes, level.requested_bytes, "seed {seed}");
         }
+    }
+}
+
+#[test]
+fn late_small_growth_does_not_turn_memory_that_was_needed_into_waste() {
+    let trace = [
+        event("segment_alloc", GIB, GIB, 0),
+        event("alloc", GIB, GIB, 0),
+        event("free_completed", GIB, GIB, 0),
+        event("segment_alloc", 0, 2 * MIB, 0),
+        event("alloc", 0, 512, 0),
+    ];
+    let segments = [segment(0, 0, 2 * MIB, 0, &[512]), segment(0, GIB, GIB, 0, &[])];
+    let snapshot = read(&snapshot(&segments, &[&trace]));
+    let timeline = &snapshot.devices()[0];
+    assert_eq!(parts(&timeline.recorded_layout().breakdown()), [GIB, 0, 0, 0, 0]);
+    for policy in policies(snapshot.options()) {
+        let outcome = Workload::new(timeline).unwrap().replay(&policy, None).unwrap();
+        assert_eq!(outcome.layout.breakdown().in_use_bytes, GIB, "{policy:?}");
     }
 }
 
