@@ -4,6 +4,7 @@
 
 mod check;
 mod doctor;
+mod html;
 mod output;
 mod progress;
 mod replay;
@@ -30,7 +31,7 @@ struct Cli {
 enum Command {
     /// Run a PyTorch program with Clearway as its GPU allocator
     Run(run::Args),
-    /// Run a PyTorch memory snapshot through Clearway's allocator, and compare the memory reserved
+    /// Replay a PyTorch memory snapshot under three allocators: what each reserves, and whether it fits
     Replay(replay::Args),
     /// Find what stalled in profiler traces, and who hung in flight-recorder and Clearway dumps
     Check(check::Args),

@@ -166,6 +166,18 @@ fn text_from_the_file_cannot_act_on_the_terminal() {
 }
 
 #[test]
+fn html_replaces_an_earlier_report_but_never_the_input() {
+    let (file, folder) = (fragmenting(&json!([])), tempfile::tempdir().unwrap());
+    let out = folder.path().join("report.html");
+    for _ in 0..2 {
+        assert_eq!(json_of(replay(&file).arg("--html").arg(&out))["schema"], 1);
+        assert!(std::fs::read_to_string(&out).unwrap().ends_with("</html>\n"));
+    }
+    assert_exits_2(replay(&file).arg("--html").arg(file.path()), &["would overwrite"]);
+    assert_exits_2(replay(&file).arg("--html").arg(out.join("below.html")), &["cannot write", "below.html"]);
+}
+
+#[test]
 fn table_warns_where_the_history_is_not_complete() {
     let segments = [segment(0, 0, 2 * MIB, 0, &[]), segment(1, 0, 2 * MIB, 0, &[])];
     let file = file_with(&pickle(&snapshot(&segments, &[&[event("free_completed", 0, 8, 0)]])));
@@ -195,7 +207,8 @@ fn bad_file_exits_2_with_its_name_and_the_cause() {
         (&good[..good.len() / 2], "truncated"),
         (&gzip(&good)[..100], "truncated"),
         (&pickle(&snapshot(&[], &[&[event("alloc", 512, 8, 0)]])), "device 0 is inconsistent"),
-        (b"{\"traceEvents\": []}", "not a PyTorch memory snapshot"),
+        (b"\xef\xbb\xbf{\r\n\"traceEvents\": []}", "Pass it to `clearway check`"),
+        (&gzip(&pickle(&json!({"entries": [], "version": "2.9"}))), "Pass it to `clearway check`"),
         (&pickle(&json!({"entries": []})), "not a PyTorch memory snapshot"),
         (b"\x80\x02cos\ngetpid\n)R.", "global \"os.getpid\""),
         (&pickle(&huge), "cannot replay device 3"),

@@ -9,7 +9,7 @@ use clearway_trace::check::{Diagnosis, Verdict, check};
 use serde::Serialize;
 
 use crate::progress::Progress;
-use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, output};
+use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, html, output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -20,6 +20,10 @@ pub(crate) struct Args {
     /// Print the whole result as JSON
     #[arg(long)]
     json: bool,
+
+    /// Also write a report with charts, as one file that works offline
+    #[arg(long, value_name = "OUT")]
+    html: Option<PathBuf>,
 }
 
 /// The JSON output. Scripts depend on its names: add to them, and change none.
@@ -31,10 +35,14 @@ struct Report<'a> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
+    html::check_target(args.html.as_deref(), &args.paths)?;
     let mut progress = Progress::new();
     let diagnosis =
         check(&args.paths, move |read_bytes, total_bytes| progress.update(read_bytes, total_bytes))
             .map_err(|error| Failure(error.to_string()))?;
+    if let Some(out) = &args.html {
+        html::check::write(out, &args.paths, &diagnosis)?;
+    }
     if args.json {
         output::print_json(&Report { schema: 1, diagnosis: &diagnosis })?;
     } else {

@@ -1,5 +1,6 @@
 //! `clearway replay`: what a recorded run reserves under each allocator, whether it fits, and why.
 
+mod page;
 mod report;
 mod text;
 
@@ -12,7 +13,7 @@ use clearway_trace::{ReadError, Snapshot};
 
 use self::report::{Question, Report};
 use crate::progress::Progress;
-use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, output};
+use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, html, output};
 
 /// No allocator takes less from a driver.
 const MIN_CAPACITY_BYTES: u64 = 2 << 20;
@@ -37,6 +38,10 @@ pub(crate) struct Args {
     /// Print exact bytes as JSON instead of tables
     #[arg(long)]
     json: bool,
+
+    /// Also write a report with charts, as one file that works offline
+    #[arg(long, value_name = "OUT")]
+    html: Option<PathBuf>,
 }
 
 fn capacity(text: &str) -> Result<u64, String> {
@@ -48,6 +53,7 @@ fn capacity(text: &str) -> Result<u64, String> {
 
 pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
     let file = args.file.display();
+    html::check_target(args.html.as_deref(), &[&args.file])?;
     let settings = Builder::from_env().map_err(|error| Failure(error.to_string()))?;
     let snapshot = read(args).map_err(|error| Failure(format!("{file}: {error}")))?;
     let options = (snapshot.options().clone().with(args.alloc_conf.as_deref().unwrap_or_default()))
@@ -56,6 +62,9 @@ pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
     let question = Question { settings, options, capacity_bytes: args.capacity, fit: args.fit };
     let report = Report::new(&snapshot, &question)
         .map_err(|(device, error)| Failure(format!("{file}: cannot replay device {device}: {error}")))?;
+    if let Some(out) = &args.html {
+        html::write(out, html::Page::Replay, &html::name_of(&args.file), page::data(&snapshot, &report))?;
+    }
     if args.json {
         output::print_json(&report)?;
     } else {

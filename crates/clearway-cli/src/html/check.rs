@@ -1,0 +1,63 @@
+//! The data of `check`'s page.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use clearway_trace::check::Diagnosis;
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Page, name_of};
+use crate::Failure;
+
+/// What many spans of a timeline have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+struct Look<'a> {
+    kind: &'static str,
+    label: &'a str,
+    thread: Option<&'a str>,
+    device: Option<u32>,
+}
+
+pub(crate) fn write(out: &Path, inputs: &[PathBuf], diagnosis: &Diagnosis) -> Result<(), Failure> {
+    let (mut looks, mut indices) = (Vec::new(), HashMap::new());
+    let mut span = |start_ns, duration_ns, look| {
+        let index = *indices.entry(look).or_insert_with(|| {
+            looks.push(look);
+            looks.len() as u64 - 1
+        });
+        [start_ns, duration_ns, index]
+    };
+    let mut lanes = Vec::new();
+    for timeline in &diagnosis.timelines {
+        let (mut stalls, mut collectives) = (Vec::new(), Vec::new());
+        for each in &timeline.stalls {
+            let look = Look {
+                kind: each.kind.as_str(),
+                label: &each.label,
+                thread: Some(&each.thread),
+                device: each.device,
+            };
+            stalls.extend(span(each.start_ns, each.duration_ns, look));
+        }
+        for each in &timeline.collectives {
+            let look = Look { kind: "collective", label: &each.label, thread: None, device: each.device };
+            collectives.extend(span(each.start_ns, each.duration_ns, look));
+        }
+        lanes.push(json!({
+            "name": timeline.name,
+            "rank": timeline.rank,
+            "start_ns": timeline.start_ns,
+            "end_ns": timeline.end_ns,
+            "stalls": stalls,
+            "collectives": collectives,
+            "omitted": timeline.stalls_omitted + timeline.collectives_omitted,
+        }));
+    }
+    let subject = match inputs {
+        [only] => name_of(only).into_owned(),
+        [first, rest @ ..] => format!("{} and {} more", name_of(first), rest.len()),
+        [] => String::new(),
+    };
+    super::write(out, Page::Check, &subject, json!({"diagnosis": diagnosis, "lanes": lanes, "looks": looks}))
+}

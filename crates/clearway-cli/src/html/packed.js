@@ -1,0 +1,27 @@
+// Undoes `packed.rs`.
+
+/** Base64, of numbers in groups of seven bits. */
+function unpackNumbers(text) {
+  const bytes = atob(text);
+  const numbers = new Float64Array(bytes.length);
+  let length = 0;
+  for (let at = 0, scale = 1; at < bytes.length; at++) {
+    const byte = bytes.charCodeAt(at);
+    numbers[length] += (byte & 127) * scale;
+    scale = byte < 128 ? 1 : scale * 128;
+    if (byte < 128) length++;
+  }
+  return numbers.slice(0, length);
+}
+
+/** The numbers are pairs of differences: of the event, and of the value from there on. */
+function unpackCurve(text) {
+  const numbers = unpackNumbers(text);
+  const [events, values] = [new Float64Array(numbers.length / 2), new Float64Array(numbers.length / 2)];
+  for (let at = 0, event = 0, value = 0; at < events.length; at++) {
+    const change = numbers[2 * at + 1];
+    events[at] = event += numbers[2 * at];
+    values[at] = value += change % 2 ? -(change + 1) / 2 : change / 2;
+  }
+  return { events, values };
+}
