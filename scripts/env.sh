@@ -10,14 +10,20 @@ if ! command -v cargo >/dev/null; then
     exit 2
 fi
 
-if ! command -v g++ >/dev/null || ! python3 -c 'import ensurepip, venv' 2>/dev/null; then
+# Takes the names of Debian packages.
+install_system_packages() {
     if ! command -v apt-get >/dev/null; then
-        echo "g++ and Python 3 with its venv module are needed: install them" >&2
+        echo "these are needed, as Debian names them: $*. Install them" >&2
         exit 2
     fi
+    local as_root
     as_root=$([ "$(id -u)" = 0 ] || echo sudo)
     $as_root apt-get update -q
-    $as_root apt-get install -qy g++ python3 python3-venv
+    $as_root apt-get install -qy --no-install-recommends "$@"
+}
+
+if ! command -v g++ >/dev/null || ! python3 -c 'import ensurepip, venv' 2>/dev/null; then
+    install_system_packages g++ python3 python3-venv
 fi
 
 if ! cmp -s tests/python/requirements.txt "$CLEARWAY_VENV/requirements.txt"; then
