@@ -16,6 +16,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 
+use clearway::check::CallSite;
 use clearway::interop::BlasWorkspace;
 use clearway::{Buffer, Category, Device, Stream};
 
@@ -161,7 +162,9 @@ impl Blas {
     ///
     /// A missing Lt is no error, and one that fails is an error only if it is [preferred](Self::prefer).
     /// Its handles are created either way, and on ROCm each takes about 25 MiB of the device.
+    #[track_caller]
     pub fn warm_up(&self, count: usize) -> Result<()> {
+        let _site = CallSite::enter();
         let Some(vendor) = self.state.vendor else { return Ok(()) };
         self.classic(vendor)?.warm_up(&self.device, count, self.shares()[0])?;
         // Otherwise only an epilogue needs Lt, and says what is wrong with it.
@@ -182,6 +185,7 @@ impl Blas {
     ///
     /// It waits for nothing, unless it is [tuned](Self::tuned) or has to create a handle: see [`Self::warm_up`].
     /// A product that does not fit its buffers is an error, and nothing is queued.
+    #[track_caller]
     pub fn gemm<T: Element>(
         &self,
         stream: &Stream,
@@ -195,6 +199,7 @@ impl Blas {
 
     /// Like [`Self::gemm`], with an epilogue. On a GPU that takes Lt, whatever the preference, and is
     /// [`Error::Unsupported`] where Lt has no algorithm for it.
+    #[track_caller]
     pub fn matmul<T: Element>(
         &self,
         stream: &Stream,
@@ -204,6 +209,7 @@ impl Blas {
         c: &mut Buffer<T>,
         epilogue: Epilogue<'_, T>,
     ) -> Result<()> {
+        let _site = CallSite::enter();
         let owners =
             [("the stream", stream.device()), ("A", a.device()), ("B", b.device()), ("C", c.device())];
         let bias_owner = epilogue.bias.map(|bias| ("the bias", bias.device()));

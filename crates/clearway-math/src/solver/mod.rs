@@ -28,6 +28,7 @@ mod vendor;
 use std::sync::Arc;
 use std::time::Duration;
 
+use clearway::check::CallSite;
 use clearway::{Buffer, Stream};
 
 pub use engine::Real;
@@ -168,18 +169,22 @@ impl Solver {
     /// That can **block** until the device is idle, and is counted in
     /// [`Device::library_waits`](clearway::Device::library_waits). Later calls need another handle only
     /// if this one is in use by another thread or by another stream's unfinished work.
+    #[track_caller]
     pub fn warm_up(&self, stream: &Stream) -> Result<(), SolverError> {
+        let _site = CallSite::enter();
         self.cholesky(stream, &stream.upload(&[1.0f32])?, 1).map(drop)
     }
 
     /// Factors an `n` by `n` matrix as `P A = L U`, with partial pivoting.
     /// A pivot of exactly zero is [`SolverError::Singular`].
+    #[track_caller]
     pub fn lu<T: Real>(
         &self,
         stream: &Stream,
         a: &Buffer<T>,
         n: usize,
     ) -> Result<Pending<Lu<T>>, SolverError> {
+        let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut factors, mut pivots, mut info) = (duplicate(stream, a)?, stream.zeros(n)?, stream.zeros(1)?);
         self.unless_empty(stream, n == 0, |routines| {
@@ -189,6 +194,7 @@ impl Solver {
     }
 
     /// Gives the `X` of `A X = B`, where `lu` factors `A`, and `b` has `columns` right-hand sides.
+    #[track_caller]
     pub fn solve<T: Real>(
         &self,
         stream: &Stream,
@@ -196,6 +202,7 @@ impl Solver {
         b: &Buffer<T>,
         columns: usize,
     ) -> Result<Buffer<T>, SolverError> {
+        let _site = CallSite::enter();
         let (n, owner) = (lu.pivots.len(), lu.factors.device());
         check_shape(stream, b, n, columns)?;
         if owner != stream.device() {
@@ -214,12 +221,14 @@ impl Solver {
 
     /// Factors a symmetric `n` by `n` matrix as `A = L Lᵀ`. It reads only the lower triangle.
     /// A pivot that is not positive is [`SolverError::NotPositiveDefinite`].
+    #[track_caller]
     pub fn cholesky<T: Real>(
         &self,
         stream: &Stream,
         a: &Buffer<T>,
         n: usize,
     ) -> Result<Pending<Cholesky<T>>, SolverError> {
+        let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut lower, mut info) = (duplicate(stream, a)?, stream.zeros(1)?);
         self.unless_empty(stream, n == 0, |routines| routines.cholesky(stream, n, &mut lower, &mut info))?;
@@ -227,6 +236,7 @@ impl Solver {
     }
 
     /// Factors a matrix as `A = Q R`, in the reduced form. Every matrix has such factors.
+    #[track_caller]
     pub fn qr<T: Real>(
         &self,
         stream: &Stream,
@@ -234,6 +244,7 @@ impl Solver {
         rows: usize,
         columns: usize,
     ) -> Result<Qr<T>, SolverError> {
+        let _site = CallSite::enter();
         check_shape(stream, a, rows, columns)?;
         let (mut upper, mut q) = (duplicate(stream, a)?, stream.zeros(rows * rows.min(columns))?);
         self.unless_empty(stream, a.is_empty(), |routines| {
@@ -247,12 +258,14 @@ impl Solver {
     /// On a GPU it **blocks** for the work on the stream (see [`Self::timeout`]) and can block for its own.
     /// It is counted in [`Device::library_waits`](clearway::Device::library_waits), and is an error during
     /// any capture on the device.
+    #[track_caller]
     pub fn symmetric_eigen<T: Real>(
         &self,
         stream: &Stream,
         a: &Buffer<T>,
         n: usize,
     ) -> Result<Pending<Eigen<T>>, SolverError> {
+        let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut vectors, mut values, mut info) = (duplicate(stream, a)?, stream.zeros(n)?, stream.zeros(1)?);
         self.unless_empty(stream, n == 0, |routines| {
@@ -267,6 +280,7 @@ impl Solver {
     /// On a GPU it **blocks** for the work on the stream (see [`Self::timeout`]) and can block for its own.
     /// It is counted in [`Device::library_waits`](clearway::Device::library_waits), and is an error during
     /// any capture on the device.
+    #[track_caller]
     pub fn svd<T: Real>(
         &self,
         stream: &Stream,
@@ -274,6 +288,7 @@ impl Solver {
         rows: usize,
         columns: usize,
     ) -> Result<Pending<Svd<T>>, SolverError> {
+        let _site = CallSite::enter();
         check_shape(stream, a, rows, columns)?;
         // cuSOLVER takes no wide matrix, so that is factored as its transpose.
         let (m, n, is_wide) = (rows.max(columns), rows.min(columns), rows < columns && rows > 0);

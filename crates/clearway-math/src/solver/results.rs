@@ -89,11 +89,13 @@ impl<F> Pending<F> {
 
     /// **Blocks** until the factorization has ended, and gives its factors or why there are none.
     /// It waits for no later work, and for no other stream.
+    #[track_caller]
     pub fn wait(self) -> Result<F, SolverError> {
         self.judge(self.info.read(|info| info[0])?).map(|()| self.factors)
     }
 
     /// Like [`Self::wait`], but gives up with [`clearway::Error::Timeout`], and can then be called again.
+    #[track_caller]
     pub fn wait_timeout(&self, timeout: Duration) -> Result<&F, SolverError> {
         self.judge(self.info.read_timeout(timeout, |info| info[0])?).map(|()| &self.factors)
     }

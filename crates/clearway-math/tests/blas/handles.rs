@@ -4,9 +4,29 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::thread;
 
+use clearway::check::Use;
+use clearway_math::Gemm;
 use clearway_testkit::{BlasRelease, PATIENCE, eventually};
 
-use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, hold, on_gpus};
+use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, everywhere_with, hold, on_gpus};
+
+#[test]
+fn the_checker_names_the_callers_line_for_a_product_and_for_its_librarys_waits() {
+    let test = |rig: &Rig| {
+        let (stream, other) = (rig.stream(), rig.stream());
+        let (a, mut c) = (stream.upload(&[1.0f32]).unwrap(), stream.zeros(1).unwrap());
+        let (product, line) = (rig.blas.gemm(&stream, &Gemm::new(1, 1, 1), &a, &a, &mut c), line!());
+        product.unwrap();
+        // SAFETY: it queues nothing.
+        unsafe { other.launch_unordered("reader", &[Use::read(&c)], |_| ()) }.unwrap();
+        let checker = rig.device.checker();
+        let waits = checker.waits().into_iter().map(|wait| wait.site);
+        for site in waits.chain([checker.races()[0].earlier.site]) {
+            assert_eq!((site.file(), site.line()), (file!(), line));
+        }
+    };
+    everywhere_with(|builder| builder.check(true), test);
+}
 
 #[test]
 fn products_after_a_warm_up_never_wait_for_a_busy_stream() {

@@ -16,6 +16,17 @@ fn positive_definite(stream: &Stream) -> Buffer<f64> {
     Matrix::of(N, N, |i, j| if i == j { 9.0 } else { 1.0 }).upload(stream)
 }
 
+#[test]
+fn a_solvers_waits_are_counted_at_the_callers_line() {
+    for provider in [Provider::Native, Provider::Magma] {
+        on_gpus(provider, |rig| {
+            rig.solver.svd(&rig.stream, &positive_definite(&rig.stream), N, N).unwrap().wait().unwrap();
+            let waits = rig.device.checker().waits();
+            assert!(!waits.is_empty() && waits.iter().all(|wait| wait.site.file() == file!()), "{waits:?}");
+        });
+    }
+}
+
 /// Queues every routine that blocks on no backend, and waits for none.
 fn queue_all(solver: &Solver, stream: &Stream, a: &Buffer<f64>) {
     solver.solve(stream, solver.lu(stream, a, N).unwrap().unchecked(), a, N).unwrap();
