@@ -262,8 +262,17 @@ impl Dependencies {
             if !known.waits.is_empty() && waits.clone().all(|wait| wait.behind.is_some()) {
                 continue;
             }
+            // A backend on the host blocks the call that it was given last.
+            let mut pending = known.pending.clone();
+            if pending
+                .last()
+                .and_then(|&last| job.places[last])
+                .is_some_and(|(group, _)| job.groups[group].on_host)
+            {
+                pending.reverse();
+            }
             for (operation, node) in
-                known.pending.iter().filter_map(|&one| Some((job.pending(one), self.node_of[one]?)))
+                pending.iter().filter_map(|&one| Some((job.pending(one), self.node_of[one]?)))
             {
                 if operation.transfer.is_some() && operation.overtaken && known.waits.is_empty() {
                     self.doubtful.push((host, node));

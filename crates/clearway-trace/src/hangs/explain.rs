@@ -94,7 +94,11 @@ impl Story<'_> {
                 told.push(format!("The cycle closes after {} more steps.", steps.len() - MAX_PARTS));
             }
             let mut waits = steps.iter().filter_map(|step| step.host_wait.as_ref());
-            let advice = if waits.any(|wait| !matches!(&*wait.kind, "collective" | "unknown")) {
+            let advice = if waits.clone().any(|wait| wait.kind == "unknown") {
+                "Issue the collectives in the same order on every rank. A line that calls no sync may still wait for \
+                 the device: a kernel's first launch loads its module, and that waits for the kernels that are \
+                 running. Run each kernel once before the collectives overlap, or set CUDA_MODULE_LOADING=EAGER."
+            } else if waits.any(|wait| wait.kind != "collective") {
                 "Issue the collectives in the same order on every rank. If they must overlap, remove the host's wait \
                  between them, or wait for the one stream that it needs and not for the whole device."
             } else {
@@ -306,7 +310,7 @@ impl Story<'_> {
             );
         } else if job.ranks.values().any(|rank| !rank.waits.is_empty()) && !job.has_timed_out() {
             unknowns.push(
-                "These processes wrote their dumps because another was stuck, and its dump is not here."
+                "These ranks wrote their dumps because they had issued no collective for long, and none was stuck."
                     .into(),
             );
         }
