@@ -45,9 +45,14 @@ def install(*, allocator: bool = True) -> None:
         settings = _native.settings()
     except ValueError as error:
         raise InstallError(str(error)) from error
+    if settings["CLEARWAY_WATCH"] != "off":
+        from clearway import _watch
+
+        _watch.start(_fixes.seconds(settings["CLEARWAY_WATCH"]))
     if not (torch.version.cuda or torch.version.hip):
         _fallback_reason = f"PyTorch {torch.__version__} has no GPU support"
-        warn_once_per_job(f"{_fallback_reason}, so Clearway does nothing")
+        if settings["CLEARWAY_WATCH"] == "off":
+            warn_once_per_job(f"{_fallback_reason}, so Clearway does nothing")
         return
     with _lock:
         if allocator and settings["CLEARWAY_FIXES_ONLY"] == "0" and not _is_allocator and _fallback_reason is None:

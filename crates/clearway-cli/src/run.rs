@@ -29,23 +29,43 @@ pub(crate) struct Args {
     #[arg(long)]
     report: bool,
 
+    /// Write a dump for `clearway check` when a thread has stood in a wait for this long
+    ///
+    /// The dumps go to CLEARWAY_DUMP_DIR, or else to ./clearway-dumps. The job goes on.
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    watch: Option<f64>,
+
     /// A script, `-m MODULE` or `-- COMMAND`, and its arguments
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "PROGRAM")]
     program: Vec<OsString>,
 }
 
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
+    seconds
+        .filter(|seconds| (0.001..=1e9).contains(seconds))
+        .ok_or("give a number of seconds above 0, such as 120")
+}
+
 /// Doubles the `--` that starts a command, since the parser swallows one.
 pub(crate) fn keep_separator(mut args: Vec<OsString>) -> Vec<OsString> {
-    if args.get(1).is_some_and(|subcommand| subcommand == "run")
-        && let Some(first) = args.iter().skip(2).position(|arg| arg != "--fixes-only" && arg != "--report")
-        && args[first + 2] == "--"
-    {
-        args.insert(first + 2, "--".into());
+    let mut next = 2;
+    while args.get(1).is_some_and(|subcommand| subcommand == "run") {
+        match args.get(next).and_then(|arg| arg.to_str()) {
+            Some("--fixes-only" | "--report") => next += 1,
+            Some("--watch") => next += 2,
+            Some(option) if option.starts_with("--watch=") => next += 1,
+            Some("--") => {
+                args.insert(next, "--".into());
+                break;
+            }
+            _ => break,
+        }
     }
     args
 }
 
-pub(crate) fn run(Args { fixes_only, report, mut program }: Args) -> Result<u8, Failure> {
+pub(crate) fn run(Args { fixes_only, report, watch, mut program }: Args) -> Result<u8, Failure> {
     clearway::Builder::from_env().map(drop).map_err(|error| Failure(error.to_string()))?;
     let python =
         std::env::var_os("CLEARWAY_PYTHON").filter(|name| !name.is_empty()).unwrap_or("python3".into());
@@ -71,6 +91,7 @@ pub(crate) fn run(Args { fixes_only, report, mut program }: Args) -> Result<u8, 
     // As variables, the options reach the program's children too.
     command.envs(fixes_only.then_some(("CLEARWAY_FIXES_ONLY", "1")));
     command.envs(report.then_some(("CLEARWAY_REPORT", "1")));
+    command.envs(watch.map(|seconds| ("CLEARWAY_WATCH", seconds.to_string())));
     let error = replace_process(command.args(["-c", LAUNCH]).args(program));
     Err(Failure(format!("cannot start {}: {error}. Set CLEARWAY_PYTHON to a Python.", python.display())))
 }

@@ -7,6 +7,8 @@ use clearway_ffi as _;
 
 #[cfg(feature = "python")]
 mod memory;
+#[cfg(feature = "python")]
+mod watch;
 
 #[cfg(feature = "python")]
 #[pyo3::pymodule]
@@ -21,6 +23,9 @@ mod _native {
     use crate::memory::{
         Scope, Tracker, budget, deferred_flushes, track_every_device, tracked_devices, trim,
     };
+
+    #[pymodule_export]
+    use crate::watch::{GilWatch, main_thread_has_run};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

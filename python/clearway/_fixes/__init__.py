@@ -22,7 +22,7 @@ _fixes: list[Fix] = []
 _enabled_at_full: bool | None = None
 
 
-def _seconds(shown: str) -> float:
+def seconds(shown: str) -> float:
     """Read a time as `_native.settings()` shows it, such as `10s` or `1.5ms`."""
     number, unit = re.split(r"(?<=\d)(?=[^\d.])", shown)
     return float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}[unit]
@@ -35,7 +35,7 @@ def enable(settings: dict[str, str], *, full: bool) -> None:
     disable()
     from clearway._fixes import autotuners, benchmarks, convolution, flush, graph_caches, padding, timing
 
-    timing.deadline_seconds = _seconds(settings["CLEARWAY_TUNING_WAIT"])
+    timing.deadline_seconds = seconds(settings["CLEARWAY_TUNING_WAIT"])
     if full:
         no_deferral = "Clearway's allocator defers releases itself"
     else:
@@ -43,7 +43,7 @@ def enable(settings: dict[str, str], *, full: bool) -> None:
     # Where two replace the same function, the later one is called first.
     _fixes = [
         convolution.ConvolutionFlush(always=full),
-        flush.DeferredFlush(_seconds(settings["CLEARWAY_EMPTY_CACHE_WAIT"]), off_because=no_deferral),
+        flush.DeferredFlush(seconds(settings["CLEARWAY_EMPTY_CACHE_WAIT"]), off_because=no_deferral),
         timing.STREAM_WAITS,
         benchmarks.INDUCTOR,
         autotuners.KERNELS,

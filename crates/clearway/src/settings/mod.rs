@@ -84,6 +84,8 @@ struct PythonSettings {
     fixes_only: bool,
     /// Each process prints its figures at exit.
     report: bool,
+    /// How long a thread may stand in a wait before its process writes a dump.
+    watch: Option<Duration>,
 }
 
 /// Sets up a [`Runtime`]. Each method names the variable that [`Builder::from_env`] reads for it.
@@ -111,7 +113,12 @@ impl Default for Builder {
             tuning: tune::Config::default(),
             collective_timeout: Duration::from_secs(600),
             check: Default::default(),
-            python: PythonSettings { tuning_wait: Duration::from_secs(10), fixes_only: false, report: false },
+            python: PythonSettings {
+                tuning_wait: Duration::from_secs(10),
+                fixes_only: false,
+                report: false,
+                watch: None,
+            },
             from_variables: Vec::new(),
         })
     }

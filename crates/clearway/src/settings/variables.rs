@@ -146,6 +146,15 @@ const VARIABLES: &[Variable] = &[
         },
     },
     Variable {
+        name: "CLEARWAY_WATCH",
+        expected: TIME,
+        show: |settings| or(settings.python.watch.map(|time| format!("{time:?}")), "off"),
+        apply: |mut builder, text| {
+            builder.0.python.watch = Some(parse_duration(text)?).filter(|time| !time.is_zero());
+            Some(builder)
+        },
+    },
+    Variable {
         name: "CLEARWAY_FIXES_ONLY",
         expected: "1 or 0",
         show: |settings| u8::from(settings.python.fixes_only).to_string(),
