@@ -51,7 +51,7 @@ class _Watch:
         self._tick = min(max(seconds / _LOOKS, _SHORTEST_TICK_SECONDS), _LONGEST_TICK_SECONDS)
         # Times are by this clock, which leaves out the time for which the process was suspended.
         self._now, self._looked_at = 0.0, time.monotonic()
-        self._places: dict[int, tuple[Hashable, float]] = {}
+        self._places: dict[int, tuple[tuple[int, int, int], float]] = {}
         self._counters, self._issued_at = job.Counters(), 0.0
         self._identity: Hashable = None
         # What the dump in the file shows, when it was written, and when the process last stood still.

@@ -50,7 +50,7 @@ class DumpFile:
         reason = f"thread {stuck.thread} stood in {stuck.what}" if stuck else "the rank issued no collective"
         reason += f" for {seconds:g} s"
         recorders = job.recorders(entries=True)
-        dump = self._header() | {
+        dump: dict[str, Any] = self._header() | {
             "time_ns": time.time_ns(),
             "reason": reason,
             "waits": [_describe(wait, recorders) for wait in waits],
@@ -73,7 +73,8 @@ class DumpFile:
     def withdraw(self) -> None:
         """The process has gone on. What stays is a record of its last stall, if it has had one."""
         if self._stall is not None:
-            self._stall, self._ended_stall = None, self._stall | {"resumed": True, "flight_recorders": {}}
+            self._ended_stall = self._stall | {"resumed": True, "flight_recorders": {}}
+            self._stall = None
         with contextlib.suppress(OSError):
             if self._ended_stall is None:
                 self.path.unlink()

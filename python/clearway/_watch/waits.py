@@ -7,8 +7,10 @@ import os
 import re
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -103,8 +105,8 @@ def _called(source: str) -> str:
 def _source(frame: FrameType) -> str:
     """The expression that the frame is at or, before Python 3.11, its line."""
     path = frame.f_code.co_filename
-    positions = getattr(frame.f_code, "co_positions", tuple)()
-    position = next(itertools.islice(positions, max(frame.f_lasti, 0) // 2, None), (None,))
+    positions: Iterable[Any] = getattr(frame.f_code, "co_positions", tuple)()
+    position: Any = next(itertools.islice(positions, max(frame.f_lasti, 0) // 2, None), (None,))
     if None in position:
         return linecache.getline(path, frame.f_lineno or 0).partition("  #")[0].strip()
     first, last, start, end = position
