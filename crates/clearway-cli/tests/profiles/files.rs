@@ -52,6 +52,16 @@ fn every_spelling_of_a_trace_gives_the_same_result() {
 }
 
 #[test]
+fn whole_numbers_written_with_a_point_mean_the_same_in_a_dump() {
+    let dump = r#"{"format": "clearway-hang-dump", "version": 1#, "ranks": [0#], "world_size": 2#,
+        "groups": [{"name": "0", "members": [0#, 1#], "rank": 0#, "enqueued": 3#, "completed": 2#}],
+        "collectives": [{"group": "0", "rank": 0#, "sequence": 3#, "operation": "all_reduce"}]}"#;
+    let [plain, pointed] = ["", ".0"].map(|suffix| substance(check_bytes(dump.replace('#', suffix))));
+    assert_eq!(plain["hang"]["edges"][0]["sequence"], 3);
+    assert_eq!(plain, pointed);
+}
+
+#[test]
 fn bare_array_takes_its_rank_from_the_files_name() {
     let trace = faulty("aten::conv");
     let folder = tempfile::tempdir().unwrap();

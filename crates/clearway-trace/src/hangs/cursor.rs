@@ -41,6 +41,8 @@ pub(super) trait Cursor<'a>: Sized {
 }
 
 fn digits(text: &[u8]) -> Option<u64> {
+    // A tool that rewrites JSON may spell 7 as 7.0.
+    let text = text.strip_suffix(b".0").unwrap_or(text);
     let next = |number: u64, &digit: &u8| {
         number.checked_mul(10)?.checked_add(digit.checked_sub(b'0').filter(|&digit| digit < 10)?.into())
     };
