@@ -115,6 +115,6 @@ fn every_symbol_resolves_in_the_real_cublas() {
         unsafe { crate::use_library_file(&device, spec.name, &file) };
     }
     let lt = Lt::load(&device, Vendor::Cuda).unwrap();
-    assert!(lt.can_copy() && lt.version(&device.default_stream()).unwrap().starts_with("cuBLASLt 13"));
+    assert!(lt.can_copy::<f32>() && lt.version(&device.default_stream()).unwrap().starts_with("cuBLASLt 13"));
     Classic::load(&device, Vendor::Cuda).unwrap();
 }
