@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use clearway_conformance::CASES;
-use clearway_testkit::{BlasRelease, BlasStandIn, StandIn};
+use clearway_testkit::{BlasRelease, BlasStandIn, DnnStandIn, StandIn};
 
 const FAITHFUL: [(&str, &str); 7] = [
     ("NULLGPU_REAL_MEMORY", "1"),
@@ -23,11 +23,15 @@ fn gpu_check(settings: &[(&str, &str)], arguments: &[&str]) -> (i32, String) {
 fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&str]) -> (i32, String) {
     let (cuda, hip, folder) = (StandIn::new(), StandIn::hip(), tempfile::tempdir().unwrap());
     for name in libraries {
-        let (driver, release) =
-            if name.contains("hip") { (&hip, BlasRelease::Rocm7) } else { (&cuda, BlasRelease::Cuda) };
+        let (driver, release) = if name.contains("hip") || name.contains("MIOpen") {
+            (&hip, BlasRelease::Rocm7)
+        } else {
+            (&cuda, BlasRelease::Cuda)
+        };
         let blas = name.contains("blas").then(|| BlasStandIn::new(driver, release));
-        std::fs::copy(blas.as_ref().map_or(driver.path(), BlasStandIn::path), folder.path().join(name))
-            .unwrap();
+        let dnn = (name.contains("cudnn") || name.contains("MIOpen")).then(|| DnnStandIn::new(driver));
+        let file = blas.as_ref().map(BlasStandIn::path).or(dnn.as_ref().map(DnnStandIn::path));
+        std::fs::copy(file.unwrap_or(driver.path()), folder.path().join(name)).unwrap();
     }
     let mut command = Command::new(env!("CARGO_BIN_EXE_gpu-check"));
     command.env_clear().env("LD_LIBRARY_PATH", folder.path()).envs(settings.iter().copied());
@@ -37,12 +41,12 @@ fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&s
 
 #[test]
 fn a_conforming_library_passes_and_its_waits_are_reported() {
-    let cuda = ["libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13"];
-    let hip = ["libamdhip64.so.7", "libhipblas.so.3", "libhipblaslt.so.1"];
+    let cuda = ["libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9"];
+    let hip = ["libamdhip64.so.7", "libhipblas.so.3", "libhipblaslt.so.1", "libMIOpen.so.1"];
     for (vendor, libraries, skipped) in [("--cuda", cuda, 0), ("--hip", hip, 2)] {
         let (status, report) = gpu_check_with(&libraries, &FAITHFUL, &[vendor]);
         assert_eq!(status, 0, "{report}");
-        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 5 - skipped);
+        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 7 - skipped);
         assert!(report.contains(&summary), "{report}");
         let probes = report.lines().filter(|line| line.contains("the call"));
         assert_eq!(

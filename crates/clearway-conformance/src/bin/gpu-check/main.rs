@@ -5,6 +5,7 @@
 mod blas;
 mod busy;
 mod child;
+mod conv;
 mod probe;
 
 use std::process::ExitCode;
@@ -16,6 +17,7 @@ use clearway_driver::hip::Hip;
 
 use self::blas::BLAS_CASES;
 use self::child::Outcome;
+use self::conv::CONV_CASES;
 use self::probe::PROBES;
 
 const USAGE: &str = "\
@@ -61,7 +63,7 @@ fn load(vendor: Option<&str>) -> Result<Box<dyn Backend>, String> {
 
 /// The child's side: one case or probe, which panics if it fails.
 fn run_here(name: &str, vendor: &str) -> Result<ExitCode, String> {
-    let case = CASES.iter().chain(BLAS_CASES).chain(PROBES).find(|case| case.name == name);
+    let case = CASES.iter().chain(BLAS_CASES).chain(CONV_CASES).chain(PROBES).find(|case| case.name == name);
     let case = case.ok_or_else(|| format!("there is no case or probe named {name}"))?;
     let backend = load(Some(vendor))?;
     if let Some(need) = case.needs.iter().find(|need| !need.is_met_by(&*backend)) {
@@ -77,8 +79,14 @@ fn run_all(vendor: Option<&str>, words: &[&str]) -> Result<ExitCode, String> {
         return Err(format!("there is no option {option} in that place\n\n{USAGE}"));
     }
     let wanted = |name: &&str| words.is_empty() || words.iter().any(|word| name.contains(word));
-    let names: Vec<&str> =
-        CASES.iter().chain(BLAS_CASES).chain(PROBES).map(|case| case.name).filter(wanted).collect();
+    let names: Vec<&str> = CASES
+        .iter()
+        .chain(BLAS_CASES)
+        .chain(CONV_CASES)
+        .chain(PROBES)
+        .map(|case| case.name)
+        .filter(wanted)
+        .collect();
     if names.is_empty() {
         return Err(format!("no case or probe has any of {words:?} in its name. Give no word to run all"));
     }
