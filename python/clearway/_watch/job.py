@@ -9,6 +9,8 @@ import torch
 
 HOST_BACKEND = "gloo"
 
+_has_joined = False
+
 
 class Counters(NamedTuple):
     """The flight recorders' counts for each group."""
@@ -39,6 +41,11 @@ def groups() -> list[dict[str, object]]:
 
 def recorders(*, entries: bool) -> dict[str, Any]:
     """Each backend's flight recorder, without its stacks, which take seconds to resolve."""
+    global _has_joined
+    _has_joined = _has_joined or rank() is not None
+    # A recorder reads its settings when it is first used, and the program may have yet to set them.
+    if not _has_joined:
+        return {}
     library = getattr(torch._C, "_distributed_c10d", None)
     texts = {}
     if hasattr(library, "_dump_nccl_trace_json"):
