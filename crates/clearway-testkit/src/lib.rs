@@ -7,6 +7,7 @@ mod blas;
 mod dnn;
 mod gate;
 mod library;
+mod nccl;
 mod stand_in;
 
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use blas::{BlasRelease, BlasStandIn};
 pub use dnn::DnnStandIn;
 pub use gate::Gate;
+pub use nccl::NcclStandIn;
 pub use stand_in::{StandIn, Switches};
 
 /// How long a test waits for something that must happen, before it fails rather than hangs.
@@ -27,4 +29,18 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "after {PATIENCE:?}, still waiting until {what}");
         std::thread::sleep(Duration::from_micros(200));
     }
+}
+
+/// The command that starts this executable as the ranks of an Open MPI job, which stays on this machine's loopback
+/// interface, and needs no core for each. Arguments that are added go to the executable.
+pub fn mpirun(ranks: usize) -> std::process::Command {
+    let mut command = std::process::Command::new("mpirun");
+    command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--timeout", "300"]);
+    for [name, value] in
+        [["pml", "ob1"], ["btl", "self,vader"], ["oob_tcp_if_include", "lo"], ["plm", "isolated"]]
+    {
+        command.args(["--mca", name, value]);
+    }
+    command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe().expect("the executable's own path"));
+    command
 }

@@ -1,0 +1,66 @@
+/* The way to the stand-in driver, the counters, and the texts of errors. */
+#include "nccl.h"
+
+#include <dlfcn.h>
+
+#ifdef NULLCCL_HIP
+#define EITHER(cuda, hip) hip
+#else
+#define EITHER(cuda, hip) cuda
+#endif
+#define DRIVER(cuda, hip, ...) ((int (*)(__VA_ARGS__))dlsym(driver, EITHER(#cuda, #hip)))
+
+Counters counters;
+static void *driver;
+
+/* Names the copy of the driver to work on. This and the next have the names that the test kit loads a library by. */
+API bool nullblas_attach(const char *path) { return (driver = dlopen(path, RTLD_NOW | RTLD_NOLOAD)); }
+
+API uint64_t nullblas_counter(const char *name) {
+#define X(counter) if (!strcmp(name, #counter)) return counters.counter;
+    COUNTERS(X)
+#undef X
+    return UINT64_MAX;
+}
+
+int misuse(int status) {
+    counters.misuses++;
+    return status;
+}
+
+int current_device(void) {
+    int device;
+    return DRIVER(cuCtxGetDevice, hipGetDevice, int *)(&device) ? -1 : device;
+}
+
+int allocate(void **out, size_t bytes) {
+    return DRIVER(cuMemAlloc_v2, hipMalloc, void **, size_t)(out, bytes) ? DEVICE_ERROR : OK;
+}
+
+/* It waits for the device. */
+void release(void *memory) { DRIVER(cuMemFree_v2, hipFree, void *)(memory); }
+
+int launch(void *stream, void (*kernel)(void *), void *argument) {
+    int status = DRIVER(cuLaunchHostFunc, hipLaunchHostFunc, void *, void (*)(void *), void *)(stream, kernel, argument);
+    return status ? DEVICE_ERROR : OK;
+}
+
+API int ncclGetVersion(int *version) { return *version = EITHER(23203, 21803), OK; }
+
+API const char *ncclGetErrorString(int status) {
+    return status == REMOTE_ERROR ? "a remote process has gone" : status ? "the stand-in refused" : "no error";
+}
+
+API const char *ncclGetLastError(const Comm *comm) { return (void)comm, ""; }
+
+/* The RCCL of ROCm 6 lacks it. */
+#ifndef NULLCCL_HIP
+API int ncclCommMemStats(const Comm *comm, int stat, uint64_t *value) {
+    LOCKED;
+    TRY(enter(comm));
+    if (stat != 3) return INVALID_ARGUMENT;
+    *value = 0;
+    for (int i = 0; i <= MAX_RANKS; i++) *value += comm->buffer[i] ? CONNECTION_BYTES : 0;
+    return OK;
+}
+#endif
