@@ -26,6 +26,14 @@ if ! command -v g++ >/dev/null || ! python3 -c 'import ensurepip, venv' 2>/dev/n
     install_system_packages g++ python3 python3-venv
 fi
 
+# For clearway-collective's feature mpi, whose bindings are made with libclang.
+install_mpi() {
+    if ! command -v mpicc >/dev/null || ! command -v mpirun >/dev/null ||
+        [[ -z ${LIBCLANG_PATH:-} && $(/sbin/ldconfig -p) != *libclang[-.][0-9s]* ]]; then
+        install_system_packages libopenmpi-dev openmpi-bin libclang-dev
+    fi
+}
+
 if ! cmp -s tests/python/requirements.txt "$CLEARWAY_VENV/requirements.txt"; then
     python3 -m venv "$CLEARWAY_VENV"
     "$CLEARWAY_VENV/bin/pip" install --quiet --no-compile --requirement tests/python/requirements.txt

@@ -1,4 +1,4 @@
-"""Writes C headers for hipBLAS and hipBLASLt into a folder, from AMD's rocm-bindings packages.
+"""Writes C headers for hipBLAS and hipBLASLt, or with `rccl` for RCCL, into a folder, from AMD's rocm-bindings packages.
 
 AMD generates those from its own headers. Their Cython declarations have the signatures and the layouts,
 and their compiled modules have the values of the enumerations.
@@ -12,7 +12,9 @@ from pathlib import Path
 from types import ModuleType
 
 # The rest of hipBLAS needs complex and half-precision types, of which the declarations say too little.
-FUNCTIONS = re.compile(r"cdef (hipblasStatus_t hipblas(?:Lt\w+|Create|Destroy|Set\w+|Gemm\w*Ex)\(.*\)) except")
+HIPBLAS = r"hipblasStatus_t hipblas(?:Lt\w+|Create|Destroy|Set\w+|Gemm\w*Ex)"
+RCCL = r"(?:ncclResult_t|const char \*) nccl(?!Param)\w+"
+FUNCTIONS = re.compile(rf"cdef ((?:{HIPBLAS}|{RCCL})\(.*\)) (?:no)?except")
 BLOCK = re.compile(r"^    (?:ctypedef|cdef) (enum|struct) (\w+):\n((?:        .*\n|\n)+)|^    ctypedef (.*)", re.M)
 
 
@@ -23,6 +25,8 @@ def declarations(module: ModuleType, cython: str) -> Iterator[str]:
         elif kind == "enum":
             values = getattr(module, name).__members__.items()
             yield f"typedef enum {{ {', '.join(f'{key} = {int(value)}' for key, value in values)} }} {name};"
+        elif body.strip() == "pass":
+            yield f"typedef struct {name} {name};"
         else:
             fields = [line.strip() for line in body.splitlines() if line.strip() and "#" not in line]
             yield f"typedef struct {{ {' '.join(f'{field};' for field in fields)} }} {name};"
@@ -38,5 +42,8 @@ def write(folder: Path, library: str, includes: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), "hipblas", ["stdint.h", "hip/hip_runtime_api.h", "hip/library_types.h"])
-    write(Path(sys.argv[1]), "hipblaslt", ["hipblas/hipblas.h"])
+    if sys.argv[2:] == ["rccl"]:
+        write(Path(sys.argv[1]), "rccl", ["stdint.h", "hip/hip_runtime_api.h"])
+    else:
+        write(Path(sys.argv[1]), "hipblas", ["stdint.h", "hip/hip_runtime_api.h", "hip/library_types.h"])
+        write(Path(sys.argv[1]), "hipblaslt", ["hipblas/hipblas.h"])

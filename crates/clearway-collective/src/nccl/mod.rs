@@ -1,0 +1,272 @@
+//! Collectives on GPUs, through NCCL or RCCL.
+
+#[cfg(all(test, feature = "header-check"))]
+mod header_check;
+mod link;
+mod symbols;
+mod watchdog;
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use clearway::interop::{CollectiveCall, Progress};
+use clearway::{Buffer, Category, Device, Error, Result, Stream};
+use clearway_vendor::Vendor;
+use link::{Api, Link, Movement};
+use symbols::{Config, Handle, RawId, RawStream};
+use watchdog::{Flight, Watchdog};
+
+use crate::call::{Half, Header, Pattern};
+use crate::element::Type;
+use crate::fault::{Fault, Roster, Watch};
+use crate::rank::{Buffers, Operation};
+use crate::{Element, Reduction};
+
+pub(crate) type UniqueId = [u8; 128];
+
+/// How long a launch that has failed halfway waits for the abort, after which the library queues nothing more.
+const ABORT_WAIT: Duration = Duration::from_secs(5);
+const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
+
+pub(crate) fn unique_id(device: &Device, vendor: Vendor) -> Result<UniqueId> {
+    let (api, mut id) = (Api::load(device, vendor)?, RawId([0; _]));
+    let function = api.functions.unique_id;
+    // SAFETY: it writes a local.
+    let status = device.interop().while_current(|| unsafe { (function.pointer)(&mut id) })?;
+    match api.outcome(function.name, status) {
+        Err(Fault::Library(message)) => Err(Error::System(message)),
+        _ => Ok(id.0),
+    }
+}
+
+/// One rank's communicator. Dropping it leaves the rest to its watchdog.
+pub(crate) struct Communicator {
+    watchdog: Arc<Watchdog>,
+    /// Whether ranks compare their calls first, as they do if any has the checker on.
+    compares: bool,
+}
+
+/// Device memory for this rank's headers, and for those of its partners.
+struct Comparison {
+    ours: Buffer<u64>,
+    theirs: Buffer<u64>,
+    /// The rank of each header in `theirs`.
+    ranks: Vec<usize>,
+}
+
+impl Communicator {
+    /// **Blocks** until every rank has joined. It is the station's turn, and `stream` follows its work.
+    pub(crate) fn join(
+        vendor: Vendor,
+        id: &UniqueId,
+        roster: &Roster,
+        stream: &Stream,
+        watch: Watch<'_>,
+    ) -> Result<Self, Fault> {
+        if let Some(value) =
+            std::env::var_os("NCCL_COMM_BLOCKING").filter(|value| !value.is_empty() && value != "0")
+        {
+            let message =
+                format!("NCCL_COMM_BLOCKING is {value:?}, with which no timeout can be kept: unset it");
+            return Err(Error::InvalidArgument(message).into());
+        }
+        let api = Api::load(stream.device(), vendor)?;
+        let (init, size, rank) = (api.functions.init, roster.size() as c_int, roster.rank as c_int);
+        Self::set_up(api, init.name, roster, stream, watch, || {
+            let (mut handle, mut config) = (0, Config::NON_BLOCKING);
+            // SAFETY: it reads the configuration and writes the handle, both before it returns.
+            let status = unsafe { (init.pointer)(&mut handle, size, RawId(*id), rank, &mut config) };
+            api.outcome(init.name, status).map(|_| handle)
+        })
+    }
+
+    /// Like [`Self::join`], for the ranks of this communicator that pass one `color`.
+    pub(crate) fn split(
+        &self,
+        color: c_int,
+        child: &Roster,
+        stream: &Stream,
+        watch: Watch<'_>,
+    ) -> Result<Self, Fault> {
+        let link = &self.watchdog.link;
+        let split = link.api.functions.split;
+        Self::set_up(link.api, split.name, child, stream, watch, || {
+            // A thread of the library's writes the handle later, and may do so even after we have given up.
+            let (handle, mut config) = (Box::new(AtomicUsize::new(0)), Config::NON_BLOCKING);
+            // SAFETY: the parent is live and ready. `handle` is freed only once it has been written.
+            let begun = link.with(|parent| unsafe {
+                link.api.outcome(
+                    split.name,
+                    (split.pointer)(parent, color, child.rank as c_int, handle.as_ptr(), &mut config),
+                )
+            });
+            match begun
+                .and_then(|_| watch.until(|| Ok(link.is_ready()? && handle.load(Ordering::Acquire) != 0)))
+            {
+                Ok(()) => Ok(handle.into_inner()),
+                Err(fault) => {
+                    Box::leak(handle);
+                    Err(fault)
+                }
+            }
+        })
+    }
+
+    fn set_up(
+        api: Api,
+        call: &'static str,
+        roster: &Roster,
+        stream: &Stream,
+        watch: Watch<'_>,
+        begin: impl FnOnce() -> Result<Handle, Fault>,
+    ) -> Result<Self, Fault> {
+        let device = stream.device();
+        let stream = stream.in_category(Category::Collective);
+        let mut flag = stream.upload(&[u8::from(device.interop().is_checking())])?;
+        let outside = || {
+            api.statistics
+                .is_none()
+                .then(|| device.ledger())
+                .transpose()
+                .map(|ledger| ledger.map(|ledger| ledger.outside_bytes))
+        };
+        let before = outside()?;
+
+        let (mut communicator, ready) = device.interop().may_wait(call, || {
+            let watchdog = Watchdog::start(Link::new(api, device, begin()?, roster.size()), roster.timeout)?;
+            let ready = watch.until(|| watchdog.link.is_ready());
+            Ok::<_, Fault>((Self { watchdog, compares: false }, ready))
+        })??;
+        let link = &communicator.watchdog.link;
+        // The first collective also makes the first connections, which the user's would else wait for.
+        let warmed_up = ready.and_then(|()| {
+            let (pattern, output) = (Pattern::AllReduce(Reduction::Max), flag.address());
+            let movement = Movement { pattern, element: Type::U8, count: 1, input: 0, output };
+            // SAFETY: it is the station's turn, and the one byte is declared.
+            unsafe { stream.launch(&mut flag, |handle, _| link.issue(&[movement], handle, watch)) }??;
+            watch.until(|| Ok(link.is_ready()? && stream.is_idle()?))?;
+            before.zip(outside()?).inspect(|(before, after)| link.set_memory(after.saturating_sub(*before)));
+            Ok(stream.download(&flag)? != [0])
+        });
+        communicator.compares = warmed_up.inspect_err(|_| communicator.abort())?;
+        Ok(communicator)
+    }
+
+    /// Has the watchdog abort it. It never waits.
+    pub(crate) fn abort(&self) {
+        self.watchdog.abort();
+    }
+
+    pub(crate) fn look_for_errors(&self) {
+        self.watchdog.look_for_errors();
+    }
+
+    /// Puts an operation on the stream. It is the station's turn.
+    #[track_caller]
+    pub(crate) fn queue<T: Element>(
+        &self,
+        operation: Operation,
+        stream: &Stream,
+        calls: &[CollectiveCall],
+        buffers: Buffers<'_, T>,
+    ) -> Result<()> {
+        let comparison = self.compares.then(|| Comparison::new(&operation, stream)).transpose()?;
+        let [input, output] = buffers.each().map(|buffer| buffer.map_or(0, Buffer::address));
+        let call = operation.call;
+        let movement =
+            Movement { pattern: call.pattern, element: call.element, count: call.count, input, output };
+        let mut before = None;
+        let enqueue = |handle: RawStream| {
+            before = Some(Progress::of(stream)?);
+            let (link, watch) = (&self.watchdog.link, operation.watch());
+            let compared =
+                comparison.map_or(Ok(()), |comparison| comparison.queue(link, &operation, stream, watch));
+            // SAFETY: it is the station's turn, and the launch below declares the buffers, which fit the call.
+            compared.and_then(|()| unsafe { link.issue(&[movement], handle, watch) }).map_err(|fault| {
+                let error = operation.fail(fault);
+                self.watchdog.await_abort(ABORT_WAIT);
+                error
+            })
+        };
+        let member = &operation.rank.member;
+        // SAFETY: the work is on the handle when `enqueue` returns. It stays within the buffers, and writes only
+        // the output.
+        let collective = unsafe {
+            match buffers {
+                Buffers::Input(input) => member.launch(stream, calls, input, |handle, _| enqueue(handle)),
+                Buffers::Output(output) => member.launch(stream, calls, output, |handle, _| enqueue(handle)),
+                Buffers::Both(input, output) => {
+                    member.launch(stream, calls, (input, output), |handle, _| enqueue(handle))
+                }
+            }
+        };
+        match (collective, before) {
+            (Ok(collective), Some(before)) => self.watchdog.follow(Flight { operation, before, collective }),
+            // The other ranks may have been sent a part of it.
+            (Err(error), Some(_)) => return Err(operation.fail(error.into())),
+            (outcome, None) => drop(outcome?),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.watchdog.close();
+    }
+}
+
+impl Comparison {
+    fn new(operation: &Operation, stream: &Stream) -> Result<Self> {
+        let (call, roster) = (&operation.call, &operation.rank.roster);
+        let (ranks, headers) = match call.pattern {
+            Pattern::Transfer { .. } => {
+                let peers = call.partners(roster.rank, roster.size());
+                (peers.clone(), peers.into_iter().flat_map(|peer| call.header(peer).0).collect())
+            }
+            _ => ((0..roster.size()).collect(), Vec::from(call.header(roster.rank).0)),
+        };
+        let stream = stream.in_category(Category::Collective);
+        Ok(Self { ours: stream.upload(&headers)?, theirs: stream.zeros(ranks.len() * HEADER_WORDS)?, ranks })
+    }
+
+    /// Queues the exchange of headers, and a closure that fails the group before the operation itself can end.
+    fn queue(
+        mut self,
+        link: &Link,
+        operation: &Operation,
+        stream: &Stream,
+        watch: Watch<'_>,
+    ) -> Result<(), Fault> {
+        let (input, output, count) = (self.ours.address(), self.theirs.address(), HEADER_WORDS);
+        let movement = |pattern, at: usize| {
+            let offset = (at * size_of::<Header>()) as u64;
+            Movement { pattern, element: Type::U64, count, input: input + offset, output: output + offset }
+        };
+        let swap = |(at, &peer)| {
+            movement(
+                Pattern::Transfer { send: Some(Half { peer, count }), receive: Some(Half { peer, count }) },
+                at,
+            )
+        };
+        let movements: Vec<_> = match operation.call.pattern {
+            Pattern::Transfer { .. } => self.ranks.iter().enumerate().map(swap).collect(),
+            _ => vec![movement(Pattern::AllGather, 0)],
+        };
+        // SAFETY: it is the station's turn, and the movements stay within the two buffers that are declared.
+        unsafe {
+            stream.launch((&self.ours, &mut self.theirs), |handle, _| link.issue(&movements, handle, watch))
+        }??;
+        let (operation, ranks) = (operation.clone(), self.ranks);
+        Ok(stream.run(&self.theirs, move |theirs| {
+            let mut headers = ranks.into_iter().zip(theirs.as_chunks().0);
+            if let Err(fault) =
+                headers.try_for_each(|(rank, &header)| operation.call.check(rank, Header(header)))
+            {
+                operation.fail(fault);
+            }
+        })?)
+    }
+}

@@ -1,0 +1,127 @@
+//! What is particular to NCCL and RCCL. Every rig also checks that no rule of theirs was broken.
+
+use clearway::CollectiveErrorKind::{Library, Timeout};
+use clearway_collective::{GroupOptions, LaunchOrder, use_library_file};
+use clearway_testkit::{Gate, eventually};
+
+use crate::failures::sum;
+use crate::rig::{BRIEF, GPUS, Kind, Rig, assert_refused, each, failure, library_name};
+
+#[test]
+fn groups_on_a_device_run_one_at_a_time_unless_told_otherwise() {
+    for (kind, order) in [(Kind::Nccl, None), (Kind::Rccl, None), (Kind::Nccl, Some(LaunchOrder::Concurrent))]
+    {
+        let rig = Rig::new(kind, 2);
+        let options = order.map_or(GroupOptions::new(), |order| GroupOptions::new().launch_order(order));
+        let groups = ["a", "b"].map(|name| options.clone().name(name).local(&rig.devices).unwrap());
+        let queue = |rank: usize| {
+            groups.each_ref().map(|group| {
+                let stream = rig.devices[rank].new_stream().unwrap();
+                group[rank].barrier(&stream).map(|()| stream).unwrap()
+            })
+        };
+        let early = queue(0);
+        let running = if order.is_some() { 2 } else { 1 };
+        eventually("the kernels run", || rig.library().counter("running_kernels") >= running);
+        assert!(early[1].synchronize_timeout(BRIEF / 4).is_err());
+        early.iter().chain(&queue(1)).for_each(|stream| stream.synchronize().unwrap());
+        assert_eq!(rig.library().counter("overlaps") > 0, order.is_some());
+    }
+}
+
+#[test]
+fn threads_of_one_device_never_issue_at_once() {
+    let rig = Rig::new(Kind::Nccl, 2);
+    let options = GroupOptions::new().launch_order(LaunchOrder::Concurrent);
+    let groups: Vec<_> = ["a", "b", "c"]
+        .into_iter()
+        .flat_map(|name| options.clone().name(name).local(&rig.devices).unwrap())
+        .collect();
+    each(&groups, |group| {
+        let stream = group.device().new_stream().unwrap();
+        (0..100).for_each(|_| assert_eq!(sum(group, &stream).unwrap(), [2]));
+    });
+}
+
+#[test]
+fn an_asynchronous_error_reaches_the_waiter_even_while_the_abort_hangs() {
+    for kind in GPUS {
+        let rig = Rig::new(kind, 2);
+        let (world, stream) = (rig.world(), rig.devices[0].new_stream().unwrap());
+        rig.library().hang_aborts(true);
+        world[0].barrier(&stream).unwrap();
+        rig.library().inject_error(0, 6);
+        let error = failure(stream.synchronize(), Library);
+        assert!(
+            error.operation == "barrier" && error.message.contains("a remote process has gone"),
+            "{error}"
+        );
+        drop(world);
+        assert_eq!(rig.library().counter("aborts"), 0);
+        rig.library().hang_aborts(false);
+        eventually("both communicators have ended", || {
+            rig.library().counter("aborts") + rig.library().counter("destroys") == 2
+        });
+    }
+}
+
+#[test]
+fn a_first_send_waits_for_its_connection_as_a_counted_wait_with_a_deadline() {
+    let rig = Rig::new(Kind::Nccl, 3);
+    let (world, stream) = (rig.world(), rig.devices[0].new_stream().unwrap());
+    let connections = || {
+        rig.devices[0]
+            .library_waits()
+            .iter()
+            .filter(|wait| wait.call == "ncclGroupEnd")
+            .map(|wait| wait.count)
+            .sum::<u64>()
+    };
+    let before = connections();
+    world[0].set_timeout(BRIEF * 5).unwrap();
+    let error = failure(world[0].send(&stream, &stream.zeros::<u8>(4).unwrap(), 2), Timeout);
+    assert_eq!((error.operation, error.ranks), ("send", vec![2]));
+    assert_eq!(connections(), before + 1);
+    eventually("it is aborted", || rig.library().counter("aborts") == 1);
+}
+
+#[test]
+fn the_librarys_memory_is_in_the_ledger_until_it_is_freed_in_the_background() {
+    for kind in GPUS {
+        let rig = Rig::new(kind, 2);
+        let held = || rig.devices[0].ledger().unwrap().libraries.get(library_name(kind)).copied();
+        let outside = rig.devices[0].ledger().unwrap().outside_bytes;
+        let world = rig.world();
+        assert_eq!(held(), Some(4 << 20));
+        if kind == Kind::Nccl {
+            each(&world, |group| {
+                let (stream, peer) = (group.device().new_stream().unwrap(), 1 - group.rank());
+                let (input, mut output) = (stream.zeros::<u8>(1).unwrap(), stream.zeros(1).unwrap());
+                group
+                    .exchange(&stream, &input, peer, &mut output, peer)
+                    .and_then(|()| stream.synchronize())
+                    .unwrap();
+            });
+            assert_eq!(held(), Some(8 << 20));
+        }
+        assert_eq!(held(), Some(rig.devices[0].ledger().unwrap().outside_bytes - outside));
+
+        let (gate, busy) = (Gate::new(), rig.devices[0].new_stream().unwrap());
+        let hold = gate.host_function();
+        busy.run((), |()| hold()).unwrap();
+        drop(world);
+        eventually("the idle device's is destroyed", || rig.library().counter("destroys") == 1);
+        assert!(held().is_some());
+        gate.open();
+        eventually("the other is too", || rig.library().counter("destroys") == 2 && held().is_none());
+        assert_eq!(rig.library().counter("destroys_by_callers"), 0);
+    }
+}
+
+#[test]
+fn a_missing_library_says_what_to_install() {
+    let rig = Rig::new(Kind::Nccl, 1);
+    // SAFETY: there is no such file.
+    unsafe { use_library_file(&rig.devices[0], "NCCL", &rig.library().path().with_extension("absent")) };
+    assert_refused(GroupOptions::new().local(&rig.devices), "Install NCCL 2.18");
+}

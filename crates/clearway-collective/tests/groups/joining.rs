@@ -1,0 +1,116 @@
+//! Ranks find each other by an id or by their launcher's variables, within a deadline.
+
+use std::net::TcpListener;
+
+use clearway::CollectiveErrorKind::Timeout;
+use clearway::Result;
+use clearway_collective::{GroupId, GroupOptions, Job};
+use clearway_testkit::eventually;
+
+use crate::failures::sum;
+use crate::rig::{ALL, BRIEF, GPUS, Kind, Rig, assert_refused, each, failure};
+
+fn job(variables: &str) -> Result<Job> {
+    let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+    Job::from_variables(|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+}
+
+/// The variables of a job on this machine, but for the rank. `MASTER_PORT` is the one before a free port.
+fn torchrun(size: usize) -> String {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    format!("WORLD_SIZE={size} MASTER_ADDR=127.0.0.1 MASTER_PORT={}", port - 1)
+}
+
+#[test]
+fn ranks_join_by_an_id_that_has_passed_through_text() {
+    for kind in ALL {
+        let rig = Rig::new(kind, 3);
+        let text = format!("{}\n", GroupId::new(&rig.devices[0]).unwrap());
+        each(&rig.devices, |device| {
+            let group =
+                GroupOptions::new().join(device, &text.parse().unwrap(), 2 - device.ordinal(), 3).unwrap();
+            assert_eq!(group.rank(), 2 - device.ordinal());
+            assert_eq!(sum(&group, &device.new_stream().unwrap()).unwrap(), [3]);
+        });
+    }
+}
+
+#[test]
+fn joining_gives_up_on_an_absent_rank() {
+    for kind in ALL {
+        let rig = Rig::new(kind, 2);
+        let id = GroupId::new(&rig.devices[0]).unwrap();
+        let error = failure(
+            GroupOptions::new().name("lonely").timeout(BRIEF).join(&rig.devices[0], &id, 0, 2),
+            Timeout,
+        );
+        assert_eq!((&*error.group, error.operation), ("lonely", "join"));
+        match kind {
+            Kind::Host => assert_eq!(error.ranks, [1]),
+            _ => eventually("it is aborted", || rig.library().counter("aborts") == 1),
+        }
+    }
+}
+
+#[test]
+fn gpus_meet_at_torchruns_address() {
+    for kind in GPUS {
+        let (rig, variables) = (Rig::new(kind, 3), torchrun(3));
+        each(&rig.devices, |device| {
+            let job = job(&format!("{variables} RANK={}", device.ordinal())).unwrap();
+            for name in ["first", "second"] {
+                let group = GroupOptions::new().name(name).join_job(device, &job).unwrap();
+                assert_eq!(sum(&group, &device.new_stream().unwrap()).unwrap(), [3]);
+            }
+        });
+    }
+}
+
+#[test]
+fn the_meeting_names_who_is_absent_and_admits_no_rank_of_another_run() {
+    let (rig, variables) = (Rig::new(Kind::Nccl, 2), torchrun(2));
+    each(&rig.devices, |device| {
+        let rank = device.ordinal();
+        let job = job(&format!("{variables} RANK={rank} TORCHELASTIC_RESTART_COUNT={rank}")).unwrap();
+        assert_eq!(
+            failure(GroupOptions::new().timeout(BRIEF).join_job(device, &job), Timeout).ranks,
+            [1 - rank]
+        );
+    });
+}
+
+#[test]
+fn each_launchers_variables_give_the_place_in_the_job() {
+    for (variables, place) in [
+        ("", (0, 1, 0)),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", (5, 8, 1)),
+        ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1", (3, 4, 1)),
+        ("PMI_RANK=1 PMI_SIZE=2 WORLD_SIZE=", (1, 2, 1)),
+        ("SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=16 SLURM_LOCALID=2", (9, 16, 2)),
+    ] {
+        let job = job(variables).unwrap();
+        assert_eq!((job.rank(), job.size(), job.local_rank()), place, "{variables}");
+    }
+    assert_refused(job("RANK=2 WORLD_SIZE=2"), "RANK is \"2\"");
+    assert_refused(job("RANK=2"), "WORLD_SIZE is not set");
+    assert_refused(job("RANK=0 WORLD_SIZE=many"), "WORLD_SIZE is \"many\"");
+    assert_refused(job("RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=65535"), "MASTER_PORT");
+}
+
+#[test]
+fn what_cannot_be_joined_is_refused_with_a_next_step() {
+    let (host, gpu, options) = (Rig::new(Kind::Host, 1), Rig::new(Kind::Nccl, 1), GroupOptions::new());
+    let (device, of_two) = (&host.devices[0], job("RANK=0 WORLD_SIZE=2").unwrap());
+    let id = GroupId::new(device).unwrap();
+    let foreign = format!("clearway1-host-{}", "0".repeat(256)).parse().unwrap();
+    assert_refused(options.local(&[]), "needs a device");
+    assert_refused(options.local(&[device.clone(), device.clone()]), "given twice");
+    assert_refused(options.local(&[device.clone(), gpu.devices[0].clone()]), "another backend");
+    assert_refused(options.join(device, &id, 2, 2), "rank 2 of 2");
+    assert_refused(options.join(device, &id, 0, usize::MAX), "a size up to");
+    assert_refused(options.join(device, &foreign, 0, 2), "another process");
+    assert_refused(options.join_job(device, &of_two), "mpirun");
+    assert_refused(options.join_job(&gpu.devices[0], &of_two), "set MASTER_ADDR");
+    assert_refused(id.to_string()[..100].parse::<GroupId>(), "not a group's id");
+    assert_eq!(options.join_job(device, &job("").unwrap()).unwrap().size(), 1);
+}

@@ -1,0 +1,109 @@
+//! Devices of each kind, and a thread for each rank.
+
+use std::time::Duration;
+
+use clearway::{Backend, Builder, CollectiveError, CollectiveErrorKind, Device, Error, Result, Runtime};
+use clearway_collective::{Group, GroupOptions, use_library_file};
+use clearway_testkit::{NcclStandIn, PATIENCE, StandIn, Switches};
+
+/// The timeout of an operation that a test lets run out.
+pub(crate) const BRIEF: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Host,
+    Nccl,
+    Rccl,
+}
+
+pub(crate) const ALL: [Kind; 3] = [Kind::Host, Kind::Nccl, Kind::Rccl];
+pub(crate) const GPUS: [Kind; 2] = [Kind::Nccl, Kind::Rccl];
+
+pub(crate) struct Rig {
+    pub(crate) devices: Vec<Device>,
+    vendor: Option<(StandIn, NcclStandIn)>,
+}
+
+pub(crate) fn builder() -> Builder {
+    Runtime::builder().backend(Backend::Host).tuning_file(None).collective_timeout(PATIENCE)
+}
+
+impl Rig {
+    pub(crate) fn new(kind: Kind, ranks: usize) -> Self {
+        Self::with(kind, ranks, builder())
+    }
+
+    pub(crate) fn with(kind: Kind, ranks: usize, builder: Builder) -> Self {
+        let switches = Switches { devices: ranks, shared_queues: false, ..Switches::default() };
+        let driver = match kind {
+            Kind::Host => None,
+            Kind::Nccl => Some(StandIn::with(switches)),
+            Kind::Rccl => Some(StandIn::hip_with(switches)),
+        };
+        let builder = match &driver {
+            Some(driver) => builder.driver(driver.backend()),
+            None => builder.host_devices(ranks),
+        };
+        let runtime = builder.build().unwrap();
+        let devices: Vec<_> = (0..ranks).map(|ordinal| runtime.device(ordinal).unwrap()).collect();
+        let vendor = driver.map(|driver| {
+            let library =
+                if kind == Kind::Nccl { NcclStandIn::new(&driver) } else { NcclStandIn::rccl(&driver) };
+            for device in &devices {
+                // SAFETY: the stand-in has the vendor's interface.
+                unsafe { use_library_file(device, library_name(kind), library.path()) };
+            }
+            (driver, library)
+        });
+        Self { devices, vendor }
+    }
+
+    pub(crate) fn library(&self) -> &NcclStandIn {
+        &self.vendor.as_ref().unwrap().1
+    }
+
+    pub(crate) fn world(&self) -> Vec<Group> {
+        GroupOptions::new().local(&self.devices).unwrap()
+    }
+
+    /// Runs `rank` on a thread for each rank of a new group. The groups outlive all of the threads.
+    pub(crate) fn run<R: Send>(&self, rank: impl Fn(&Group) -> R + Sync) -> Vec<R> {
+        each(&self.world(), rank)
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if let (Some((_, library)), false) = (&self.vendor, std::thread::panicking()) {
+            assert_eq!(library.counter("misuses"), 0, "a rule of the vendor's was broken");
+        }
+    }
+}
+
+pub(crate) fn library_name(kind: Kind) -> &'static str {
+    if kind == Kind::Nccl { "NCCL" } else { "RCCL" }
+}
+
+pub(crate) fn each<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// The error in `outcome`, which must be a collective's, of that kind.
+#[track_caller]
+pub(crate) fn failure<T: std::fmt::Debug>(outcome: Result<T>, kind: CollectiveErrorKind) -> CollectiveError {
+    match outcome {
+        Err(Error::Collective(error)) if error.kind == kind => *error,
+        other => panic!("expected a failure of kind {kind:?}, but got {other:?}"),
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_refused<T: std::fmt::Debug>(outcome: Result<T>, words: &str) {
+    match outcome {
+        Err(Error::InvalidArgument(message) | Error::Unsupported(message)) if message.contains(words) => {}
+        other => panic!("expected a refusal with {words:?}, but got {other:?}"),
+    }
+}
