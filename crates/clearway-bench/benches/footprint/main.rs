@@ -33,7 +33,9 @@ fn run() -> Result<()> {
     }
     let sections = sections()?;
     if !pytorch::is_available() {
-        eprintln!("note: PyTorch's allocator replays nothing without PEER_LIBRARY. See docs/footprint.md");
+        eprintln!(
+            "note: without PEER_LIBRARY, PyTorch's allocator does not check its models. See docs/footprint.md"
+        );
     }
     sections.iter().try_for_each(|(section, folder)| Ok(writeln!(out, "{}", section(folder)?)?))
 }

@@ -1,13 +1,17 @@
-//! Gives requests to PyTorch's real allocator, on the stand-in driver, and reads the driver's counter.
+//! What PyTorch's allocator reserves for some requests, by the models that `clearway replay` uses.
 //!
-//! That allocator is set up once in a process, so each run is a child of its own. It needs `PEER_LIBRARY`
-//! to name a build of `benches/peer/peer_alloc.cpp`.
+//! If `PEER_LIBRARY` names a build of `benches/peer/peer_alloc.cpp`, the real allocator gets the requests too, on
+//! the stand-in driver, and must agree. It is set up once in a process, so each run is a child of its own.
+
+#[path = "../../../clearway-trace/tests/support/mod.rs"]
+mod support;
 
 use std::collections::HashMap;
 use std::ffi::{c_char, c_int, c_void};
 use std::io::Write;
 use std::process::{Command, Stdio};
 
+use clearway_trace::{Policy, PyTorchOptions, Snapshot, Workload};
 use libloading::Library;
 
 use crate::{Result, against};
@@ -19,7 +23,7 @@ pub(crate) const HEADER: [&str; 2] = ["PyTorch, native", "PyTorch, expandable"];
 const LIBRARY: &str = "PEER_LIBRARY";
 const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/nullgpu/run");
 /// 1 TiB, so that PyTorch never empties its cache to make room.
-const CAPACITY_MIB: &str = "1048576";
+const CAPACITY_MIB: u64 = 1 << 20;
 
 /// A block's name, with its bytes and its stream's name to allocate it, or with neither to free it.
 pub(crate) type Request = (u64, Option<(u64, u64)>);
@@ -30,15 +34,46 @@ pub(crate) fn is_available() -> bool {
 
 /// The cells under [`HEADER`].
 pub(crate) fn cells(requests: &[Request], least_bytes: u64, unit_bytes: u64) -> Result<[String; 2]> {
-    if !is_available() {
-        return Ok(["-".to_owned(), "-".to_owned()]);
-    }
-    let requests = serde_json::to_vec(requests)?;
-    let cell = |setting| peak_reserved(&requests, setting).map(|peak| against(peak, least_bytes, unit_bytes));
-    Ok([cell("expandable_segments:False")?, cell("expandable_segments:True")?])
+    let snapshot = as_snapshot(requests)?;
+    let workload = Workload::new(snapshot.devices().first().ok_or("there are no requests")?)?;
+    let cell = |policy: fn(PyTorchOptions) -> Policy, setting| -> Result<String> {
+        let outcome = workload.replay(&policy(PyTorchOptions::default()), Some(CAPACITY_MIB << 20))?;
+        if outcome.refusal.is_some() {
+            return Err(format!("the requests do not fit {CAPACITY_MIB} MiB with {setting}").into());
+        }
+        let bytes = outcome.peak_reserved_bytes;
+        match is_available().then(|| real_peak_reserved(requests, setting)).transpose()? {
+            Some(real_bytes) if real_bytes != bytes => {
+                Err(format!("with {setting}, PyTorch reserves {real_bytes} bytes and its model {bytes}")
+                    .into())
+            }
+            _ => Ok(against(bytes, least_bytes, unit_bytes)),
+        }
+    };
+    Ok([
+        cell(Policy::PyTorch, "expandable_segments:False")?,
+        cell(Policy::PyTorchExpandable, "expandable_segments:True")?,
+    ])
 }
 
-fn peak_reserved(requests: &[u8], setting: &str) -> Result<u64> {
+/// A history of the bare requests, which ends by freeing what they leave live.
+fn as_snapshot(requests: &[Request]) -> Result<Snapshot> {
+    let (mut events, mut live) = (Vec::new(), HashMap::new());
+    let free = |name, (bytes, stream)| support::event("free_completed", name, bytes, stream);
+    for &(name, request) in requests {
+        if let Some((bytes, stream)) = request {
+            live.insert(name, (bytes, stream));
+            events.push(support::event("alloc", name, bytes, stream));
+        } else {
+            events.extend(live.remove(&name).map(|block| free(name, block)));
+        }
+    }
+    events.extend(live.into_iter().map(|(name, block)| free(name, block)));
+    Ok(Snapshot::read(&support::pickle(&support::snapshot(&[], &[&events]))[..])?)
+}
+
+fn real_peak_reserved(requests: &[Request], setting: &str) -> Result<u64> {
+    let requests = serde_json::to_vec(requests)?;
     let mut command = Command::new(STAND_IN);
     for (name, _) in std::env::vars_os() {
         if ["PYTORCH_", "NULLGPU_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
@@ -48,7 +83,8 @@ fn peak_reserved(requests: &[u8], setting: &str) -> Result<u64> {
     let mut child = command
         .arg(std::env::current_exe()?)
         .arg(CHILD_FLAG)
-        .envs([("PYTORCH_ALLOC_CONF", setting), ("NULLGPU_MEMORY_MIB", CAPACITY_MIB)])
+        .env("PYTORCH_ALLOC_CONF", setting)
+        .env("NULLGPU_MEMORY_MIB", CAPACITY_MIB.to_string())
         // Choosing a handle to share takes a table that only the whole of PyTorch sets up. No size depends on it.
         .env("TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC", "0")
         .stdin(Stdio::piped())
@@ -57,7 +93,7 @@ fn peak_reserved(requests: &[u8], setting: &str) -> Result<u64> {
         .map_err(|error| {
             format!("cannot run {STAND_IN}: {error}. Build the benchmark again in its checkout")
         })?;
-    let written = child.stdin.take().expect("it is piped").write_all(requests);
+    let written = child.stdin.take().expect("it is piped").write_all(&requests);
     let output = child.wait_with_output()?;
     if !output.status.success() {
         return Err(format!("PyTorch's allocator failed ({}). See the message above", output.status).into());
