@@ -1,6 +1,6 @@
 """The `--html` reports in headless Chromium, on local files and with no network.
 
-With CLEARWAY_SCREENSHOTS naming a folder, each test leaves a picture of its page there.
+With REPORT_SCREENSHOTS naming a folder, each test leaves a picture of its page there.
 """
 
 import json
@@ -53,7 +53,7 @@ def show(browser: Browser, tmp_path: Path, request: pytest.FixtureRequest) -> It
         page.goto(report.as_uri())
         settle(page)
         assert not errors
-        if folder := os.environ.get("CLEARWAY_SCREENSHOTS"):
+        if folder := os.environ.get("REPORT_SCREENSHOTS"):
             page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
         return page
 
