@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 def noise(length: int, salt: int) -> NDArray[np.uint64]:
     """The test has the same function."""
     bits = (np.arange(length, dtype=np.uint64) + np.uint64(salt << 32)) * np.uint64(0x9E3779B97F4A7C15)
-    return (bits ^ bits >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
+    return np.asarray((bits ^ bits >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9), dtype=np.uint64)
 
 
 def contents(sizes: Sequence[int], salt: int) -> torch.Tensor:
