@@ -238,7 +238,7 @@ def test_million_events_lose_no_spike_and_redraw_with_work_bounded_by_the_pixels
     memory = page.get_by_label("Memory over time")
     for name in ["Recorded", "PyTorch", "Expandable", "Clearway"]:
         page.get_by_role("button", name=name).click()
-    assert painted(memory, "grey", rows=200) > 150, "the dashes that mark the peak hide half of its spike"
+    assert 150 < painted(memory, "grey", rows=200) < 1000, "two spikes, and nothing else, reach this high"
     count_strokes = """(canvas) => {
       const context = canvas.getContext("2d");
       let strokes = 0;
