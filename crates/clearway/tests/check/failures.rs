@@ -110,10 +110,8 @@ fn a_collective_that_cannot_be_queued_is_refused_and_is_not_pending() {
     assert!(refusal(device.capture(|stream| alone.exchange(stream, &[(0, 0)]))).contains("a collective"));
     let _busy = hold(&stream);
     // SAFETY: it queues nothing.
-    assert_eq!(
-        kind(unsafe { alone.member.launch(&stream, &CALL(), (), |_, ()| Err(failure(Library))) }),
-        Library
-    );
+    let launched = unsafe { alone.member.launch(&stream, &CALL(), (), |_, ()| Err(failure(Library))) };
+    assert_eq!(kind(launched), Library);
     assert!(!device.has_pending_collective());
 }
 
