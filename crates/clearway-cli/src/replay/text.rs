@@ -11,6 +11,9 @@ const SHOWN_HOLDERS: usize = 8;
 const SHOWN_STREAMS: usize = 4;
 const MAX_SITE_CHARS: usize = 60;
 
+/// Reads one figure of a breakdown.
+type Part = fn(&Parts) -> u64;
+
 pub(super) const NO_DEVICES: &str =
     "The snapshot has no segments and no events: the process had not used a GPU's memory.";
 
@@ -78,7 +81,7 @@ fn comparison(report: &Report, device: &Device) -> String {
 
     let any_refusal = device.policies.iter().any(|policy| policy.refusal.is_some());
     rows.push(vec![if any_refusal { "At the peak, or the failure:" } else { "At the peak:" }.into()]);
-    let parts: [(&str, fn(&Parts) -> u64, bool); 6] = [
+    let parts: [(&str, Part, bool); 6] = [
         ("  in use", |parts| parts.in_use_bytes, true),
         ("  waiting for a stream", |parts| parts.waiting_bytes, true),
         ("  rounding", |parts| parts.rounding_bytes, true),

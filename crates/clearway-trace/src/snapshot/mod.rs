@@ -161,7 +161,7 @@ impl Timeline {
                     );
                 }
                 Action::FreeRequested => {
-                    drop(live.entry(event.address).and_modify(|block| block.is_waiting = true))
+                    live.entry(event.address).and_modify(|block| block.is_waiting = true);
                 }
                 Action::FreeCompleted => drop(live.remove(&event.address)),
                 _ => {}
