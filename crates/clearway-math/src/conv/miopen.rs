@@ -65,11 +65,9 @@ impl Miopen {
 
     /// It runs as a counted wait, which is also the place to destroy a handle that cannot be used.
     fn create(&self, caller: Caller<'_>) -> Result<Session> {
-        let session = caller.session()?;
+        let (session, function) = (caller.session()?, self.api.set_allocator);
         // SAFETY: the handle is live, and neither function uses its arguments.
-        match caller
-            .call(self.api.set_allocator, |set| unsafe { set(session.raw, refuse, free_nothing, null_mut()) })
-        {
+        match caller.call(function, |set| unsafe { set(session.raw, refuse, free_nothing, null_mut()) }) {
             Ok(()) => Ok(session),
             Err(error) => {
                 session.destroy();
@@ -152,27 +150,22 @@ impl Miopen {
     ) -> Result<Vec<Algorithm>> {
         let (api, described) = (&self.api, self.describe(caller, problem, is_deterministic)?);
         let ((a, b, conv, c), mut room, mut found) = (described.raw(), 0, 0);
+        let count = of_pass(problem, [api.count_forward, api.count_data, api.count_filter]);
+        let list = of_pass(problem, [api.list_forward, api.list_data, api.list_filter]);
+        let size = of_pass(problem, [api.size_forward, api.size_data, api.size_filter]);
         // SAFETY: the handle and the descriptors are live, and the pointer is to a live local.
-        caller
-            .ask(of_pass(problem, [api.count_forward, api.count_data, api.count_filter]), |count| unsafe {
-                count(session.raw, a, b, conv, c, &mut room)
-            })?;
+        caller.ask(count, |count| unsafe { count(session.raw, a, b, conv, c, &mut room) })?;
         let mut solutions = vec![Solution::default(); room];
         if room > 0 {
+            let first = solutions.as_mut_ptr();
             // SAFETY: as above, and there is room for the solutions asked for.
-            caller
-                .ask(of_pass(problem, [api.list_forward, api.list_data, api.list_filter]), |list| unsafe {
-                    list(session.raw, a, b, conv, c, room, &mut found, solutions.as_mut_ptr())
-                })?;
+            caller.ask(list, |list| unsafe { list(session.raw, a, b, conv, c, room, &mut found, first) })?;
         }
         let algorithm = |solution: &Solution| {
             // A size from the database can be out of date.
             let mut bytes = 0;
             // SAFETY: as above.
-            caller.call(
-                of_pass(problem, [api.size_forward, api.size_data, api.size_filter]),
-                |size| unsafe { size(session.raw, a, b, conv, c, solution.id, &mut bytes) },
-            )?;
+            caller.call(size, |size| unsafe { size(session.raw, a, b, conv, c, solution.id, &mut bytes) })?;
             let name = format!("{}-{}", name_of(NAMES, solution.algorithm), solution.id);
             Ok(Algorithm::new(problem, solution.id, name, bytes as u64, is_deterministic))
         };

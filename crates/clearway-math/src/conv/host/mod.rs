@@ -116,8 +116,8 @@ struct Plan {
 }
 
 enum Core {
-    Winograd(Winograd),
-    Products(Products),
+    Winograd(Box<Winograd>),
+    Products(Box<Products>),
 }
 
 struct Products {
@@ -150,11 +150,12 @@ impl Plan {
             Method::Winograd2 | Method::Winograd4 => {
                 let side = if method == Method::Winograd2 { 2 } else { 4 };
                 Core::Winograd(
-                    winograd::applies(problem).then(|| Winograd::new(machine, problem, side, &mut arena))?,
+                    winograd::applies(problem)
+                        .then(|| Winograd::new(machine, problem, side, &mut arena).into())?,
                 )
             }
             Method::Depthwise if conv.groups == 1 || conv.filter[..2] != [conv.groups, 1] => return None,
-            _ => Core::Products(Products::new(machine, (problem, tensors), method, &mut arena)?),
+            _ => Core::Products(Products::new(machine, (problem, tensors), method, &mut arena)?.into()),
         };
         Some(Self { machine, problem: *problem, widened, reordered, core, elements: arena.elements })
     }

@@ -242,9 +242,9 @@ impl Winograd {
             // SAFETY: those two parts are this thread's, and hold a block. No other task has these tiles
             // of the target, and the rest is only read.
             unsafe {
-                for tile in 0..count {
+                for (tile, &offset) in tiles[..count].iter().enumerate() {
                     let pixels = self.pixels(true, source.at(0), first + tile, workspace.at(self.zeros));
-                    let to = self.planes(sources.offset(tiles[tile]), source_plane);
+                    let to = self.planes(sources.offset(offset), source_plane);
                     self.transform(Stage::Input, &pixels, &to, channels.len());
                 }
                 for panel in self.panels() {
