@@ -99,8 +99,9 @@ impl Story<'_> {
                  the device: a kernel's first launch loads its module, and that waits for the kernels that are \
                  running. Run each kernel once before the collectives overlap, or set CUDA_MODULE_LOADING=EAGER."
             } else if waits.any(|wait| wait.kind != "collective") {
-                "Issue the collectives in the same order on every rank. If they must overlap, remove the host's wait \
-                 between them, or wait for the one stream that it needs and not for the whole device."
+                "Issue the collectives in the same order on every rank, and look for a rank that takes an extra \
+                 step. If they must overlap, remove the host's wait between them, or wait for the one stream that \
+                 it needs and not for the whole device."
             } else {
                 "Issue the operations in the same order on every rank, across groups too, and look for a branch that \
                  skips one. Pair sends with receives by batch_isend_irecv, or let one side receive first."

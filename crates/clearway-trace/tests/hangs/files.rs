@@ -39,8 +39,9 @@ fn the_rank_is_found_among_the_other_numbers_of_a_path() {
 
 #[test]
 fn every_encoding_gives_the_same_root_among_stray_files() {
-    let encodings: [fn(&Value) -> Vec<u8>; 5] = [
+    let encodings: [fn(&Value) -> Vec<u8>; 6] = [
         pickle,
+        |dump| dump.to_string().replace("_id\":1,", "_id\":1.0,").replace("_id\":2,", "_id\":2.0,").into(),
         |dump| gzip(&pickle(dump)),
         |dump| gzip(dump.to_string().as_bytes()),
         |dump| format!("\u{feff}{dump:#}\n").replace('\n', "\r\n").into(),
@@ -49,7 +50,7 @@ fn every_encoding_gives_the_same_root_among_stray_files() {
     for shift in 0..encodings.len() {
         let files = dumps().into_iter().enumerate();
         let files =
-            files.map(|(rank, dump)| (format!("rank{rank}.txt"), encodings[(rank + shift) % 5](&dump)));
+            files.map(|(rank, dump)| (format!("rank{rank}.txt"), encodings[(rank + shift) % 6](&dump)));
         let strays =
             [("rank10.log", "step 1\n"), ("config_3.json", "{\"entries\": [1]}"), (".DS_Store", "\0\0")];
         let diagnosis = check_files(files.chain(strays.map(|(name, text)| (name.into(), text.into()))));
