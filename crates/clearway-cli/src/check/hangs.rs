@@ -58,7 +58,7 @@ fn edges(graph: &WaitGraph, width: usize) -> Option<String> {
     }
     match edges.len() {
         0 => None,
-        ..=MAX_ROWS => Some(format!("Who waits for whom:\n{table}")),
+        1..=MAX_ROWS => Some(format!("Who waits for whom:\n{table}")),
         count => Some(format!(
             "Who waits for whom (the {MAX_ROWS} nearest the root; --json lists all {count}):\n{table}"
         )),

@@ -208,12 +208,10 @@ impl Dependencies {
                     let peer = if job.rank_of(only) == source { destination } else { source };
                     let theirs = if peer == source { &sends } else { &receives };
                     let has_later = is_numbered && theirs.last().and_then(number) > number(&only);
+                    let is_taken = peer == destination && takes_any.contains(&(group, peer));
                     if !job.ranks.contains_key(&peer) {
                         (operation.is_blind, operation.missing_peer) = (true, Some(peer));
-                    } else if !has_later
-                        && !(peer == destination && takes_any.contains(&(group, peer)))
-                        && has_yet_to_answer(job, only, peer)
-                    {
+                    } else if !has_later && !is_taken && has_yet_to_answer(job, only, peer) {
                         (operation.lacks_member, operation.absent_peer) = (true, Some(peer));
                     }
                 } else if is_alone {

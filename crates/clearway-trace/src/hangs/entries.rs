@@ -126,8 +126,8 @@ pub(super) fn interpret(
     let follows = |before: &Entry, after: &Entry| {
         before.record.zip(after.record).is_none_or(|(before, after)| before.checked_add(1) >= Some(after))
     };
-    let is_whole = entries.first().is_some_and(|first| first.record == Some(0))
-        && entries.is_sorted_by(|before, after| follows(before, after));
+    let is_whole =
+        entries.first().is_some_and(|first| first.record == Some(0)) && entries.is_sorted_by(follows);
     // A gap stands for finished entries that were left out.
     let last_gap = entries.windows(2).rposition(|pair| !follows(&pair[0], &pair[1]));
     let last_finished = launches.iter().rfind(|launch| launch.finished).map(|launch| launch.first);

@@ -59,7 +59,7 @@ fn remove(dumps: &mut Vec<Dump>, unwanted: impl Fn(usize, &Dump) -> bool) -> Opt
     let names: Vec<_> = removed.map(|dump| dump.path.display().to_string()).collect();
     match names.len() {
         0 => None,
-        ..=MAX_NAMED_FILES => Some(names.join(", ")),
+        1..=MAX_NAMED_FILES => Some(names.join(", ")),
         count => {
             Some(format!("{} and {} more", names[..MAX_NAMED_FILES].join(", "), count - MAX_NAMED_FILES))
         }
