@@ -1,4 +1,4 @@
-"""Writes C headers for hipBLAS and hipBLASLt, or with `rccl` for RCCL, into a folder, from AMD's rocm-bindings packages.
+"""Writes C headers for hipBLAS and hipBLASLt, or with `rccl` for RCCL, into a folder, from AMD's rocm-bindings.
 
 AMD generates those from its own headers. Their Cython declarations have the signatures and the layouts,
 and their compiled modules have the values of the enumerations.

@@ -218,10 +218,11 @@ impl Rank {
         let mut serial = self.station.turn();
         let mut order = lock(&self.order);
         self.station.check()?;
-        let is_serial = self.launch_order == LaunchOrder::Serial;
-        if is_serial { &*serial } else { &order.latest }.precede(stream)?;
-
         let parts = self.number(&call, &order);
+        let Order { counts, latest } = &mut *order;
+        let latest: &mut Latest = if self.launch_order == LaunchOrder::Serial { &mut serial } else { latest };
+        latest.precede(stream)?;
+
         let calls: Vec<_> = parts.iter().map(|part| part.2).collect();
         let operation =
             Operation { rank: self.clone(), call, timeout: *lock(&self.timeout), sequence: parts[0].1 };
@@ -229,10 +230,10 @@ impl Rank {
             Transport::Host(_) => _ = self.queue_on_host(operation, stream, &calls, buffers)?,
             Transport::Nccl(communicator) => communicator.queue(operation, stream, &calls, buffers)?,
         }
-        order.counts.extend(parts.iter().map(|&(series, sequence, _)| (series, sequence)));
+        counts.extend(parts.iter().map(|&(series, sequence, _)| (series, sequence)));
         // Without this event the next operation could overtake this one.
         let end = stream.record().map_err(|error| self.station.fail(error))?;
-        if is_serial { &mut *serial } else { &mut order.latest }.set(stream, end);
+        latest.set(stream, end);
         Ok(())
     }
 

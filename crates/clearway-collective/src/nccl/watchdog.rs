@@ -154,8 +154,8 @@ impl Watchdog {
     /// Lets the other ranks finish, and has the memory freed once that waits for nothing.
     fn end_quietly(&self) {
         let (link, functions) = (&self.link, self.link.api.functions);
-        // SAFETY: the handle is live, and is finalized once, since only this thread ends it.
         let begun = link.with(|handle| {
+            // SAFETY: the handle is live, and is finalized once, since only this thread ends it.
             link.api.outcome(functions.finalize.name, unsafe { (functions.finalize.pointer)(handle) })
         });
         let finalized =

@@ -65,8 +65,10 @@ fn the_clock_starts_when_the_stream_reaches_the_operation() {
     });
 }
 
+type Mistake = fn(&Group, &Stream) -> Result<()>;
+
 /// For each way to differ, what rank 1 calls in place of the others' sum of four `u32`, and the words for it.
-pub(crate) const MISTAKES: [(fn(&Group, &Stream) -> Result<()>, &str); 4] = [
+pub(crate) const MISTAKES: [(Mistake, &str); 4] = [
     (|group, stream| group.all_reduce(stream, &mut stream.zeros::<u32>(5)?, Reduction::Sum), "of 5 u32"),
     (|group, stream| group.all_reduce(stream, &mut stream.zeros::<f32>(4)?, Reduction::Sum), "of 4 f32"),
     (|group, stream| group.all_reduce(stream, &mut stream.zeros::<u32>(4)?, Reduction::Max), "(Max)"),
