@@ -175,7 +175,7 @@ impl Vendor for Nvidia {
         let PeerCopy { to, from, bytes } = copy;
         let what = format_args!("copying {bytes} bytes from {:#x} to {:#x}", from.0, to.0);
         // SAFETY: the caller vouches for the stream, the contexts and the ranges.
-        context.call(self.contexts.copy_peer, what, |copy| unsafe {
+        context.call_across(SUCCESS, self.contexts.copy_peer, what, |copy| unsafe {
             copy(to.0, to.1, from.0, from.1, bytes, stream)
         })
     }
@@ -183,8 +183,6 @@ impl Vendor for Nvidia {
     unsafe fn enable_peer_access(&self, context: &Context, owner: usize, peer: ContextHandle) -> Result<()> {
         let (enable, what) = (self.contexts.enable_peer, format_args!("enabling access to cuda:{owner}"));
         // SAFETY: the caller vouches for the peer's context.
-        context
-            .call_allowing(PEER_ALREADY_ENABLED, enable, what, |enable| unsafe { enable(peer, 0) })
-            .map(drop)
+        context.call_across(PEER_ALREADY_ENABLED, enable, what, |enable| unsafe { enable(peer, 0) })
     }
 }

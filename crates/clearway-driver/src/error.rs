@@ -40,4 +40,9 @@ impl Error {
     pub fn new(kind: ErrorKind, call: &'static str, message: impl Into<String>) -> Self {
         Self { kind, call, code: None, message: message.into() }
     }
+
+    /// Whether the same call could succeed if it were made again.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.kind, ErrorKind::OutOfMemory | ErrorKind::Invalid | ErrorKind::Other)
+    }
 }

@@ -156,7 +156,7 @@ impl Vendor for Runtime {
             "copying {bytes} bytes from {from:#x} of hip:{source} to {to:#x} of hip:{destination}"
         );
         // SAFETY: the caller vouches for the stream and the ranges.
-        context.call(self.copy_peer, what, |copy| unsafe {
+        context.call_across(SUCCESS, self.copy_peer, what, |copy| unsafe {
             copy(to, destination as c_int, from, source as c_int, bytes, stream)
         })
     }
@@ -164,9 +164,8 @@ impl Vendor for Runtime {
     unsafe fn enable_peer_access(&self, context: &Context, owner: usize, _: ContextHandle) -> Result<()> {
         let what = format_args!("enabling access to hip:{owner}");
         // SAFETY: it takes no pointer.
-        context.call_allowing(PEER_ALREADY_ENABLED, self.enable_peer, what, |enable| unsafe {
+        context.call_across(PEER_ALREADY_ENABLED, self.enable_peer, what, |enable| unsafe {
             enable(owner as c_int, 0)
-        })?;
-        Ok(())
+        })
     }
 }

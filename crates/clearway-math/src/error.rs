@@ -46,6 +46,10 @@ impl Error {
         code: i32,
         message: impl Into<String>,
     ) -> Self {
+        // A library has no status of its own for a device that has failed.
+        if let Err(failure @ clearway::Error::DeviceFailed(_)) = device.memory_info() {
+            return failure.into();
+        }
         let (device, message) = (device.name().to_owned(), message.into());
         Self::Library(Box::new(LibraryError { device, call, code, message }))
     }

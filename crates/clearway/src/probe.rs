@@ -1,43 +1,83 @@
 //! Tries a driver's mapping calls before trusting them, where the vendor has not vouched for them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use clearway_driver::{Device, Error, ErrorKind, RawStream, Result, StreamOrdering, Transfer};
+use clearway_driver::{Device, Error, ErrorKind, RawPage, RawStream, Result, StreamOrdering, Transfer};
+
+use crate::order::twice;
+use crate::sync::Backoff;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// What the probe has from the driver.
+struct Probe<'a> {
+    device: &'a dyn Device,
+    page: u64,
+    stream: RawStream,
+    addresses: Option<u64>,
+    pages: Vec<RawPage>,
+    mapped: Vec<u64>,
+}
+
 /// Moves a page and unmaps its old place beside another, and says what went wrong, if anything. Its
-/// unmapping can wait for the device. A failed call leaks the probe's 4 MiB.
+/// unmapping can wait for the device. It leaks its 4 MiB if its own work does not end.
 pub(crate) fn mapping_fault(device: &dyn Device, granularity: u64) -> Result<Option<&'static str>> {
-    let page = (2u64 << 20).next_multiple_of(granularity.max(1));
+    let (page, start) = ((2u64 << 20).next_multiple_of(granularity.max(1)), Instant::now());
     let stream = device.create_stream(StreamOrdering::NonBlocking, 0)?;
-    let start = device.reserve_addresses(3 * page)?;
-    let [old, neighbour, new] = [0, 1, 2].map(|index| start + index * page);
-    let (moving, staying) = (device.create_page(page)?, device.create_page(page)?);
-    // SAFETY: the stream, the reservation and the pages are ours. Each range is mapped before it is used,
-    // and `holds` returns only once all work so far has ended, so none is unmapped under work.
-    unsafe {
-        device.map(old, page, moving)?;
-        device.map(neighbour, page, staying)?;
-        device.set_access(old, 2 * page, &[])?;
-        device.memset(stream, old, 1, page)?;
-        device.memset(stream, neighbour, 2, page)?;
-        let written = holds(device, stream, old, page, 1)?;
-        device.map(new, page, moving)?;
-        device.set_access(new, page, &[])?;
-        let moved = holds(device, stream, new, page, 1)?;
-        device.unmap(old, page)?;
-        let intact = holds(device, stream, neighbour, page, 2)? && holds(device, stream, new, page, 1)?;
-        [neighbour, new].into_iter().try_for_each(|address| device.unmap(address, page))?;
-        [moving, staying].into_iter().try_for_each(|handle| device.release_page(handle))?;
-        device.free_addresses(start, 3 * page)?;
-        device.destroy_stream(stream)?;
-        let faults = [
-            (written, "mapped memory did not keep what was written to it"),
-            (moved, "a page read differently at its second address"),
-            (intact, "unmapping one page damaged another"),
-        ];
-        Ok(faults.into_iter().find_map(|(passed, fault)| (!passed).then_some(fault)))
+    let mut probe = Probe { device, page, stream, addresses: None, pages: Vec::new(), mapped: Vec::new() };
+    let verdict = probe.run();
+    let released = probe.release(start);
+    verdict.and_then(|verdict| released.map(|()| verdict))
+}
+
+impl Probe<'_> {
+    fn run(&mut self) -> Result<Option<&'static str>> {
+        let Self { device, page, stream, .. } = *self;
+        let start = *self.addresses.insert(device.reserve_addresses(3 * page)?);
+        let [old, neighbour, new] = [0, 1, 2].map(|index| start + index * page);
+        let mut create = || device.create_page(page).inspect(|&made| self.pages.push(made));
+        let (moving, staying) = (create()?, create()?);
+        // SAFETY: the stream, the reservation and the pages are ours. Each range is mapped before it is used,
+        // and `holds` returns only once all work so far has ended, so none is unmapped under work.
+        unsafe {
+            let mut map =
+                |address, handle| device.map(address, page, handle).map(|()| self.mapped.push(address));
+            map(old, moving)?;
+            map(neighbour, staying)?;
+            device.set_access(old, 2 * page, &[])?;
+            device.memset(stream, old, 1, page)?;
+            device.memset(stream, neighbour, 2, page)?;
+            let written = holds(device, stream, old, page, 1)?;
+            map(new, moving)?;
+            device.set_access(new, page, &[])?;
+            let moved = holds(device, stream, new, page, 1)?;
+            device.unmap(old, page)?;
+            self.mapped.retain(|&address| address != old);
+            let intact = holds(device, stream, neighbour, page, 2)? && holds(device, stream, new, page, 1)?;
+            let faults = [
+                (written, "mapped memory did not keep what was written to it"),
+                (moved, "a page read differently at its second address"),
+                (intact, "unmapping one page damaged another"),
+            ];
+            Ok(faults.into_iter().find_map(|(passed, fault)| (!passed).then_some(fault)))
+        }
+    }
+
+    fn release(self, start: Instant) -> Result<()> {
+        let (Self { device, page, stream, addresses, pages, mapped }, mut backoff) = (self, Backoff::new());
+        // SAFETY: all of it is ours and is not used again. Nothing is unmapped before the stream is idle.
+        unsafe {
+            while !twice(|| device.query_stream(stream))? {
+                if start.elapsed() > PATIENCE {
+                    return Ok(());
+                }
+                backoff.sleep();
+            }
+            mapped.into_iter().try_for_each(|address| twice(|| device.unmap(address, page)))?;
+            pages.into_iter().try_for_each(|handle| twice(|| device.release_page(handle)))?;
+            let freed = addresses.map_or(Ok(()), |start| device.free_addresses(start, 3 * page));
+            device.destroy_stream(stream).and(freed)
+        }
     }
 }
 

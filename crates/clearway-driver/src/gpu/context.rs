@@ -77,18 +77,48 @@ impl Context {
         what: Arguments<'_>,
         body: impl Body<F>,
     ) -> Result<bool> {
+        self.attempt(allowed, entry, what, body).map_err(|error| self.remember(error))
+    }
+
+    /// Like [`Self::call_allowing`], for a call that involves another device, whose failure it may report.
+    pub(crate) fn call_across<F>(
+        &self,
+        allowed: Status,
+        entry: Function<F>,
+        what: Arguments<'_>,
+        body: impl Body<F>,
+    ) -> Result<()> {
+        let Err(error) = self.attempt(allowed, entry, what, body) else { return Ok(()) };
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two locals.
+        let mut ask =
+            || self.call(self.driver.core.memory_info, what, |read| unsafe { read(&mut free, &mut total) });
+        if error.kind != ErrorKind::Sticky || ask().is_err_and(|own| own.kind == ErrorKind::Sticky) {
+            return Err(self.remember(error));
+        }
+        let message =
+            format!("{what} on {self}: the other device has failed. Stop using its buffers and events");
+        Err(Error { kind: ErrorKind::Other, message, ..error })
+    }
+
+    fn attempt<F>(
+        &self,
+        allowed: Status,
+        entry: Function<F>,
+        what: Arguments<'_>,
+        body: impl Body<F>,
+    ) -> Result<bool> {
         self.admit(entry.name)?;
         let status = self.bound(|| body(entry.pointer));
         if status != allowed {
-            self.driver.check(entry.name, format_args!("{what} on {self}"), status).map_err(|error| {
-                if error.kind == ErrorKind::Sticky {
-                    self.health.fault.get_or_init(|| error).clone()
-                } else {
-                    error
-                }
-            })?;
+            self.driver.check(entry.name, format_args!("{what} on {self}"), status)?;
         }
         Ok(status == SUCCESS)
+    }
+
+    /// The first sticky error stands for all later ones.
+    fn remember(&self, error: Error) -> Error {
+        if error.kind == ErrorKind::Sticky { self.health.fault.get_or_init(|| error).clone() } else { error }
     }
 
     /// Makes a call that asks after work or waits for it, and tells whether that work has ended.

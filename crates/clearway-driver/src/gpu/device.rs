@@ -168,8 +168,9 @@ impl Device for GpuDevice {
     unsafe fn stream_wait_event(&self, stream: RawStream, RawEvent(event): RawEvent) -> Result<()> {
         let what = format_args!("making stream {:#x} wait for event {event:#x}", stream.0);
         // SAFETY: the caller's handles are live.
-        self.context
-            .call(self.core().stream_wait_event, what, |wait| unsafe { wait(handle(stream), event, 0) })
+        self.context.call_across(SUCCESS, self.core().stream_wait_event, what, |wait| unsafe {
+            wait(handle(stream), event, 0)
+        })
     }
 
     unsafe fn launch_host_function(&self, stream: RawStream, function: HostFunction) -> Result<()> {

@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::context::{Context, Health};
 use super::symbols::*;
-use crate::{RawGraph, RawStream, RepeatingHostFunction, Result, capture};
+use crate::{Error, RawGraph, RawStream, RepeatingHostFunction, Result, capture};
 
 type Repeating = (RepeatingHostFunction, Arc<Health>);
 
@@ -67,7 +67,7 @@ impl Context {
             self.call(begin, format_args!("capturing stream {stream:#x}"), |begin| {
                 begin(stream, CAPTURE_RELAXED)
             })?;
-            self.capture_id(stream)
+            self.capture_id(stream).or_else(|_| self.capture_id(stream))
         };
         // If another thread has invalidated it already, it holds no function and `end_capture` says so.
         if let Ok(Some(id)) = id {
@@ -126,7 +126,10 @@ impl Context {
         // SAFETY: the caller's handle is live, and the pointers are to locals. The graph is the one just
         // made, and an executable does not need it.
         let made = unsafe {
-            self.call(graphs.end, what, |end| end(stream, &mut graph)).and_then(|()| {
+            let mut end = || self.call(graphs.end, what, |end| end(stream, &mut graph));
+            // A capture that stayed open would hold up every fence and release on the device.
+            let is_open = |error: &Error| error.may_pass() && matches!(self.capture_id(stream), Ok(Some(_)));
+            end().or_else(|error| if is_open(&error) { end() } else { Err(error) }).and_then(|()| {
                 let made = self.call(graphs.instantiate, what, |make| make(&mut executable, graph, 0));
                 // Only a failed device refuses this, and the next call reports that.
                 let _ = self.call(graphs.destroy, what, |destroy| destroy(graph));

@@ -297,7 +297,15 @@ impl Convolver {
             Some(Vendor::Cuda) => Cudnn::load(&self.device).map(Box::new).map(Engine::Cudnn),
             Some(Vendor::Hip) => Miopen::load(&self.device).map(Box::new).map(Engine::Miopen),
         };
-        self.library.get_or_init(load).as_ref().map_err(Error::clone)
+        let known = match self.library.get() {
+            Some(known) => known,
+            None => match load() {
+                // Unlike a library that is missing, this may pass.
+                Err(error @ (Error::Library(_) | Error::Runtime(_))) => return Err(error),
+                loaded => self.library.get_or_init(|| loaded),
+            },
+        };
+        known.as_ref().map_err(Error::clone)
     }
 }
 

@@ -124,7 +124,7 @@ impl Magma {
             unsafe { stream.guarded(&guard, operands, |arrays| call(routine.pointer, arrays, &mut info)) };
         // A failed allocation is also the runtime's last error, but MAGMA's account of it says more.
         check(stream.device(), routine.name, info)?;
-        Ok(guarded.map(|_| info)?)
+        check(stream.device(), routine.name, guarded?).map(|_| info)
     }
 
     /// Every routine has some array on the host, so this is where the caller's stream is waited for.

@@ -23,6 +23,9 @@ pub(super) const BLOCKED_AFTER: Duration = Duration::from_millis(15);
 /// that is shared, and a release behind this little work holds nobody up.
 pub(super) const IDLE_WITHIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 1000 });
 
+/// How often in a row the driver may refuse a step before the reaper gives up.
+const MOST_REFUSALS: u32 = 3;
+
 /// A driver call that must follow queued work, and that nobody should have to wait for.
 pub(crate) struct Chore {
     pub after: Fence,
@@ -160,7 +163,7 @@ impl Memory {
 
     fn reap(&self) {
         let mut backoff = Backoff::new();
-        let mut obstacle = None;
+        let (mut obstacle, mut refusals) = (None, 0);
         loop {
             let mut store = self.store.lock();
             let may_work = |reaper: &Reaper| self.config.background || reaper.waiters + reaper.watchers > 0;
@@ -173,10 +176,13 @@ impl Memory {
                 break;
             }
             drop(store);
-            match self.reap_one(&mut obstacle) {
+            let is_last_try = refusals + 1 == MOST_REFUSALS;
+            let outcome = self.reap_one(&mut obstacle, is_last_try);
+            refusals = if outcome.is_ok() || is_last_try { 0 } else { refusals + 1 };
+            match outcome {
                 Ok(true) => backoff = Backoff::new(),
-                Ok(false) => backoff.sleep(),
-                Err(error) => self.give_up(error),
+                Err(error) if is_last_try => self.give_up(error),
+                Ok(false) | Err(_) => backoff.sleep(),
             }
         }
         let mut store = self.store.lock();
@@ -221,33 +227,39 @@ impl Memory {
         Ok(obstacle.is_none())
     }
 
-    /// Does the chores whose time has come. One that fails has nobody to tell, and leaks what it held.
-    fn do_chores(&self, obstacle: &mut Option<Fence>) -> bool {
+    /// Does the chores whose time has come, and tells whether there were any. One that the driver refuses
+    /// leaks what it held, since a second try could destroy that twice. So does one whose time cannot be
+    /// told on the last try.
+    fn do_chores(&self, obstacle: &mut Option<Fence>, is_last_try: bool) -> Result<bool> {
         let (chores, peers) = {
             let store = &mut *self.store.lock();
             store.reaper.chores_in_hand = store.reaper.chores.len();
             (std::mem::take(&mut store.reaper.chores), store.peers.clone())
         };
-        let (count, mut left) = (chores.len(), Vec::new());
+        let (count, mut left, mut outcome) = (chores.len(), Vec::new(), Ok(()));
         for chore in chores {
             let is_due = self.timeline.driver.check().and_then(|()| chore.after.poll(&self.timeline, &peers));
             let is_due = is_due.and_then(|due| Ok(due && (!chore.blocks || self.is_idle(obstacle, false)?)));
             match (is_due, self.timeline.driver.gate.pass()) {
                 (Ok(true), Some(_pass)) => survive(|| _ = self.timeline.driver.call(chore.run)),
                 (Ok(_), _) => left.push(chore),
-                (Err(_), _) => {}
+                (Err(_), _) if is_last_try => {}
+                (Err(error), _) => {
+                    left.push(chore);
+                    outcome = Err(error);
+                }
             }
         }
         let did_any = left.len() < count;
         let reaper = &mut self.store.lock().reaper;
         reaper.chores.append(&mut left);
         reaper.chores_in_hand = 0;
-        did_any
+        outcome.map(|()| did_any)
     }
 
     /// Does one piece of work, and returns whether the device allowed it.
-    fn reap_one(&self, obstacle: &mut Option<Fence>) -> Result<bool> {
-        if self.do_chores(obstacle) {
+    fn reap_one(&self, obstacle: &mut Option<Fence>, is_last_try: bool) -> Result<bool> {
+        if self.do_chores(obstacle, is_last_try)? {
             return Ok(true);
         }
         if self.store.lock().reaper.deferred_bytes > 0 {

@@ -99,9 +99,15 @@ impl Driver {
 
     pub(crate) fn event(self: &Arc<Self>, timing: bool) -> Result<PooledEvent> {
         let spare = self.spare_events.lock()[usize::from(timing)].pop();
-        let raw = spare.map_or_else(|| self.call(|device| device.create_event(timing)), Ok)?;
+        let raw = spare.map_or_else(|| self.call(|device| twice(|| device.create_event(timing))), Ok)?;
         Ok(PooledEvent { driver: self.clone(), raw, timing })
     }
+}
+
+/// Makes a call once more if it is refused. It is for calls that do no harm when repeated, and whose
+/// failure would cost memory for good.
+pub(crate) fn twice<T>(call: impl Fn() -> clearway_driver::Result<T>) -> clearway_driver::Result<T> {
+    call().or_else(|error| if error.may_pass() { call() } else { Err(error) })
 }
 
 impl Drop for PooledEvent {

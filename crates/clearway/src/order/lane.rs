@@ -6,7 +6,7 @@ use std::thread::ThreadId;
 use clearway_driver::RawStream;
 use clearway_order::{Slot, Stamp, StreamKind};
 
-use super::driver::PooledEvent;
+use super::driver::{PooledEvent, twice};
 use super::{Driver, Mark};
 use crate::check::{Call, Step, Use};
 use crate::sync::{AtomicBool, AtomicU64, DriverLock, Mutex, Ordering, Rank};
@@ -135,7 +135,7 @@ impl Lane {
         };
         // SAFETY: we own the event. The stream is the default one, or is valid because the caller
         // holds it open or holds `life`.
-        self.driver.call(|device| unsafe { device.record_event(event.raw, stream) })?;
+        self.driver.call(|device| twice(|| unsafe { device.record_event(event.raw, stream) }))?;
         Ok(Mark::new(event, self.id, ticket, behind, stamp))
     }
 
@@ -143,7 +143,7 @@ impl Lane {
     pub(crate) fn wait_for(&self, mark: &Mark) -> Result<()> {
         let handle = self.handle()?;
         // SAFETY: the stream is open. The mark keeps its event, which is of this backend.
-        self.driver.call(|device| unsafe { device.stream_wait_event(handle, mark.raw()) })?;
+        self.driver.call(|device| twice(|| unsafe { device.stream_wait_event(handle, mark.raw()) }))?;
         self.driver.trails.step(self, Step::Wait(mark.behind()));
         if let (Some(slot), Some(stamp)) = (self.slot, mark.stamp()) {
             self.driver.monitor.with_order(|order| order.clocks.wait(slot, stamp));

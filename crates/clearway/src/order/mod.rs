@@ -6,6 +6,7 @@ mod gate;
 mod lane;
 mod mark;
 
+pub(crate) use driver::twice;
 pub(crate) use driver::{Driver, PooledEvent};
 pub(crate) use fence::{Activity, Fence, GRACE, Timeline};
 pub(crate) use gate::{Closed, Gate};

@@ -289,6 +289,7 @@ impl Stream {
     #[inline]
     #[track_caller]
     pub fn alloc_raw(&self, bytes: u64) -> Result<u64> {
+        self.0.lane.driver.check()?;
         match &self.0.capture {
             None => self.allocate(bytes, Kind::Raw),
             Some(capture) => self.alloc_raw_in(capture, bytes),
