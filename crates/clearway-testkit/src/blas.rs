@@ -33,7 +33,7 @@ pub struct BlasStandIn {
     path: TempPath,
 }
 
-fn new_file() -> TempPath {
+pub(crate) fn new_file() -> TempPath {
     let executable = std::env::current_exe().expect("the test's own path");
     let folder = executable.parent().expect("the test is in a folder");
     tempfile::Builder::new().suffix(".so").tempfile_in(folder).expect("a new file").into_temp_path()

@@ -5,6 +5,7 @@
 
 mod blas;
 mod dnn;
+mod front;
 mod gate;
 mod library;
 mod nccl;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use blas::{BlasRelease, BlasStandIn};
 pub use dnn::DnnStandIn;
+pub use front::{Front, Watcher};
 pub use gate::Gate;
 pub use nccl::NcclStandIn;
 pub use stand_in::{StandIn, Switches};

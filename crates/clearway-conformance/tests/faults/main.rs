@@ -1,0 +1,204 @@
+//! Fails each call to the driver and the libraries in turn, over a scenario that uses every feature.
+//!
+//! Where a part calls one function many times, only some of those calls are failed, unless `FAULTS_EVERY_CALL=1`.
+
+mod rig;
+mod saboteur;
+mod scenario;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use clearway::CollectiveErrorKind::Timeout;
+use clearway::Error::{Collective, DeviceFailed};
+use clearway::MemoryMode;
+use clearway_math::Error::Runtime;
+use clearway_math::solver::SolverError;
+use clearway_testkit::{BlasRelease, PATIENCE};
+
+use rig::{Machine, Rig};
+use saboteur::{Effect, Fault, selects_a_device};
+use scenario::{PARTS, Part};
+
+const INVALID: i32 = 1;
+const OUT_OF_MEMORY: i32 = 2;
+
+/// The faults to try, given how often an undisturbed run calls each function.
+fn faults(calls: &[(&'static str, usize)]) -> Vec<Fault> {
+    let every = std::env::var_os("FAULTS_EVERY_CALL").is_some_and(|value| value == "1");
+    let mut faults = Vec::new();
+    for &(function, count) in calls {
+        let takes_memory = ["MemAlloc", "Malloc", "HostAlloc", "MemCreate", "MemMap", "MemSetAccess"];
+        let can_run_out = takes_memory.iter().any(|name| function.contains(name));
+        let most = if selects_a_device(function) || count > 60 { 3 } else { 12 };
+        let step = if every { 1 } else { count.div_ceil(most) | 1 };
+        for nth in (1..=count).step_by(step) {
+            let statuses = [INVALID].into_iter().chain(can_run_out.then_some(OUT_OF_MEMORY));
+            faults.extend(statuses.map(|status| Fault { function, nth, effect: Effect::Refuse(status) }));
+        }
+    }
+    faults
+}
+
+/// Runs a part with a fault and again without, and then lets go of everything. Tells whether the fault
+/// became an error.
+fn survives(machine: &Machine, mode: MemoryMode, part: &Part, fault: Option<Fault>) -> bool {
+    let (rig, mut failed) = (Rig::open(machine, mode).unwrap(), false);
+    machine.saboteur.arm(fault);
+    if let Err(error) = (part.run)(&rig) {
+        let fault = fault.unwrap_or_else(|| panic!("{error}"));
+        // A rank may have given up on the one with the cause, or on one that was only slow.
+        let is_timeout =
+            matches!(&error, SolverError::Call(Runtime(Collective(error))) if error.kind == Timeout);
+        assert!(
+            is_timeout || machine.saboteur.has_struck() && fault.explains(&error),
+            "this does not name the cause: {error}"
+        );
+        failed = true;
+    }
+    if machine.saboteur.has_struck() {
+        (part.run)(&rig).unwrap_or_else(|error| panic!("the device is no longer usable: {error}"));
+        rig.check_accounts();
+    }
+    drop(rig);
+    machine.check_nothing_is_left(fault);
+    failed
+}
+
+/// Tries each fault, and then names all with which `test` panicked.
+fn try_each(what: &str, faults: &[Fault], mut test: impl FnMut(Fault)) -> Vec<String> {
+    let mut failures: Vec<&Fault> = Vec::new();
+    for fault in faults {
+        let is_known = failures.iter().any(|other| other.function == fault.function);
+        if !is_known && catch_unwind(AssertUnwindSafe(|| test(*fault))).is_err() {
+            println!("that was in {what}, with {fault:?}\n");
+            failures.push(fault);
+        }
+    }
+    failures.iter().map(|fault| format!("{} in {what}", fault.function)).collect()
+}
+
+fn each_call_fails_in_turn(release: BlasRelease, mode: MemoryMode, takes: impl Fn(&Part) -> bool) {
+    let (mut spare, mut failures) = (None, Vec::new());
+    for part in PARTS.iter().filter(|part| takes(part)) {
+        let machine = spare.get_or_insert_with(|| Machine::new(release));
+        survives(machine, mode, part, None);
+        let (faults, mut errors) = (faults(&machine.saboteur.calls()), 0);
+        failures.extend(try_each(part.name, &faults, |fault| {
+            let machine = spare.take().unwrap_or_else(|| Machine::new(release));
+            errors += usize::from(survives(&machine, mode, part, Some(fault)));
+            spare = Some(machine);
+        }));
+        println!("{}: {} faults, of which {errors} became errors", part.name, faults.len());
+        assert!(errors > 0, "{} hid every fault", part.name);
+    }
+    assert_eq!(failures, [""; 0]);
+}
+
+macro_rules! on_each_platform {
+    ($($test:ident: $release:ident, $mode:ident, $takes:expr;)*) => {
+        mod a_refused_call_is_an_error_that_leaks_nothing_and_leaves_the_device_usable {
+            use super::*;
+            $(#[test]
+            fn $test() {
+                each_call_fails_in_turn(BlasRelease::$release, MemoryMode::$mode, $takes);
+            })*
+        }
+    };
+}
+
+on_each_platform! {
+    in_the_runtime_on_cuda: Cuda, Mapped, |part| !part.needs_libraries;
+    in_the_runtime_on_rocm: Rocm7, Segment, |part| !part.needs_libraries;
+    in_the_libraries_on_cuda: Cuda, Mapped, |part| part.needs_libraries;
+    in_the_libraries_on_rocm: Rocm7, Segment, |part| part.needs_libraries;
+}
+
+#[test]
+fn a_call_that_is_refused_while_the_driver_starts_can_be_tried_again() {
+    for release in [BlasRelease::Cuda, BlasRelease::Rocm7] {
+        let machine = Machine::new(release);
+        machine.saboteur.arm(None);
+        drop(Rig::open(&machine, MemoryMode::Mapped).unwrap());
+        machine.check_nothing_is_left(None);
+        let failures = try_each("opening", &faults(&machine.saboteur.calls()), |fault| {
+            machine.saboteur.arm(Some(fault));
+            let rig = Rig::open(&machine, MemoryMode::Mapped).unwrap_or_else(|error| {
+                assert!(fault.explains(&error), "this does not name the cause: {error}");
+                Rig::open(&machine, MemoryMode::Mapped).unwrap()
+            });
+            if machine.saboteur.has_struck() {
+                (PARTS[0].run)(&rig).unwrap();
+            }
+            drop(rig);
+            machine.check_nothing_is_left(Some(fault));
+        });
+        assert_eq!(failures, [""; 0]);
+    }
+}
+
+fn has_failed<T>(result: Result<T, impl Into<SolverError>>) -> bool {
+    matches!(result.map_err(Into::into), Err(SolverError::Call(Runtime(DeviceFailed(_)))))
+}
+
+fn the_device_fails_at_each_function(release: BlasRelease, mode: MemoryMode) {
+    let (mut tried, mut failures) = (std::collections::HashSet::new(), Vec::new());
+    for part in PARTS {
+        let machine = Machine::new(release);
+        survives(&machine, mode, part, None);
+        let new = machine.saboteur.calls().into_iter().filter(|call| tried.insert(call.0));
+        let faults: Vec<_> =
+            new.map(|(function, _)| Fault { function, nth: 1, effect: Effect::FailDevice }).collect();
+        failures.extend(try_each(part.name, &faults, |fault| {
+            let machine = Machine::new(release);
+            let rig = Rig::open(&machine, mode).unwrap();
+            let (device, stream) = (&rig.device, rig.device.new_stream().unwrap());
+            let mut buffer = stream.zeros::<u8>(512).unwrap();
+            let event = stream.record().unwrap();
+            // SAFETY: no work uses it.
+            unsafe { rig.runtime.free_raw(stream.alloc_raw(512).unwrap()) }.unwrap();
+
+            machine.saboteur.arm(Some(fault));
+            let outcome = (part.run)(&rig);
+            if !machine.saboteur.has_struck() {
+                return;
+            }
+            assert!(outcome.is_ok() || part.needs_both_devices || has_failed(outcome.clone()), "{outcome:?}");
+            assert!(has_failed(stream.synchronize_timeout(PATIENCE)));
+            let answers = [
+                has_failed(stream.alloc_raw(512)),
+                has_failed(stream.fill_bytes(&mut buffer, 1)),
+                has_failed(stream.download(&buffer)),
+                has_failed(stream.is_idle()),
+                has_failed(event.wait()),
+                has_failed(event.is_done()),
+                has_failed(device.new_stream()),
+                has_failed(device.pinned_zeros::<u8>(1)),
+                has_failed(device.synchronize()),
+                has_failed(device.ledger()),
+                has_failed(device.budget()),
+                has_failed(device.trim()),
+            ];
+            assert_eq!(answers, [true; 12]);
+            for part in PARTS.iter().filter(|part| !part.needs_both_devices) {
+                assert!(has_failed((part.run)(&rig)), "{}", part.name);
+            }
+            assert_eq!(device.check_invariants(), Ok(()));
+            let rig = rig.on_the_other_device();
+            for part in PARTS.iter().filter(|other| other.name == part.name && !other.needs_both_devices) {
+                (part.run)(&rig).unwrap();
+            }
+            (PARTS[0].run)(&rig).unwrap();
+        }));
+    }
+    assert_eq!(failures, [""; 0]);
+}
+
+#[test]
+fn after_a_sticky_error_every_call_says_so_and_the_other_cuda_device_works() {
+    the_device_fails_at_each_function(BlasRelease::Cuda, MemoryMode::Mapped);
+}
+
+#[test]
+fn after_a_sticky_error_every_call_says_so_and_the_other_rocm_device_works() {
+    the_device_fails_at_each_function(BlasRelease::Rocm7, MemoryMode::Segment);
+}

@@ -1,0 +1,164 @@
+//! Stand-ins behind fronts, and a runtime on them.
+
+use std::cell::RefCell;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use clearway::{Buffer, Category, Device, Error, MemoryMode, PoolOptions, Runtime};
+use clearway_driver::Backend;
+use clearway_driver::cuda::Cuda;
+use clearway_driver::hip::Hip;
+use clearway_math::{Blas, use_library_file};
+use clearway_testkit::{
+    BlasRelease, BlasStandIn, DnnStandIn, Front, NcclStandIn, PATIENCE, StandIn, Switches,
+};
+
+use crate::saboteur::{Fault, Saboteur};
+
+pub(crate) const MIB: usize = 1 << 20;
+pub(crate) const CAPACITY: usize = 256 * MIB;
+
+pub(crate) struct Machine {
+    pub saboteur: Arc<Saboteur>,
+    pub driver: Arc<StandIn>,
+    is_rocm: bool,
+    blas: BlasStandIn,
+    dnn: DnnStandIn,
+    nccl: NcclStandIn,
+    /// The driver's, and those of the libraries, with the names that they serve.
+    fronts: [(Front, &'static [&'static str]); 4],
+    /// The backends' devices, which outlive a runtime until its memory has been released.
+    opened: RefCell<Vec<Weak<dyn clearway_driver::Device>>>,
+    /// Another process's buffer.
+    foreign: OnceLock<(StandIn, Buffer<u32>)>,
+}
+
+fn driver(is_rocm: bool) -> StandIn {
+    let switches = Switches { memory_mib: (CAPACITY / MIB) as u64, ..Switches::default() };
+    if is_rocm { StandIn::hip_with(switches) } else { StandIn::with(switches) }
+}
+
+impl Machine {
+    pub(crate) fn new(release: BlasRelease) -> Self {
+        let is_rocm = release != BlasRelease::Cuda;
+        let driver = Arc::new(driver(is_rocm));
+        let (saboteur, blas) = (Saboteur::new(driver.clone()), BlasStandIn::new(&driver, release));
+        let dnn = DnnStandIn::new(&driver);
+        let nccl = if is_rocm { NcclStandIn::rccl(&driver) } else { NcclStandIn::new(&driver) };
+        let fronts = [
+            (driver.path(), &["cuSOLVER", "hipSOLVER", "MAGMA"][..]),
+            (blas.path(), &["cuBLAS", "cuBLASLt", "hipBLAS", "hipBLASLt"]),
+            (dnn.path(), &["cuDNN", "MIOpen"]),
+            (nccl.path(), &["NCCL", "RCCL"]),
+        ];
+        let fronts = fronts.map(|(path, names)| (Front::new(path, saboteur.clone()), names));
+        Self {
+            saboteur,
+            driver,
+            is_rocm,
+            blas,
+            dnn,
+            nccl,
+            fronts,
+            opened: RefCell::default(),
+            foreign: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn foreign_buffer(&self) -> &Buffer<u32> {
+        let make = || {
+            let stand_in = driver(self.is_rocm);
+            let device = Runtime::builder().driver(stand_in.backend()).build()?.device(0)?;
+            let stream =
+                device.new_stream()?.in_pool(&device.new_pool(PoolOptions::new().shareable(true))?)?;
+            let buffer = stream.upload(&[7, 8, 9])?;
+            stream.synchronize().map(|()| (stand_in, buffer))
+        };
+        &self.foreign.get_or_init(|| make().unwrap()).1
+    }
+
+    /// Waits until the vendors have everything back, and checks that none of their rules was broken.
+    pub(crate) fn check_nothing_is_left(&self, fault: Option<Fault>) {
+        let opened = std::mem::take(&mut *self.opened.borrow_mut());
+        let start = Instant::now();
+        while opened.iter().any(|device| device.strong_count() > 0) {
+            assert!(start.elapsed() < PATIENCE, "a device stays open, with {:?}", self.saboteur.held());
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        match &self.saboteur.held()[..] {
+            [] => {}
+            [(kind, 1)]
+                if self.saboteur.has_struck() && fault.is_some_and(|fault| fault.may_strand(kind)) => {}
+            left => panic!("{left:?} are left"),
+        }
+        self.saboteur.write_off();
+        let misuses = [
+            self.driver.counter(0, "misuses"),
+            self.driver.counter(1, "misuses"),
+            self.blas.counter("misuses"),
+            self.dnn.counter("misuses"),
+            self.nccl.counter("misuses"),
+        ];
+        assert_eq!(misuses, [0; 5], "misuses");
+    }
+}
+
+pub(crate) struct Rig<'a> {
+    pub machine: &'a Machine,
+    pub runtime: Runtime,
+    pub device: Device,
+    pub other: Device,
+}
+
+impl<'a> Rig<'a> {
+    pub(crate) fn open(machine: &'a Machine, mode: MemoryMode) -> clearway::Result<Self> {
+        let path = machine.fronts[0].0.path();
+        let backend = match machine.is_rocm {
+            true => Hip::load_from(path).map(|hip| Arc::new(hip) as Arc<dyn Backend>),
+            false => Cuda::load_from(path).map(|cuda| Arc::new(cuda) as _),
+        };
+        let backend = backend.map_err(|error| Error::System(error.to_string()))?;
+        let builder = Runtime::builder().driver(backend.clone());
+        let builder = builder.memory_mode(mode).oom_wait(PATIENCE).tuning_time(PATIENCE).tuning_file(None);
+        let runtime = builder.build()?;
+        let open = |ordinal| {
+            let device = runtime.device(ordinal)?;
+            machine.opened.borrow_mut().push(Arc::downgrade(&backend.open(ordinal).unwrap()));
+            Ok::<_, Error>(device)
+        };
+        let (device, other) = (open(0)?, open(1)?);
+        for (front, names) in &machine.fronts {
+            for (device, name) in names.iter().flat_map(|name| [(&device, name), (&other, name)]) {
+                // SAFETY: the stand-in has each of these interfaces.
+                unsafe { use_library_file(device, name, front.path()) };
+            }
+        }
+        [&device, &other].map(Blas::new).iter().for_each(|blas| blas.set_workspace_bytes(MIB as u64));
+        Ok(Self { machine, runtime, device, other })
+    }
+
+    pub(crate) fn on_the_other_device(self) -> Self {
+        Self { device: self.other, other: self.device, ..self }
+    }
+
+    /// With every buffer dropped, none may count as live, and a trim must give all memory back.
+    pub(crate) fn check_accounts(&self) {
+        for device in [&self.device, &self.other] {
+            assert_eq!(device.check_invariants(), Ok(()));
+            clearway_testkit::eventually("the ledger is empty", || {
+                device.clear_workspaces();
+                device.trim_timeout(PATIENCE).unwrap();
+                let ledger = device.ledger().unwrap();
+                let live: u64 = ledger
+                    .categories
+                    .iter()
+                    .filter(|line| *line.0 != Category::Pinned)
+                    .map(|line| line.1)
+                    .sum();
+                let ours = live + ledger.pending_bytes + ledger.cached_bytes;
+                assert_eq!(ours + ledger.outside_bytes + ledger.free_bytes, CAPACITY as u64);
+                ours == 0 && device.pinned_stats().reserved_bytes.all.current == 0
+            });
+        }
+    }
+}
