@@ -98,9 +98,19 @@ def loop(rank, first, second):
         kernel(5000)  # loops
 
 
+def disk(rank, first, second):
+    # Nobody reads this pipe, so writing the dump blocks, as it does on a file server that has hung.
+    os.makedirs("clearway-dumps", exist_ok=True)
+    os.mkfifo(f"clearway-dumps/clearway-watch-{os.uname().nodename}-{os.getpid()}.draft")
+    torch.cuda.init()
+    kernel = ctypes.CDLL(None).sleep
+    kernel(4)
+    os._exit(0)
+
+
 def be_a_rank(name, rank):
-    if name == "loop":
-        return loop(rank, None, None)
+    if name in ("loop", "disk"):
+        return globals()[name](rank, None, None)
     store = f"file://{Path('store').absolute()}"
     dist.init_process_group("gloo", store, timedelta(seconds=FOR_EVER), world_size=2, rank=rank)
     groups = dist.new_group(), dist.new_group()

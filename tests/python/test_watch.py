@@ -129,6 +129,12 @@ def a_loop_that_is_always_at_one_line_is_not_stuck(jobs):
     assert not shows(jobs.folder / "loop/clearway-dumps", "loops")
 
 
+def a_dump_that_is_slow_to_write_is_not_taken_for_a_held_gil(jobs):
+    jobs.ask("disk")
+    jobs.ask("join")
+    assert not [dump for dump in jobs.folder.glob("disk/*/*.json") if "kept the GIL" in dump.read_text()]
+
+
 def test_stuck_jobs_are_explained_and_moving_ones_are_not_blamed(tmp_path):
     jobs = Jobs(tmp_path)
     try:
@@ -140,6 +146,7 @@ def test_stuck_jobs_are_explained_and_moving_ones_are_not_blamed(tmp_path):
         a_stall_that_ended_is_no_problem(jobs)
         a_dump_outlasts_the_error_that_ends_its_wait(jobs)
         a_loop_that_is_always_at_one_line_is_not_stuck(jobs)
+        a_dump_that_is_slow_to_write_is_not_taken_for_a_held_gil(jobs)
     finally:
         os.killpg(jobs.process.pid, signal.SIGKILL)
         jobs.process.communicate()

@@ -59,8 +59,11 @@ class _Watch:
         self._dumped_at = self._stood_at = 0.0
         self._gil = self._watch_the_gil()
         self._identify()
-        # Exit handlers run last first, so the thread has stopped by then.
+        # Exit handlers run last first, so the threads have stopped by then.
         atexit.register(self._end)
+        # The beats need the GIL and nothing else. A look may block in a write while other threads run on,
+        # and their frames must not be read then without the GIL.
+        Repeater("clearway-beat", self._beat, self._tick)
         Repeater("clearway-watch", self._step, self._tick)
 
     def _watch_the_gil(self) -> _native.GilWatch:
@@ -75,14 +78,16 @@ class _Watch:
             self._identity, self._issued_at = identity, self._now
             self._gil.identify(str(self._file.path), self._file.header())
 
-    def _step(self) -> bool:
+    def _beat(self) -> bool:
         self._gil.beat()
+        return False
+
+    def _step(self) -> bool:
         try:
             self._look()
         except OSError as error:
             warn_once(f"Clearway cannot write its dump ({error}): set CLEARWAY_DUMP_DIR to another folder")
         except Exception as error:
-            # With no more beats, the other thread would blame the GIL.
             self._gil.stop()
             warn_once(f"Clearway has stopped watching process {self._pid}, which goes on: {error!r}")
             return True
