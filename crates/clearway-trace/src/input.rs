@@ -114,8 +114,14 @@ impl<'a> Input<'a> {
     pub(crate) fn into_text(mut self) -> Self {
         match self.ahead(3) {
             [0xef, 0xbb, 0xbf, ..] => self.consume(3),
+            // The decoder would pass a mark on unchanged if nothing followed it.
+            [0xff, 0xfe] | [0xfe, 0xff] => self.consume(2),
             [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                return Self::over(Source::Utf16(Box::new(DecodeReaderBytes::new(self)))).into_text();
+                let mut text = Self::over(Source::Utf16(Box::new(DecodeReaderBytes::new(self))));
+                if text.ahead(3).starts_with(b"\xef\xbb\xbf") {
+                    text.consume(3);
+                }
+                return text;
             }
             _ => {}
         }
@@ -223,7 +229,7 @@ pub(crate) fn describe_content(head: &[u8]) -> String {
         (b"SQLite format 3", "an SQLite database, as Nsight Systems and rocprof write"),
         (b"<", "HTML or XML"),
     ];
-    if head.is_empty() {
+    if head.trim_ascii().is_empty() {
         return "the file is empty".into();
     }
     let content = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();

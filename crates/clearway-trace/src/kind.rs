@@ -131,8 +131,10 @@ fn pickle_kind(document: &Document) -> Option<FileKind> {
 
 /// Looks ahead as far as the first field that gives the kind away, and consumes nothing.
 fn json_kind(input: &mut Input<'_>) -> Result<Option<FileKind>, ReadError> {
-    if input.peek(1)?.is_empty() {
-        return Ok(None);
+    const MAX_BLANK_BYTES: usize = 4096;
+    let head = input.ahead(MAX_BLANK_BYTES);
+    if head.len() < MAX_BLANK_BYTES && head.trim_ascii().is_empty() {
+        return input.take_failure().map(|()| None);
     }
     let (kind, _) = json::look(input, |json| {
         let mut kind = None;
@@ -154,6 +156,10 @@ fn find_kind(json: &mut Scanner<'_>, kind: &mut Option<FileKind>) -> Scan<()> {
     };
     match json.peek()? {
         b'[' => json.items(|json| {
+            // Logs begin with a bracket too.
+            if !matches!(json.peek()?, b'{' | b'[') {
+                return Err(Stop::Syntax);
+            }
             json.fields(|json, key| if key == b"ph" { found(FileKind::Profile) } else { json.skip() })
         }),
         b'{' => json.fields(|json, key| match key {

@@ -40,4 +40,7 @@ pub use snapshot::{
     Action, Allocation, Event, History, Level, Recorder, Segment, Site, SiteId, Snapshot, Timeline,
     write_snapshot,
 };
-pub use text::{duration, printable, rank_list};
+pub use text::printable;
+// The command line spells these as the findings do. They are no part of the stable API.
+#[doc(hidden)]
+pub use text::{duration, rank_list};

@@ -6,6 +6,7 @@ mod text;
 use std::path::PathBuf;
 
 use clearway_trace::check::{Diagnosis, Verdict, check};
+use clearway_trace::printable;
 use serde::Serialize;
 
 use crate::progress::Progress;
@@ -39,7 +40,7 @@ pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
     let mut progress = Progress::new();
     let diagnosis =
         check(&args.paths, move |read_bytes, total_bytes| progress.update(read_bytes, total_bytes))
-            .map_err(|error| Failure(error.to_string()))?;
+            .map_err(|error| Failure(printable(&error.to_string()).into()))?;
     if let Some(out) = &args.html {
         html::check::write(out, &args.paths, &diagnosis)?;
     }

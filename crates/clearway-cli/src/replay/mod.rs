@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 
 use clearway::Builder;
-use clearway_trace::{ReadError, Snapshot};
+use clearway_trace::{ReadError, Snapshot, printable};
 
 use self::report::{Question, Report};
 use crate::progress::Progress;
@@ -52,7 +52,7 @@ fn capacity(text: &str) -> Result<u64, String> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
-    let file = args.file.display();
+    let file = printable(&args.file.to_string_lossy()).into_owned();
     html::check_target(args.html.as_deref(), &[&args.file])?;
     let settings = Builder::from_env().map_err(|error| Failure(error.to_string()))?;
     let snapshot = read(args).map_err(|error| Failure(format!("{file}: {error}")))?;

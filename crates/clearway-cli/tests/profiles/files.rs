@@ -212,3 +212,44 @@ fn progress_rises_to_the_size_of_all_files() {
     let total_bytes = files.concat().len() as u64;
     assert!(heard.is_sorted() && heard.last() == Some(&(total_bytes, total_bytes)), "{heard:?}");
 }
+
+#[test]
+fn utf16_mark_alone_is_an_empty_file() {
+    for command in ["check", "replay"] {
+        assert_refused(command, b"\xff\xfe", "empty");
+        assert_refused(command, b"\xfe\xff", "empty");
+    }
+}
+
+#[test]
+fn blank_file_or_log_is_not_taken_for_a_trace_that_was_cut_off() {
+    for stray in ["\n", "\r\n", "[2026-01-02 10:00", "[1, 2"] {
+        Report::of(folder_of([&Trace::new().text(), stray]).path()).assert_clean();
+    }
+    let cut = "[\n{\"name\": \"aten::";
+    Report::of(folder_of([&Trace::new().text(), cut]).path()).assert_cannot_tell("could not be read");
+}
+
+#[test]
+fn number_in_the_name_of_a_lone_trace_does_not_make_it_part_of_a_job() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("lora_rank_8.json");
+    let mut trace = Trace::new();
+    std::fs::write(&path, Value::from(trace.events.clone()).to_string()).unwrap();
+    Report::of(&path).assert_clean();
+    trace.collective(0, 98 * MS, (99 * MS, 5 * MS));
+    std::fs::write(&path, Value::from(trace.events).to_string()).unwrap();
+    Report::of(&path).assert_cannot_tell("no profile of ranks 0-7");
+}
+
+#[cfg(unix)]
+#[test]
+fn name_of_a_file_cannot_add_a_line_to_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a\nVerdict: clean.");
+    std::fs::write(&path, "{").unwrap();
+    for (command, path) in [("check", folder.path()), ("replay", &path)] {
+        let (status, _, errors) = clearway(command, path, &[]);
+        assert_eq!((status, errors.lines().count()), (2, 1), "{errors}");
+    }
+}

@@ -1,5 +1,6 @@
 //! `clearway check` on profiler traces, as a user or a script meets it.
 
+mod dumps;
 mod files;
 mod order;
 mod public;

@@ -99,11 +99,6 @@ impl Breakdown {
     pub fn stranded_bytes(&self) -> u64 {
         self.stranded.iter().map(|&(_, bytes)| bytes).sum()
     }
-
-    /// All that is reserved and belongs to no block.
-    pub fn cached_bytes(&self) -> u64 {
-        self.fragmentation_bytes + self.stranded_bytes() + self.private_bytes
-    }
 }
 
 impl Layout {

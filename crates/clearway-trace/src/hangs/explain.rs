@@ -279,6 +279,13 @@ impl Story<'_> {
                 subject(&ranks, "has", "have")
             ));
         }
+        if job.size_is_unknown && job.ranks.len() == 1 && job.missing.is_empty() {
+            unknowns.push(
+                "There is a dump of rank 0 only, and it does not say how many ranks the job has. \
+                 Pass the dumps of all ranks."
+                    .into(),
+            );
+        }
         if job.record.lacks_entries {
             unknowns.push(
                 "Some dumps count unfinished work, but hold no entries. Dump with includeCollectives=True."

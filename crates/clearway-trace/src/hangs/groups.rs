@@ -7,6 +7,8 @@ use super::model::{Counters, Lane, Numbering, Record};
 
 /// How many collectives a broadcast's root, which waits for nobody, may finish ahead of a member.
 const MAX_LEAD: u64 = 64;
+/// A few bytes can name the whole job as a group's members, and each member costs time and memory.
+const MAX_UNSEEN_MEMBERS: usize = 1 << 22;
 
 pub(super) struct Group {
     /// Such as `group 72 (EXPERT_GROUP)`.
@@ -56,7 +58,11 @@ impl Group {
 }
 
 /// The groups that any rank has used. `dumped` are the ranks that have a dump, out of `world`.
-pub(super) fn join(record: &Record, dumped: &BTreeSet<u32>, world: &Arc<[u32]>) -> Vec<Group> {
+pub(super) fn join(
+    record: &Record,
+    dumped: &BTreeSet<u32>,
+    world: &Arc<[u32]>,
+) -> Result<Vec<Group>, String> {
     let mut is_used: Vec<_> = record.lanes.iter().map(|lane| lane.issued.is_some()).collect();
     record.pending.iter().for_each(|operation| is_used[operation.lane] = true);
     let loose: HashMap<_, _> =
@@ -67,8 +73,16 @@ pub(super) fn join(record: &Record, dumped: &BTreeSet<u32>, world: &Arc<[u32]>) 
             by_name.entry((lane.name.len(), &lane.name)).or_default().push((rank, index));
         }
     }
+    by_name.retain(|_, views| views.iter().any(|&(_, lane)| is_used[lane]));
+    let unseen: usize = by_name.values().map(|views| unseen_members(views, &record.lanes, world)).sum();
+    if unseen > MAX_UNSEEN_MEMBERS {
+        return Err(format!(
+            "The dumps were not joined: their groups have {unseen} members whose dumps do not show the group, \
+             which is past the limit of {MAX_UNSEEN_MEMBERS}. Pass the dumps of all ranks of one job."
+        ));
+    }
     let mut groups = Vec::new();
-    for views in by_name.values().filter(|views| views.iter().any(|&(_, lane)| is_used[lane])) {
+    for views in by_name.values() {
         for (members, views) in namesakes(views, &record.lanes, world) {
             let used = || views.iter().filter(|&&(_, lane)| is_used[lane]);
             let mut sides: BTreeSet<_> = used().map(|&(_, lane)| record.lanes[lane].on_host).collect();
@@ -87,10 +101,20 @@ pub(super) fn join(record: &Record, dumped: &BTreeSet<u32>, world: &Arc<[u32]>) 
             }
         }
     }
-    groups
+    Ok(groups)
 }
 
 type Views = Vec<(u32, usize)>;
+
+/// How many more members the groups of one name are said to have than there are views of them.
+fn unseen_members(views: &Views, lanes: &[Lane], world: &Arc<[u32]>) -> usize {
+    let lists = views.iter().filter_map(|&(_, lane)| match &lanes[lane].members {
+        Some(list) => Some(if list.is_empty() { world } else { list }),
+        None => (lanes[lane].description.as_deref() == Some("default_pg")).then_some(world),
+    });
+    let sizes: HashMap<_, _> = lists.map(|list| (Arc::as_ptr(list), list.len())).collect();
+    sizes.values().sum::<usize>().saturating_sub(views.len())
+}
 
 /// Groups that were split from one parent may share a name, and differ in their members. Lists that
 /// overlap cannot both be right, so the one that more ranks give wins.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::HostWait;
 use super::cursor::{Cursor, read_json};
 use super::model::{
-    Call, Direction, Dump, Family, Lane, Peer, Pending, Process, Record, Transfer, Wait, as_rank, own_frame,
-    shortened,
+    Call, Direction, Dump, Family, Lane, Peer, Pending, Process, Record, Transfer, Wait, as_rank, at_most,
+    own_frame, shortened,
 };
 use super::recorder::{self, MemberLists};
 use crate::ReadError;
@@ -17,6 +17,8 @@ use crate::json::{Scan, Scanner};
 const VERSION: u64 = 1;
 /// Of a deeper stack, the innermost are kept.
 const MAX_FRAMES: usize = 64;
+const MAX_RANKS_PER_PROCESS: usize = 1024;
+const MAX_WAITS: usize = 4096;
 
 /// An unfinished operation, or a reference to one.
 #[derive(Default)]
@@ -79,6 +81,8 @@ pub(super) fn read(input: Input<'_>, lists: &mut MemberLists) -> Result<Dump, Re
     dump.ranks.extend(threads.iter().filter_map(|thread| thread.rank));
     dump.ranks.sort_unstable();
     dump.ranks.dedup();
+    at_most(MAX_RANKS_PER_PROCESS, dump.ranks.len(), "ranks")?;
+    at_most(MAX_WAITS, threads.len(), "waits")?;
 
     // The recorder's own entries say more than the summary of them, which still has the best lists of members.
     let listed = if dump.record.lanes.is_empty() {

@@ -18,6 +18,8 @@ pub(super) struct Job {
     pub(super) missing: Vec<u32>,
     /// Those of them whose dump is older than another rank's progress.
     pub(super) out_of_date: BTreeSet<u32>,
+    /// No dump gives the job's size or a list of members, so there may be ranks above those seen.
+    pub(super) size_is_unknown: bool,
     /// The job went on between one dump and another.
     pub(super) was_moving: bool,
     /// For each pending operation of `ranks`, its group and the number by which members match it.
@@ -55,7 +57,9 @@ impl Mismatch {
 }
 
 impl Job {
-    pub(super) fn new(mut dumps: Vec<Dump>) -> Self {
+    /// An error says why the dumps were not joined.
+    pub(super) fn new(mut dumps: Vec<Dump>) -> Result<Self, String> {
+        let states_size = dumps.iter().any(|dump| dump.world_size.is_some());
         // Of two equal views the first is kept, and waits refer to those of Clearway's dumps.
         dumps.sort_by_key(|dump| dump.process.is_none());
         let (mut record, mut times, mut world_size) = (Record::default(), BTreeMap::new(), 0);
@@ -72,8 +76,9 @@ impl Job {
         let lists = record.lanes.iter().filter_map(|lane| lane.members.as_ref());
         let listed = lists.filter(|list| seen.insert(Arc::as_ptr(list))).flat_map(|list| list.iter()).max();
         let world: Arc<[u32]> = (0..world_size.max(listed.map_or(0, |rank| rank + 1))).collect();
+        let size_is_unknown = !states_size && listed.is_none();
 
-        let mut groups = groups::join(&record, &times.keys().copied().collect(), &world);
+        let mut groups = groups::join(&record, &times.keys().copied().collect(), &world)?;
         let places = number_operations(&mut record, &mut groups);
         let mut out_of_date = BTreeSet::new();
         for group in &mut groups {
@@ -98,12 +103,13 @@ impl Job {
             record,
             groups,
             out_of_date,
+            size_is_unknown,
             was_moving,
             places,
         };
         job.missing = world.iter().copied().filter(|rank| !job.ranks.contains_key(rank)).collect();
         job.list_by_rank();
-        job
+        Ok(job)
     }
 
     fn list_by_rank(&mut self) {

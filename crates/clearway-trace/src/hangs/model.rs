@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::HostWait;
+use crate::ReadError;
 
 /// Higher numbers are not taken for ranks.
 pub(super) const MAX_RANKS: u64 = 1 << 20;
@@ -14,6 +15,17 @@ const MAX_TEXT_CHARS: usize = 400;
 
 pub(super) fn as_rank(number: u64) -> Option<u32> {
     (number < MAX_RANKS).then_some(number as u32)
+}
+
+/// Refuses a dump with more of something than a process has. Joining compares some of these pairwise.
+pub(super) fn at_most(limit: usize, count: usize, things: &str) -> Result<(), ReadError> {
+    if count <= limit {
+        return Ok(());
+    }
+    Err(ReadError::PastLimit {
+        cause: format!("the dump has {count} {things}, which is over {limit}"),
+        advice: "Pass the dump of each process as it was written",
+    })
 }
 
 pub(super) fn shortened(text: &str) -> &str {

@@ -1,5 +1,6 @@
 //! Phrases that several findings use.
 
+use super::model::Process;
 use super::{CycleStep, HostWait, WaitReason};
 use crate::{duration, rank_list};
 
@@ -16,6 +17,11 @@ pub(super) fn place(wait: &HostWait) -> String {
 /// Such as ` for 30.0 s`.
 pub(super) fn how_long(wait: &HostWait) -> String {
     wait.waited_ns.filter(|&time| time > 0).map(|time| format!(" for {}", duration(time))).unwrap_or_default()
+}
+
+/// A sentence after a space, if the dump gives a reason.
+pub(super) fn why_dumped(process: &Process) -> String {
+    process.reason.as_ref().map(|reason| format!(" It was dumped because: {reason}.")).unwrap_or_default()
 }
 
 /// Such as `Rank 3 has` or `Ranks 3, 4 have`.

@@ -55,6 +55,8 @@ pub(super) struct Coverage {
     world_sizes: BTreeSet<u32>,
     largest_group: u32,
     has_collectives: bool,
+    /// Some rank comes from a file's content, and not only from its name.
+    has_recorded_rank: bool,
 }
 
 impl Coverage {
@@ -69,6 +71,8 @@ impl Coverage {
         self.world_sizes.extend(trace.world_size);
         self.largest_group = self.largest_group.max(trace.largest_group);
         self.has_collectives |= trace.counts.collectives > 0;
+        self.has_recorded_rank |=
+            trace.rank.is_some() || survey.processes.iter().any(|one| one.rank.is_some());
 
         if let Some(flaw) = &flaw {
             diagnosis
@@ -127,7 +131,9 @@ impl Coverage {
         }
         // Without a header, a collective at least shows that there is a peer.
         let at_least = if self.largest_group == 0 && self.has_collectives { 2 } else { self.largest_group };
-        let at_least = at_least.max(ranks.last().map_or(0, |last| last.saturating_add(1)));
+        // A name such as `lora_rank_8.json` is no sign of a job by itself.
+        let last = ranks.last().filter(|_| self.has_recorded_rank || at_least > 1 || processes > 1);
+        let at_least = at_least.max(last.map_or(0, |last| last.saturating_add(1)));
         let world_size = self.world_sizes.first().copied().unwrap_or(at_least).min(MAX_WORLD_SIZE);
         if processes < world_size as usize && !self.gaps.keys().eq([&Gap::NoGpu]) {
             let missing: Vec<_> = (0..world_size).filter(|rank| ranks.binary_search(rank).is_err()).collect();
