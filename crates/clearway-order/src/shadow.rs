@@ -141,6 +141,9 @@ impl<L: Copy + PartialEq> Shadow<L> {
             Some((_, cell)) if cell.end > range.start && !range.is_empty() => {
                 self.split(&range);
                 self.cells.range_mut(range).for_each(|(_, cell)| renew(cell));
+                if self.cells.len() > self.sweep_at {
+                    self.sweep(clocks);
+                }
             }
             _ => {}
         }

@@ -12,6 +12,9 @@ use crate::pool::PoolState;
 use crate::sync::{DriverLock, Mutex, Rank};
 use crate::{Category, Device, Error, Result, Stream};
 
+/// A block with more readers than this polls them, and drops those that have ended.
+const MANY_READERS: usize = 16;
+
 #[derive(Debug)]
 pub(crate) struct Block {
     /// 0 if it is empty.
@@ -151,7 +154,7 @@ impl Block {
     pub(crate) fn dependencies(&self, stream: &Stream, writes: bool, marks: &mut Vec<Mark>) -> Result<()> {
         // A buffer that outlives its readers' streams must not collect their events.
         let (many, unwritten) = self.with_usage(|usage| {
-            ((usage.readers.len() > 16).then(|| usage.readers.clone()), usage.writer.is_none())
+            ((usage.readers.len() > MANY_READERS).then(|| usage.readers.clone()), usage.writer.is_none())
         });
         many.iter().flatten().try_for_each(|mark| mark.is_over().map(drop))?;
         marks.extend(self.conflicts(writes)?.into_iter().filter(|mark| mark.lane() != stream.lane().id));
@@ -174,12 +177,12 @@ impl Block {
                 usage.readers.clear();
             } else if !usage.readers.iter().any(is_later) {
                 usage.readers.retain(|other| other.lane() != mark.lane());
+                let has_many = usage.readers.len() > MANY_READERS;
                 // The latest stay, so that whether another stream used it does not depend on timing.
                 let old = usage.readers.len().saturating_sub(2);
-                usage
-                    .readers
-                    .extract_if(..old, |other| other.known_passed())
-                    .for_each(|other| other.observe());
+                // No write will wait for a read that is dropped, so the checker must count it as waited for.
+                let is_spent = |other: &mut Mark| other.is_settled(false) || has_many && other.known_passed();
+                usage.readers.extract_if(..old, is_spent).for_each(|other| other.observe());
                 usage.readers.push(mark.clone());
             }
         });

@@ -24,6 +24,8 @@ pub(crate) enum Rank {
     Leaf,
     /// One of the checker's records.
     Notes,
+    /// The failures among one stream's collectives.
+    Failures,
     /// A device's spare events.
     Events,
 }
@@ -31,7 +33,7 @@ pub(crate) enum Rank {
 thread_local! {
     // Loom's form of this macro takes no `const` block.
     #[allow(clippy::missing_const_for_thread_local)]
-    static HELD: std::cell::Cell<[u32; 5]> = std::cell::Cell::new([0; 5]);
+    static HELD: std::cell::Cell<[u32; 6]> = std::cell::Cell::new([0; 6]);
 }
 
 #[inline(always)]
@@ -52,7 +54,7 @@ fn note_lock(rank: Rank, change: i32) {
 #[inline(always)]
 pub(crate) fn assert_no_lock_held() {
     if cfg!(debug_assertions) {
-        let _ = HELD.try_with(|held| assert_eq!(held.get(), [0; 5], "a driver call under a lock"));
+        let _ = HELD.try_with(|held| assert_eq!(held.get(), [0; 6], "a driver call under a lock"));
     }
 }
 

@@ -218,3 +218,15 @@ fn ranges_that_are_dropped_at_the_limit_are_counted() {
     }
     assert_eq!(shadow.forgotten() + shadow.ranges() as u64, 1000);
 }
+
+#[test]
+fn allocations_that_cut_up_one_access_stay_within_the_limit() {
+    let (mut clocks, mut shadow) = (Clocks::default(), Shadow::with_limit(100));
+    let slot = clocks.open(0, StreamKind::NonBlocking);
+    shadow.access(0..2000, Access::new(clocks.work(slot), true, ()), &clocks, |_| panic!("a race"));
+    clocks.note_end(&clocks.peek(slot));
+    for at in 0..1000 {
+        shadow.allocate(2 * at..2 * at + 1, &clocks);
+        assert!(shadow.ranges() <= 100);
+    }
+}

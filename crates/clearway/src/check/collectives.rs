@@ -209,7 +209,7 @@ impl Part {
         }
     }
 
-    pub(crate) fn fail(&self, error: Error) {
+    fn fail(&self, error: Error) {
         if self.is_open() {
             // What the library says after the member has failed is only an echo.
             let error = self.seat.failure().unwrap_or(error);
@@ -218,7 +218,7 @@ impl Part {
         }
     }
 
-    pub(crate) fn failure(&self) -> Option<&Error> {
+    pub(super) fn failure(&self) -> Option<&Error> {
         self.outcome.get()?.as_ref().err()
     }
 
@@ -235,9 +235,9 @@ impl Part {
             || self.end.get().is_some_and(|end| end.known_passed() || is_over(end))
     }
 
-    /// Whether all its work has ended, for the program, which may then rely on that.
+    /// Whether all its work has ended. Its library asks, and not the program, so that orders nothing.
     pub(crate) fn has_ended(&self) -> bool {
-        self.end.get().filter(|end| end.is_over().unwrap_or(false)).inspect(|end| end.observe()).is_some()
+        self.end.get().is_some_and(|end| end.is_over().unwrap_or(false))
     }
 }
 

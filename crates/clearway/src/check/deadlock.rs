@@ -136,6 +136,8 @@ impl Survey {
                         self.wait_behind(node, &wait.behind, why);
                     }
                 }
+                // A send, or a broadcast on its root, can end before the other ranks have started.
+                Subject::End(part) if part.poll() => {}
                 Subject::End(part) => {
                     for call in &part.calls {
                         self.wait(node, Subject::Meeting(meeting(&part.seat, call)), Why::Plain);

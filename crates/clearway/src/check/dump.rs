@@ -18,6 +18,9 @@ use crate::{Error, Result};
 /// The first failure of a hang says most, since waits return after it. Its dump is kept this long.
 const KEPT: Duration = Duration::from_secs(10);
 
+/// How long a failure is held back for a dump that another thread is writing.
+const WRITING: Duration = Duration::from_secs(5);
+
 /// Replaces a file as a whole, so that a reader never sees half of one.
 pub(super) fn replace_file(
     path: &Path,
@@ -157,15 +160,24 @@ impl Monitor {
     }
 
     fn dump_unless(&self, error: &Error, is_failure: bool, is_kept: impl Fn(Duration, bool) -> bool) {
+        if self.settings.dump_dir.is_none() {
+            return;
+        }
         let mut last = self.last_dump.lock();
-        if self.settings.dump_dir.is_none()
-            || last.is_some_and(|(time, was_failure)| is_kept(time.elapsed(), was_failure))
-        {
+        if let Some((time, _)) = last.filter(|(time, was_failure)| is_kept(time.elapsed(), *was_failure)) {
+            drop(last);
+            // Whoever learns of the failure may end the process, and its wait belongs in the dump.
+            while is_failure && self.dump_writers.load(Ordering::Acquire) > 0 && time.elapsed() < WRITING {
+                std::thread::sleep(Duration::from_millis(1));
+            }
             return;
         }
         *last = Some((Instant::now(), is_failure));
+        self.dump_writers.fetch_add(1, Ordering::AcqRel);
         drop(last);
-        if let Err(error) = self.write_dump_now(&error.to_string()) {
+        let written = self.write_dump_now(&error.to_string());
+        self.dump_writers.fetch_sub(1, Ordering::AcqRel);
+        if let Err(error) = written {
             crate::warning::warn(format_args!("no hang dump: {error}"));
         }
     }

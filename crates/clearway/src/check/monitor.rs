@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
@@ -42,6 +43,8 @@ pub(crate) struct Monitor {
     pub(super) trace: Trace,
     /// When the latest hang dump was written, and whether for a failure.
     pub(super) last_dump: Notebook<Option<(Instant, bool)>>,
+    /// How many threads are writing one that nobody asked for.
+    pub(super) dump_writers: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -61,6 +64,7 @@ impl Monitor {
             findings: Notebook::default(),
             waits: Notebook::default(),
             last_dump: Notebook::default(),
+            dump_writers: AtomicUsize::new(0),
         })
     }
 

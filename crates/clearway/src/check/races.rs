@@ -73,8 +73,24 @@ pub(crate) struct Order {
 /// An earlier access, and the later one with whether it writes.
 type Pair = (clearway_order::Access<Label>, Label, bool);
 
+fn overlap((earlier, later, _): &Pair) -> Overlap {
+    let first = earlier.label;
+    if first.address >= later.address.saturating_add(later.bytes)
+        || later.address >= first.address.saturating_add(first.bytes)
+    {
+        Overlap::MovedPage
+    } else if earlier.is_reused {
+        Overlap::Reused
+    } else {
+        Overlap::Same
+    }
+}
+
+/// Keeps one pair for each report, so that the list stays short however many ranges an access covers.
+#[cold]
 fn add(pairs: &mut Vec<Pair>, pair: Pair) {
-    if !pairs.iter().any(|(earlier, later, _)| earlier.label == pair.0.label && *later == pair.1) {
+    let report = |pair: &Pair| (pair.0.label.call, pair.0.writes, pair.2, overlap(pair));
+    if !pairs.iter().any(|known| report(known) == report(&pair)) {
         pairs.push(pair);
     }
 }
@@ -129,17 +145,8 @@ impl Monitor {
     }
 
     #[cold]
-    fn report(&self, (earlier, later, writes): Pair) {
-        let first = earlier.label;
-        let overlap = if first.address >= later.address.saturating_add(later.bytes)
-            || later.address >= first.address.saturating_add(first.bytes)
-        {
-            Overlap::MovedPage
-        } else if earlier.is_reused {
-            Overlap::Reused
-        } else {
-            Overlap::Same
-        };
+    fn report(&self, pair @ (earlier, later, writes): Pair) {
+        let (first, overlap) = (earlier.label, overlap(&pair));
         let is_from = |access: &Access, label: Label, writes: bool| {
             (access.site, access.call, access.writes) == (label.call.site, label.call.name, writes)
         };

@@ -16,7 +16,7 @@ pub struct Race {
     pub later: Access,
     /// How the two come to touch the same memory.
     pub overlap: Overlap,
-    /// How often these two lines have raced. The rest describes the first time.
+    /// How many calls at the later line have raced with the earlier one. The rest describes the first time.
     pub count: u64,
 }
 
@@ -180,7 +180,7 @@ pub enum WaitKind {
 
 impl WaitKind {
     /// Its name in hang dumps, traces and spans, such as `device`.
-    pub fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         match self {
             Self::Device => "device",
             Self::Stream => "stream",

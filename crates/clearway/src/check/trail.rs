@@ -1,5 +1,5 @@
 //! Which collectives each stream is behind. It is kept with the checker off too, so that a wait can
-//! return a collective's failure, and costs one load while no collective is under way.
+//! return a collective's failure, and costs one load while no stream is behind one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +28,8 @@ pub(crate) struct Behind(Option<Arc<[Link]>>);
 impl Link {
     fn is_spent(&self) -> bool {
         self.first > self.last
-            || self.track.has_retired(self.last) && (self.by_queue || self.track.is_sound_from(self.first))
+            || self.track.has_retired(self.last)
+                && (self.by_queue || self.track.is_sound(self.first, self.last))
     }
 
     fn is_like(&self, other: &Self) -> bool {
@@ -102,6 +103,11 @@ impl Behind {
         let mut seats: Vec<Arc<Seat>> = Vec::new();
         self.links().iter().for_each(|link| link.track.add_seats(link.last, &mut seats));
         seats.iter().for_each(|seat| seat.poll());
+    }
+
+    /// Polls its collectives, and retires those that have ended.
+    pub(super) fn retire_ended(&self) {
+        self.links().iter().for_each(|link| _ = link.track.retire_ended());
     }
 
     /// Notes that the work which it stands for has ended.
@@ -237,6 +243,11 @@ impl Trails {
 
     /// Forgets a stream whose work has ended.
     pub(crate) fn forget(&self, lane: LaneId) {
+        // A library's error reaches only the collectives that are still listed.
+        let track = self.state.lock().tracks.get(&lane).cloned();
+        if let Some(track) = track.filter(|_| !clearway_driver::in_host_function()) {
+            track.poll_libraries(u64::MAX);
+        }
         let mut state = self.state.lock();
         let (_trail, track) = (state.streams.remove(&lane), state.tracks.remove(&lane));
         drop(state);

@@ -59,6 +59,8 @@ pub(crate) fn polled(driver: &Driver, lane: LaneId, behind: &Behind, has_ended: 
         }
     }
     let Some(error) = behind.failure() else { return Ok(has_ended) };
+    // A run of collectives from before the failure must not be joined with one from after it.
+    behind.retire_ended();
     driver.trails.forgive(lane, behind);
     Err(error)
 }

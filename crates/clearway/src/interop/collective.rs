@@ -102,7 +102,7 @@ pub trait Supervisor: Send + Sync {
 /// The runtime follows, with the checker on or off, which collectives each stream and event is behind.
 /// Once one has failed, a host wait or poll that depends on it returns its error, whether or not the
 /// work has ended. So the library must report a failure **before it lets the stream go on**, by one of:
-/// the result of [`Self::run`]'s closure, [`Supervisor::poll`], [`Collective::fail`] or [`Self::fail`].
+/// the result of [`Self::run`]'s closure, [`Supervisor::poll`] or [`Self::fail`].
 /// Timeouts are the library's to keep, and so is ending the work of a collective that has failed.
 /// A failure of kind [`Timeout`](crate::CollectiveErrorKind::Timeout) writes the hang dump.
 ///
@@ -112,7 +112,7 @@ pub trait Supervisor: Send + Sync {
 ///
 /// # Deadlocks
 ///
-/// The checker takes it that a collective ends only after every rank in it has started its part. It
+/// The checker takes it that a collective that has not ended needs every rank in it to start its part. It
 /// sees the order that streams and events give, so a library that orders its collectives does that with
 /// [`Stream::wait_for`], and not with a lock inside its closures.
 #[derive(Debug, Clone)]
@@ -207,18 +207,8 @@ impl Member {
 }
 
 impl Collective {
-    /// Fails this collective alone, unless it is known to have ended. Any thread may call it, and so may
-    /// a stream's closure.
-    pub fn fail(&self, error: Error) {
-        self.0.fail(error);
-    }
-
-    /// The error that it has failed with.
-    pub fn failure(&self) -> Option<Error> {
-        self.0.failure().cloned()
-    }
-
     /// Whether its work has ended, well or not. It never waits, and does not call the [`Supervisor`].
+    /// It is for a watchdog, so the checker takes no order from it.
     pub fn has_ended(&self) -> bool {
         self.0.has_ended()
     }

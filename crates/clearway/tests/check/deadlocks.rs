@@ -2,6 +2,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use clearway::check::WarningKind;
+use clearway::interop::CollectiveCall;
 use clearway::{Device, Error, Result, Stream, StreamOptions};
 use clearway_testkit::PATIENCE;
 
@@ -205,6 +206,20 @@ fn one_thread_that_waits_before_it_has_queued_for_its_other_rank_is_in_a_cycle()
     let sum = pair[0].all_reduce(&streams[0]).unwrap();
     assert!(deadlock(streams[0].download(&sum)).to_string().contains("all_reduce #2"));
     assert!(streams.iter().all(|stream| stream.download(&stream.upload(&[7]).unwrap()).unwrap() == [7]));
+}
+
+#[test]
+fn a_send_that_has_ended_before_its_receive_hides_no_cycle() {
+    let devices = devices::<2>(checked());
+    let (pair, streams) =
+        (group("pair", devices.each_ref()), devices.each_ref().map(|d| d.new_stream().unwrap()));
+    _ = [0, 1].map(|rank| pair[rank].all_reduce(&streams[rank]).unwrap());
+    streams[0].synchronize().unwrap();
+    let send = [CollectiveCall::new("send", 1).send_to(1)];
+    // SAFETY: it queues nothing, and so ends at once, as a send does that its library buffers.
+    unsafe { pair[0].member.launch(&streams[0], &send, (), |_, ()| Ok(())) }.unwrap();
+    let sum = pair[0].all_reduce(&streams[0]).unwrap();
+    assert!(deadlock(streams[0].download(&sum)).to_string().contains("all_reduce #2"));
 }
 
 #[test]

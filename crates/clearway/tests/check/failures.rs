@@ -33,12 +33,13 @@ fn every_wait_and_poll_behind_a_failed_collective_returns_its_error_and_no_other
             let ([alone], [first, follower, bystander]) = (group("alone", [&rig.device(0)]), rig.streams());
             let gate = Gate::new();
             let blocked = gate.host_function();
-            let collective = alone.member.run(&first, &CALL(), (), move |()| {
+            let work = move |()| {
                 blocked();
                 Ok(())
-            });
+            };
+            alone.member.run(&first, &CALL(), (), work).unwrap();
             follower.wait_for(&first.record().unwrap()).unwrap();
-            collective.unwrap().fail(failure(Mismatch));
+            alone.member.fail(failure(Mismatch));
             // Its work has not ended, and never would on a GPU.
             assert_eq!(kind(wait(&follower)), Mismatch);
             bystander.synchronize().unwrap();
@@ -69,6 +70,38 @@ fn a_failure_stays_with_earlier_events_and_with_the_result_but_not_with_the_stre
 }
 
 #[test]
+fn results_from_before_and_after_a_failure_do_not_bring_it_back() {
+    for later_waits in 0..2 {
+        let [device] = devices(checked().check(false));
+        let ([alone], [stream, other]) =
+            (group("alone", [&device]), [(); 2].map(|()| device.new_stream().unwrap()));
+        let before = alone.all_reduce(&stream).unwrap();
+        alone.member.run(&stream, &CALL(), (), |()| Err(failure(Mismatch))).unwrap();
+        let busy = hold(&stream);
+        assert_eq!(kind(stream.synchronize()), Mismatch);
+        drop(busy);
+        (0..later_waits).for_each(|_| _ = stream.download(&alone.all_reduce(&stream).unwrap()).unwrap());
+        let after = alone.all_reduce(&stream).unwrap();
+        [before, after].iter().for_each(|sum| other.run(sum, |_| ()).unwrap());
+        other.synchronize().unwrap();
+    }
+}
+
+#[test]
+fn the_library_is_asked_about_a_collective_whose_stream_has_gone() {
+    let [device] = devices(checked().check(false));
+    let ([alone], stream) = (group("alone", [&device]), device.new_stream().unwrap());
+    // SAFETY: it queues nothing.
+    unsafe { alone.member.launch(&stream, &CALL(), (), |_, ()| Ok(())) }.unwrap();
+    *alone.fabric.asynchronous_error.lock().unwrap() = Some(failure(Library));
+    let end = stream.record().unwrap();
+    drop(stream);
+    // A new stream takes the place of those that are dropped and idle.
+    device.new_stream().unwrap();
+    assert_eq!(kind(end.wait()), Library);
+}
+
+#[test]
 fn an_asynchronous_error_is_found_whether_or_not_the_kernel_ends_and_fails_the_member() {
     for ends in [false, true] {
         let [device] = devices(checked().check(false));
@@ -81,7 +114,7 @@ fn an_asynchronous_error_is_found_whether_or_not_the_kernel_ends_and_fails_the_m
         let collective = unsafe { alone.member.launch(&stream, &CALL(), (), enqueue) }.unwrap();
         *alone.fabric.asynchronous_error.lock().unwrap() = Some(failure(Library));
         assert_eq!([kind(stream.synchronize()), kind(alone.all_reduce(&stream))], [Library; 2]);
-        assert_eq!((collective.has_ended(), collective.failure().is_some()), (ends, true));
+        assert_eq!(collective.has_ended(), ends);
     }
 }
 
@@ -204,6 +237,21 @@ fn the_dump_is_written_unasked_by_a_timeout_and_by_a_deadlock() {
         assert!(dump["reason"].as_str().unwrap().contains(cause), "{dump}");
         _ = pair[1].all_reduce(&second);
     }
+}
+
+#[test]
+fn no_thread_learns_of_a_timeout_before_the_dump_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let [device] = devices(checked().dump_dir(folder.path()));
+    let ([alone], start) = (group("alone", [&device]), std::sync::Barrier::new(2));
+    // So long a reason keeps the first thread writing while the second arrives.
+    let error = Error::from(clearway::CollectiveError::new(Timeout, "alone", "meeting", "-".repeat(2 << 20)));
+    ranks::<2, _>(|_| {
+        start.wait();
+        alone.member.fail(error.clone());
+        let mut files = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+        assert!(files.any(|file| file.extension().unwrap() == "json"));
+    });
 }
 
 #[test]

@@ -1,8 +1,9 @@
 use clearway::check::{Overlap, Race, Use};
+use clearway::interop::CollectiveCall;
 use clearway::{Builder, Guard, MemoryMode, Stream};
 use clearway_testkit::PATIENCE;
 
-use crate::fabric::{checked, devices};
+use crate::fabric::{checked, devices, group};
 use crate::rig::{Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, hold};
 
 fn checking(test: impl Fn(&Rig)) {
@@ -138,6 +139,47 @@ fn what_only_the_allocator_has_seen_end_still_races() {
         declare(&second, "second", Use::read_range(block + 63, 1));
         assert_eq!(calls(&rig.runtime.checker().races()), [("first", "second")]);
     });
+}
+
+#[test]
+fn what_the_allocator_has_seen_end_still_races_after_more_streams_have_read_its_buffer() {
+    checking(|rig| {
+        let [home, first, others @ ..] = rig.streams::<5>();
+        let (kept, dropped) = (blank(&home, 64), blank(&home, 8 * MIB));
+        declare(&first, "first", Use::write_range(4096, 8));
+        // SAFETY: it queues nothing.
+        unsafe { first.launch((&kept, &dropped), |_, _| ()) }.unwrap();
+        drop(dropped);
+        rig.device(0).trim_timeout(PATIENCE).unwrap();
+        // SAFETY: likewise.
+        others.iter().for_each(|other| unsafe { other.launch(&kept, |_, _| ()) }.unwrap());
+        declare(&home, "second", Use::write_range(4096, 8));
+        assert_eq!(calls(&rig.runtime.checker().races()), [("first", "second")]);
+    });
+}
+
+#[test]
+fn what_only_a_collective_librarys_watchdog_has_seen_end_still_races() {
+    let [device] = devices(checked());
+    let ([alone], [first, second]) =
+        (group("alone", [&device]), [(); 2].map(|()| device.new_stream().unwrap()));
+    let mut sum = blank(&first, 64);
+    let collective =
+        alone.member.run(&first, &[CollectiveCall::new("all_reduce", 1)], &mut sum, |_| Ok(())).unwrap();
+    while !collective.has_ended() {
+        std::thread::yield_now();
+    }
+    declare(&second, "kernel", Use::read(&sum));
+    assert_eq!(calls(&device.checker().races()), [("all_reduce", "kernel")]);
+}
+
+#[test]
+fn one_access_that_races_with_thousands_from_one_line_counts_once() {
+    let [device] = devices(checked());
+    let [first, second] = [(); 2].map(|()| device.new_stream().unwrap());
+    (0..2000).for_each(|row| declare(&first, "row", Use::write_range(64 * row, 64)));
+    declare(&second, "all", Use::read_range(0, 64 * 2000));
+    assert_eq!(Vec::from_iter(device.checker().races().iter().map(|race| race.count)), [1]);
 }
 
 #[test]
