@@ -32,21 +32,22 @@ pub enum StreamKind {
     NonBlocking,
 }
 
+/// Clones share their times until one changes.
 #[derive(Debug, Clone, Default)]
-struct Clock(Vec<u64>);
+struct Clock(Arc<[u64]>);
 
 /// All that an event follows.
 #[derive(Debug, Clone)]
 pub struct Stamp {
     /// The stream's own entry, which `others` may lag behind. A stamp of several streams has none.
     own: Option<Moment>,
-    others: Arc<Clock>,
+    others: Clock,
 }
 
 #[derive(Debug)]
 struct Stream {
     time: u64,
-    others: Arc<Clock>,
+    others: Clock,
     device: usize,
     kind: StreamKind,
 }
@@ -84,11 +85,12 @@ impl Clock {
         }
         let width = stamp.others.0.len().max(stamp.own.map_or(0, |own| own.slot.0 as usize + 1));
         if self.0.len() < width {
-            self.0.resize(width, 0);
+            self.0 = (0..width).map(|at| self.0.get(at).copied().unwrap_or(0)).collect();
         }
-        self.0.iter_mut().zip(&stamp.others.0).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
+        let times = Arc::make_mut(&mut self.0);
+        times.iter_mut().zip(&*stamp.others.0).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
         if let Some(Moment { slot, time }) = stamp.own {
-            self.0[slot.0 as usize] = time;
+            times[slot.0 as usize] = time;
         }
     }
 }
@@ -98,7 +100,7 @@ impl Clocks {
     pub fn open(&mut self, device: usize, kind: StreamKind) -> Slot {
         let is_quiet = |&slot: &Slot| self.observed.has(self.now(slot));
         let spare = self.closed.iter().position(is_quiet).or((self.closed.len() > LINGERING).then_some(0));
-        let mut stream = Stream { time: 0, others: Arc::default(), device, kind };
+        let mut stream = Stream { time: 0, others: Clock::default(), device, kind };
         let slot = match spare.and_then(|at| self.closed.remove(at)) {
             Some(slot) => {
                 // The new stream's times go on from the old one's, and so it follows all of that.
@@ -173,14 +175,14 @@ impl Clocks {
 
     fn learn(&mut self, slot: Slot, stamp: &Stamp) {
         let stream = &mut self.streams[slot.0 as usize];
-        Arc::make_mut(&mut stream.others).join(stamp);
+        stream.others.join(stamp);
         stream.time += 1;
     }
 
     fn joined(&self, slots: impl Iterator<Item = Slot>) -> Stamp {
         let mut all = Clock::default();
         slots.for_each(|slot| all.join(&self.stamp(slot)));
-        Stamp { own: None, others: Arc::new(all) }
+        Stamp { own: None, others: all }
     }
 
     /// Gives a stream one piece of work, and returns its moment.

@@ -1,6 +1,6 @@
 //! The accesses to each range of memory that a later one could still race with.
 //!
-//! An access replaces those that it follows and that conflict with no more than it does. So a range holds
+//! A write replaces the accesses that it follows, and a read its stream's last read. So a range holds
 //! at most one read and one write for each stream, and an access that races with any earlier one races
 //! with one that is held.
 //!
@@ -90,13 +90,29 @@ impl<L: Copy + PartialEq> Shadow<L> {
         mut race: impl FnMut(&Access<L>),
     ) {
         let mut update = |accesses: &mut Vec<Access<L>>| {
-            accesses.retain(|earlier| {
-                let is_ordered = clocks.follows(access.moment.slot(), earlier.moment);
-                if !is_ordered && (earlier.writes || access.writes) {
+            let slot = access.moment.slot();
+            let mut races = |earlier: &Access<L>| {
+                let races = !clocks.follows(slot, earlier.moment);
+                if races {
                     race(earlier);
                 }
-                !is_ordered || earlier.writes && !access.writes
-            });
+                races
+            };
+            if access.writes {
+                accesses.retain(races);
+            } else {
+                let mut own = None;
+                for earlier in accesses.iter_mut() {
+                    if earlier.writes {
+                        races(earlier);
+                    } else if earlier.moment.slot() == slot {
+                        own = Some(earlier);
+                    }
+                }
+                if let Some(own) = own {
+                    return *own = access;
+                }
+            }
             // Most ranges never hold more than two, and a vector would start with room for four.
             accesses.reserve_exact(1);
             accesses.push(access);
