@@ -1,5 +1,7 @@
 //! A full device: whether waiting could help, and what to release so that it does.
 
+use clearway_heap::GRAIN;
+
 use super::gauges::{ACTIVE_BYTES, ALL, ALLOCATED_BYTES};
 use super::plan::Planner;
 use super::store::Parked;
@@ -17,8 +19,13 @@ pub(super) struct Shortage {
 }
 
 impl Planner<'_> {
-    /// Whether the request would fit if every freed block had ended. It walks all blocks.
+    /// Whether the request would fit if every freed block had ended. Unless the holes are enough, it walks
+    /// the blocks of each heap that has freed ones.
     fn could_fit(&self) -> bool {
+        self.fits_in_runs(false) || self.fits_in_runs(true)
+    }
+
+    fn fits_in_runs(&self, counts_freed: bool) -> bool {
         let store = &*self.store;
         let helps = |pool| pool == self.pool.id || !self.attempt.is_source_short;
         let mut whole = store.offers(|parked| helps(parked.pool)).map(|offer| offer.bytes).sum::<u64>()
@@ -28,13 +35,21 @@ impl Planner<'_> {
         for (index, tenant) in store.tenants.iter().enumerate() {
             let local = tenant.shard.lock();
             for (class, (space, heap)) in tenant.spaces.into_iter().zip(&local.heaps).enumerate() {
-                for run in heap.runs(|tag| tag.kind == Kind::Deferred) {
+                let is_own = index == self.shard.index && class == self.request.class as usize;
+                let has_freed =
+                    local.gauges.current(class, ACTIVE_BYTES) > local.gauges.current(class, ALLOCATED_BYTES);
+                let runs = if counts_freed && has_freed {
+                    heap.runs(|tag| tag.kind == Kind::Deferred)
+                } else {
+                    heap.holes(if is_own { GRAIN } else { self.memory.granule_of(&tenant.pool) }).collect()
+                };
+                for run in runs {
                     let pages =
                         store.table.pages_within(space, run.clone()).map(|page| page.bytes).sum::<u64>();
                     let pool = &tenant.pool;
                     let stays = if pool.id == self.pool.id { pool.is_frozen() } else { pool.is_retained() };
                     whole += if stays || !helps(pool.id) { 0 } else { pages };
-                    if index == self.shard.index && class == self.request.class as usize {
+                    if is_own {
                         longest_run = longest_run.max(run.end - run.start);
                         longest_end = longest_end.max(run.end - run.start - pages);
                     }
