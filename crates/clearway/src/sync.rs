@@ -257,3 +257,29 @@ impl Backoff {
         self.0 = (self.0 * 2).min(Self::LONGEST);
     }
 }
+
+#[cfg(all(test, not(loom), target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    /// A holder that sleeps is one that has lost its core.
+    #[test]
+    fn a_thread_that_finds_a_brief_lock_taken_gives_up_its_core() {
+        let (lock, held_for) = (BriefMutex::new(Rank::Shard, ()), Duration::from_millis(400));
+        let (guard, (begun, has_begun)) = (lock.lock(), std::sync::mpsc::channel());
+        thread::scope(|scope| {
+            let waiter = scope.spawn(|| {
+                begun.send(()).unwrap();
+                drop(lock.lock());
+                let switches = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+                let switches =
+                    switches.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+                switches.unwrap().trim().parse::<u64>().unwrap()
+            });
+            has_begun.recv().unwrap();
+            thread::sleep(held_for);
+            drop(guard);
+            assert!(waiter.join().unwrap() >= 5);
+        });
+    }
+}
