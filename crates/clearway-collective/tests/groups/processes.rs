@@ -99,6 +99,8 @@ fn stop_a_rank(process: &Process, is_midway: bool) {
     world.set_timeout(BRIEF * 15).unwrap();
     if !is_midway && world.rank() == 2 {
         signal("STOP", last);
+        // The signal stops this thread only once another has taken it, which on a busy machine can be late.
+        eventually("the others have timed out", || have_met(&process.folder, "timed-out", 2));
     }
     let outcome = (0..).try_for_each(|round| {
         world.all_reduce(&stream, &mut buffer, Reduction::Max)?;
