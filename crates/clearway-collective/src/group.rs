@@ -25,8 +25,11 @@ use crate::{Element, Reduction, lock};
 ///
 /// A wrong argument is an [`Error::InvalidArgument`] that queues nothing. All else is returned, as an
 /// [`Error::Collective`], by the waits that depend on the operation. A timeout runs from when the stream
-/// reaches the operation. A failure ends **every group that the device has**, so that no garbage reaches other
-/// ranks, and their later calls return it. The device stays usable, and may join new groups.
+/// reaches the operation. A failure ends **every group that the device has**, and their later calls return it.
+/// The device stays usable, and may join new groups.
+///
+/// On host devices, what a failed operation left never reaches another rank. On a GPU it can, since an aborted
+/// kernel may still send. So once any rank has failed, discard that step on all.
 ///
 /// Dropping a group never blocks, and its queued operations still run.
 #[derive(Clone)]

@@ -2,6 +2,7 @@
  *
  * It works on a stand-in driver that holds real memory. A collective is a host function that blocks until
  * every rank runs its part, and so for ever if they differ. What the vendor forbids is counted as a misuse.
+ * It is kinder than the vendor's in one way: an aborted kernel sends nothing, where theirs only stops waiting.
  */
 #pragma once
 #define _GNU_SOURCE
