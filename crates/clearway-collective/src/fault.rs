@@ -86,6 +86,7 @@ impl Roster {
         let (kind, mut ranks, message) = match fault {
             Fault::Failed(error) => return error,
             Fault::Timeout(absent) => {
+                let absent = if absent.is_empty() && self.size() == 2 { vec![1 - self.rank] } else { absent };
                 let absent: Vec<_> = absent.iter().map(|&rank| self.members[rank]).collect();
                 let who = if absent.is_empty() { "the other ranks".to_owned() } else { listed(&absent) };
                 let message = format!(

@@ -40,8 +40,6 @@ mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-#[doc(hidden)]
-pub use clearway_vendor::use_library_file;
 pub use element::{Element, Reduction};
 pub use group::Group;
 pub use half::{bf16, f16};

@@ -25,14 +25,11 @@ pub(crate) struct Meeting<'a> {
     pub watch: Watch<'a>,
 }
 
-/// Fills `bytes` if the peer has sent that many. It fails if the peer has hung up.
-fn try_read(stream: &mut TcpStream, bytes: &mut [u8]) -> io::Result<bool> {
-    match stream.peek(bytes) {
-        Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
-        Ok(count) if count == bytes.len() => stream.read_exact(bytes).map(|()| true),
-        Err(error) if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Err(error),
-        _ => Ok(false),
-    }
+/// Adds what has arrived to `bytes`, up to `len` in all. It returns whether that is the end: they are all there, or
+/// the peer has hung up.
+fn try_read(stream: &TcpStream, bytes: &mut Vec<u8>, len: usize) -> bool {
+    let read = stream.take((len - bytes.len()) as u64).read_to_end(bytes);
+    !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
 impl Meeting<'_> {
@@ -77,20 +74,17 @@ impl Meeting<'_> {
         served[0] = true;
         let outcome = self.watch.until(|| {
             let accepted = std::iter::from_fn(|| listener.accept().ok()).take(1024);
-            callers.extend(
-                accepted.map(|caller| caller.0).filter(|caller| caller.set_nonblocking(true).is_ok()),
-            );
-            callers.retain_mut(|caller| {
-                let mut greeting = Greeting::default();
-                let read = try_read(caller, greeting.as_flattened_mut());
-                let rank = u64::from_le_bytes(greeting[2]);
-                if let (Ok(true), Some(served)) = (&read, served.get_mut(rank as usize))
-                    && greeting == self.greeting(rank)
-                    && !*served
+            let accepted = accepted.map(|caller| (caller.0, Vec::new()));
+            callers.extend(accepted.filter(|(caller, _)| caller.set_nonblocking(true).is_ok()));
+            callers.retain_mut(|(caller, greeting)| {
+                let has_ended = try_read(caller, greeting, size_of::<Greeting>());
+                if let Some(rank) = greeting.last_chunk().copied().map(u64::from_le_bytes)
+                    && greeting == self.greeting(rank).as_flattened()
+                    && let Some(served @ false) = served.get_mut(rank as usize)
                 {
                     *served = caller.write_all(&[&TAG[..], id].concat()).is_ok();
                 }
-                matches!(read, Ok(false))
+                !has_ended
             });
             Ok(served.iter().all(|&served| served))
         });
@@ -113,14 +107,19 @@ impl Meeting<'_> {
 
     fn ask_at(&self, address: SocketAddr, patience: Duration) -> Result<Option<UniqueId>, Fault> {
         let greet = |mut stream: TcpStream| {
+            // While nobody listens, the system can give us that very port, and connect it to itself.
+            if stream.local_addr()? == address {
+                return Err(ErrorKind::ConnectionRefused.into());
+            }
             stream.write_all(self.greeting(self.roster.rank as u64).as_flattened())?;
             stream.set_nonblocking(true).map(|()| stream)
         };
-        let Ok(mut stream) = TcpStream::connect_timeout(&address, patience).and_then(greet) else {
+        let Ok(stream) = TcpStream::connect_timeout(&address, patience).and_then(greet) else {
             return Ok(None);
         };
-        let mut answer = [0; TAG.len() + size_of::<UniqueId>()];
-        let ended = self.watch.until(|| Ok(try_read(&mut stream, &mut answer).unwrap_or(true)));
+        let mut answer = Vec::new();
+        let ended =
+            self.watch.until(|| Ok(try_read(&stream, &mut answer, TAG.len() + size_of::<UniqueId>())));
         ended.map_err(|fault| fault.blaming(|| vec![0]))?;
         Ok(answer.strip_prefix(&TAG).and_then(|id| id.try_into().ok()))
     }

@@ -52,10 +52,10 @@ impl Group {
 
         // The libraries' colors are small numbers, and a sub-group's first rank is one that no other has.
         let (color, watch) = (fellows[0] as i32, Watch::start(roster.timeout, station));
-        let turn = station.turn();
         let transport = match &self.0.transport {
             Transport::Host(carrier) => carrier.split(color, &child, &stream, watch).map(Transport::Host),
             Transport::Nccl(communicator) => {
+                let turn = station.turn();
                 turn.precede(&stream)?;
                 communicator.split(color, &child, &stream, watch).map(Transport::Nccl)
             }

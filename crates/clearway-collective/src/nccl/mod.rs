@@ -26,7 +26,8 @@ use crate::{Element, Reduction};
 
 pub(crate) type UniqueId = [u8; 128];
 
-/// How long a launch that has failed halfway waits for the abort, after which the library queues nothing more.
+/// How long a launch that has failed halfway waits for the abort. Until then a thread of the library's may still
+/// queue it, so its stream and buffers must be kept.
 const ABORT_WAIT: Duration = Duration::from_secs(5);
 const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
 
@@ -144,8 +145,16 @@ impl Communicator {
         let warmed_up = ready.and_then(|()| {
             let (pattern, output) = (Pattern::AllReduce(Reduction::Max), flag.address());
             let movement = Movement { pattern, element: Type::U8, count: 1, input: 0, output };
+            let give_up = |_: &Fault| {
+                communicator.abort();
+                communicator.watchdog.await_abort(ABORT_WAIT);
+            };
             // SAFETY: it is the station's turn, and the one byte is declared.
-            unsafe { stream.launch(&mut flag, |handle, _| link.issue(&[movement], handle, watch)) }??;
+            unsafe {
+                stream.launch(&mut flag, |handle, _| {
+                    link.issue(&[movement], handle, watch).inspect_err(give_up)
+                })
+            }??;
             watch.until(|| Ok(link.is_ready()? && stream.is_idle()?))?;
             before.zip(outside()?).inspect(|(before, after)| link.set_memory(after.saturating_sub(*before)));
             Ok(stream.download(&flag)? != [0])
@@ -163,6 +172,25 @@ impl Communicator {
         self.watchdog.look_for_errors();
     }
 
+    /// Issues movements for `operation`, or else fails it and waits for the abort.
+    ///
+    /// # Safety
+    /// As for [`Link::issue`].
+    unsafe fn issue(
+        &self,
+        operation: &Operation,
+        movements: &[Movement],
+        stream: RawStream,
+        watch: Watch<'_>,
+    ) -> Result<()> {
+        // SAFETY: as the caller says.
+        unsafe { self.watchdog.link.issue(movements, stream, watch) }.map_err(|fault| {
+            let error = operation.fail(fault);
+            self.watchdog.await_abort(ABORT_WAIT);
+            error
+        })
+    }
+
     /// Puts an operation on the stream. It is the station's turn.
     #[track_caller]
     pub(crate) fn queue<T: Element>(
@@ -177,18 +205,14 @@ impl Communicator {
         let call = operation.call;
         let movement =
             Movement { pattern: call.pattern, element: call.element, count: call.count, input, output };
-        let mut before = None;
+        let (mut before, mut after) = (None, None);
         let enqueue = |handle: RawStream| {
             before = Some(Progress::of(stream)?);
-            let (link, watch) = (&self.watchdog.link, operation.watch());
-            let compared =
-                comparison.map_or(Ok(()), |comparison| comparison.queue(link, &operation, stream, watch));
+            let watch = operation.watch();
+            comparison.map_or(Ok(()), |comparison| comparison.queue(self, &operation, stream, watch))?;
             // SAFETY: it is the station's turn, and the launch below declares the buffers, which fit the call.
-            compared.and_then(|()| unsafe { link.issue(&[movement], handle, watch) }).map_err(|fault| {
-                let error = operation.fail(fault);
-                self.watchdog.await_abort(ABORT_WAIT);
-                error
-            })
+            unsafe { self.issue(&operation, &[movement], handle, watch) }?;
+            Progress::of(stream).map(|end| after = Some(end))
         };
         let member = &operation.rank.member;
         // SAFETY: the work is on the handle when `enqueue` returns. It stays within the buffers, and writes only
@@ -202,11 +226,11 @@ impl Communicator {
                 }
             }
         };
-        match (collective, before) {
-            (Ok(collective), Some(before)) => self.watchdog.follow(Flight { operation, before, collective }),
+        match (collective, before, after) {
+            (Ok(_), Some(before), Some(after)) => self.watchdog.follow(Flight { operation, before, after }),
             // The other ranks may have been sent a part of it.
-            (Err(error), Some(_)) => return Err(operation.fail(error.into())),
-            (outcome, None) => drop(outcome?),
+            (Err(error), Some(_), _) => return Err(operation.fail(error.into())),
+            (outcome, ..) => drop(outcome?),
         }
         Ok(())
     }
@@ -235,11 +259,11 @@ impl Comparison {
     /// Queues the exchange of headers, and a closure that fails the group before the operation itself can end.
     fn queue(
         mut self,
-        link: &Link,
+        communicator: &Communicator,
         operation: &Operation,
         stream: &Stream,
         watch: Watch<'_>,
-    ) -> Result<(), Fault> {
+    ) -> Result<()> {
         let (input, output, count) = (self.ours.address(), self.theirs.address(), HEADER_WORDS);
         let movement = |pattern, at: usize| {
             let offset = (at * size_of::<Header>()) as u64;
@@ -257,16 +281,18 @@ impl Comparison {
         };
         // SAFETY: it is the station's turn, and the movements stay within the two buffers that are declared.
         unsafe {
-            stream.launch((&self.ours, &mut self.theirs), |handle, _| link.issue(&movements, handle, watch))
+            stream.launch((&self.ours, &mut self.theirs), |handle, _| {
+                communicator.issue(operation, &movements, handle, watch)
+            })
         }??;
         let (operation, ranks) = (operation.clone(), self.ranks);
-        Ok(stream.run(&self.theirs, move |theirs| {
+        stream.run(&self.theirs, move |theirs| {
             let mut headers = ranks.into_iter().zip(theirs.as_chunks().0);
             if let Err(fault) =
                 headers.try_for_each(|(rank, &header)| operation.call.check(rank, Header(header)))
             {
                 operation.fail(fault);
             }
-        })?)
+        })
     }
 }

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use clearway::interop::{Collective, Progress};
+use clearway::interop::Progress;
 
 use super::link::Link;
 use crate::fault::{Fault, Watch};
@@ -15,8 +15,9 @@ use crate::rank::Operation;
 use crate::station::Station;
 
 const PERIOD: Duration = Duration::from_millis(10);
-/// How long a running kernel goes on holding its stream after a failure. The kernels queued behind it, which
-/// would send its garbage to other ranks, are aborted meanwhile. Waits have returned the error by then.
+/// How long a running kernel goes on holding its stream after a failure. Waits have returned the error by then.
+/// Meanwhile ranks that began with this one time out too, and the groups queued behind it are aborted. That makes
+/// it less likely that garbage reaches a rank that knows of no failure, but an aborted kernel can still send.
 const HEAD_START: Duration = Duration::from_millis(250);
 
 /// An operation that is on a stream.
@@ -24,7 +25,8 @@ pub(super) struct Flight {
     pub operation: Operation,
     /// All that it waits for on its own device.
     pub before: Progress,
-    pub collective: Collective,
+    /// Its own end. Asking the runtime's `Collective` would tell the checker that the program has waited for it.
+    pub after: Progress,
 }
 
 #[derive(Default)]
@@ -120,7 +122,7 @@ impl Watchdog {
                 return self.end_quietly();
             }
             self.look_for_errors();
-            while self.oldest().is_some_and(|flight| flight.collective.has_ended()) {
+            while self.oldest().is_some_and(|flight| flight.after.has_ended()) {
                 // The last one may hold the group, whose drop takes the lock.
                 let ended = lock(&self.state).flights.pop_front();
                 drop(ended);
@@ -137,7 +139,7 @@ impl Watchdog {
 
     fn end_by_abort(&self) {
         let flights = std::mem::take(&mut lock(&self.state).flights);
-        let unfinished = flights.iter().find(|flight| !flight.collective.has_ended());
+        let unfinished = flights.iter().find(|flight| !flight.after.has_ended());
         if unfinished.is_some_and(|flight| flight.before.has_ended()) {
             std::thread::sleep(HEAD_START);
         }

@@ -1,11 +1,13 @@
 //! What is particular to NCCL and RCCL. Every rig also checks that no rule of theirs was broken.
 
 use clearway::CollectiveErrorKind::{Library, Timeout};
-use clearway_collective::{GroupOptions, LaunchOrder, use_library_file};
+use clearway::check::Use;
+use clearway_collective::{GroupOptions, LaunchOrder, Reduction};
 use clearway_testkit::{Gate, eventually};
+use clearway_vendor::use_library_file;
 
 use crate::failures::sum;
-use crate::rig::{BRIEF, GPUS, Kind, Rig, assert_refused, each, failure, library_name};
+use crate::rig::{BRIEF, GPUS, Kind, Rig, assert_refused, builder, each, failure, library_name};
 
 #[test]
 fn groups_on_a_device_run_one_at_a_time_unless_told_otherwise() {
@@ -124,4 +126,20 @@ fn a_missing_library_says_what_to_install() {
     // SAFETY: there is no such file.
     unsafe { use_library_file(&rig.devices[0], "NCCL", &rig.library().path().with_extension("absent")) };
     assert_refused(GroupOptions::new().local(&rig.devices), "Install NCCL 2.18");
+}
+
+#[test]
+fn a_race_with_a_collective_is_found_though_the_watchdog_has_seen_it_end() {
+    let rig = Rig::with(Kind::Nccl, 1, builder().check(true));
+    let (world, device) = (rig.world(), &rig.devices[0]);
+    let (stream, other) = (device.new_stream().unwrap(), device.new_stream().unwrap());
+    let mut buffer = stream.upload(&[1u32]).unwrap();
+    stream.synchronize().unwrap();
+    world[0].all_reduce(&stream, &mut buffer, Reduction::Sum).unwrap();
+    drop(world);
+    eventually("the watchdog has let go", || rig.library().counter("destroys") == 1);
+    // SAFETY: it queues nothing.
+    unsafe { other.launch_unordered("kernel", &[Use::write(&buffer)], |_| ()) }.unwrap();
+    let races = device.checker().races();
+    assert!(races.iter().any(|race| race.earlier.call == "all_reduce"), "{races:?}");
 }

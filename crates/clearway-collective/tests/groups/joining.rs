@@ -1,9 +1,10 @@
 //! Ranks find each other by an id or by their launcher's variables, within a deadline.
 
+use std::io::{Read, Write};
 use std::net::TcpListener;
 
 use clearway::CollectiveErrorKind::Timeout;
-use clearway::Result;
+use clearway::{Category, Result};
 use clearway_collective::{GroupId, GroupOptions, Job};
 use clearway_testkit::eventually;
 
@@ -45,11 +46,59 @@ fn joining_gives_up_on_an_absent_rank() {
             Timeout,
         );
         assert_eq!((&*error.group, error.operation), ("lonely", "join"));
-        match kind {
-            Kind::Host => assert_eq!(error.ranks, [1]),
-            _ => eventually("it is aborted", || rig.library().counter("aborts") == 1),
-        }
+        assert_eq!(error.ranks, [1]);
+        eventually("it is aborted", || kind == Kind::Host || rig.library().counter("aborts") == 1);
     }
+}
+
+#[test]
+fn a_failed_set_up_is_aborted_before_its_stream_and_buffer_are_let_go() {
+    let rig = Rig::new(Kind::Nccl, 2);
+    let (device, id) = (&rig.devices[0], GroupId::new(&rig.devices[0]).unwrap());
+    // Rank 1 has come and gone, so rank 0 joins, and waits in its first collective.
+    failure(GroupOptions::new().timeout(BRIEF).join(&rig.devices[1], &id, 1, 2), Timeout);
+    eventually("rank 1 is aborted", || rig.library().counter("aborts") == 1);
+    rig.library().hang_aborts(true);
+    std::thread::scope(|scope| {
+        let joining = scope.spawn(|| GroupOptions::new().timeout(BRIEF * 10).join(device, &id, 0, 2));
+        eventually("the abort has begun", || {
+            device.library_waits().iter().any(|wait| wait.call == "ncclCommAbort")
+        });
+        std::thread::sleep(BRIEF);
+        let held = device.ledger().unwrap().categories.get(&Category::Collective).copied();
+        rig.library().hang_aborts(false);
+        assert_ne!(held.unwrap_or(0), 0);
+        failure(joining.join().unwrap(), Timeout);
+    });
+}
+
+#[test]
+fn threads_of_a_host_device_split_different_groups_at_once() {
+    let rig = Rig::new(Kind::Host, 2);
+    let groups: Vec<_> = ["a", "b", "c", "d"]
+        .into_iter()
+        .flat_map(|name| GroupOptions::new().name(name).local(&rig.devices).unwrap())
+        .collect();
+    each(&groups, |group| (0..50).for_each(|_| assert_eq!(group.split("part", 0).unwrap().size(), 2)));
+}
+
+#[test]
+fn a_rank_asks_again_after_an_answer_that_was_cut_short() {
+    let (rig, stranger) = (Rig::new(Kind::Nccl, 2), TcpListener::bind("127.0.0.1:0").unwrap());
+    let port = stranger.local_addr().unwrap().port();
+    let join = |rank: usize| {
+        let job = job(&format!("RANK={rank} WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={}", port - 1))?;
+        GroupOptions::new().join_job(&rig.devices[rank], &job)
+    };
+    std::thread::scope(|scope| {
+        let second = scope.spawn(|| join(1));
+        let mut caller = stranger.accept().unwrap().0;
+        caller.read_exact(&mut [0; 24]).and_then(|()| caller.write_all(b"clear")).unwrap();
+        drop((stranger, caller));
+        // Another test's child process holds a copy of the listener from its fork until its exec.
+        eventually("the port is free", || TcpListener::bind(("127.0.0.1", port)).is_ok());
+        join(0).and(second.join().unwrap()).unwrap();
+    });
 }
 
 #[test]

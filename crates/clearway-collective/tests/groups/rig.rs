@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use clearway::{Backend, Builder, CollectiveError, CollectiveErrorKind, Device, Error, Result, Runtime};
-use clearway_collective::{Group, GroupOptions, use_library_file};
+use clearway_collective::{Group, GroupOptions};
 use clearway_testkit::{NcclStandIn, PATIENCE, StandIn, Switches};
+use clearway_vendor::use_library_file;
 
 /// The timeout of an operation that a test lets run out.
 pub(crate) const BRIEF: Duration = Duration::from_millis(200);
