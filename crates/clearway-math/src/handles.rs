@@ -3,12 +3,16 @@
 //! A handle is lent for one call, so no two threads ever share one, a thread that ends holds none, and
 //! those that a burst leaves over are given back. Creating one can wait for the device, and is counted.
 //! Destroying one does too, so only the device's reaper does that.
+//!
+//! A tuner's trial may go on after its deadline. So it gets a handle that [keeps scratch](Handle::keeps_scratch)
+//! only if the callers have enough without it, or they would wait for that trial to create another.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use clearway::interop::{Progress, Reaper};
+use clearway::tune::is_searching;
 use clearway::{Device, Stream};
 
 use crate::Result;
@@ -32,6 +36,25 @@ struct Spare<H> {
     handle: H,
     /// The stream whose work may be using the handle's memory, and that work.
     user: Option<(u64, Progress)>,
+    /// Whether that work is a trial.
+    is_on_trial: bool,
+}
+
+impl<H> Spare<H> {
+    fn new(handle: H) -> Self {
+        Self { handle, user: None, is_on_trial: false }
+    }
+
+    fn serves(&self, stream: u64) -> bool {
+        self.user.as_ref().is_some_and(|user| user.0 == stream)
+    }
+}
+
+/// How many handles a warm-up is to leave free.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Demand {
+    pub callers: usize,
+    pub has_trials: bool,
 }
 
 /// The handles of type `H` on one device that no call is using.
@@ -42,7 +65,7 @@ pub(crate) struct HandlePool<H: Handle> {
 /// What a pool shares with the reaper.
 struct Shelf<H> {
     spares: Mutex<Vec<Spare<H>>>,
-    /// The largest warm-up since the free handles were last released.
+    /// The most callers of a warm-up since the free handles were last released.
     warmed: AtomicUsize,
     /// Whether the reaper has yet to come for a surplus.
     is_shrinking: AtomicBool,
@@ -137,23 +160,28 @@ impl<H: Handle> HandlePool<H> {
     ) -> Result<Lease<'a, H>> {
         let spare = match self.take(stream.id()) {
             Some(spare) => spare,
-            None => Spare { handle: stream.device().interop().may_wait(call, create)??, user: None },
+            None => Spare::new(stream.device().interop().may_wait(call, create)??),
         };
         Ok(Lease { pool: self, stream, spare: Some(spare) })
     }
 
-    /// Makes handles, as [`Self::lease`] does, until `count` are free for any stream.
+    /// Whether a lease for `stream` would find a handle now.
+    pub(crate) fn has_one_for(&self, stream: &Stream) -> bool {
+        self.shelf.count_free() > 0 || self.shelf.spares().iter().any(|spare| spare.serves(stream.id()))
+    }
+
+    /// Makes handles, as [`Self::lease`] does, until enough are free for any stream.
     pub(crate) fn warm_up(
         &self,
         device: &Device,
-        count: usize,
+        Demand { callers, has_trials }: Demand,
         call: &'static str,
         create: impl Fn() -> Result<H>,
     ) -> Result<()> {
-        self.shelf.warmed.fetch_max(count, Ordering::Relaxed);
-        for _ in self.shelf.count_free()..count {
+        self.shelf.warmed.fetch_max(callers, Ordering::Relaxed);
+        for _ in self.shelf.count_free()..callers.saturating_add(has_trials.into()) {
             let handle = device.interop().may_wait(call, &create)??;
-            self.shelf.spares().push(Spare { handle, user: None });
+            self.shelf.spares().push(Spare::new(handle));
         }
         Ok(())
     }
@@ -175,9 +203,15 @@ impl<H: Handle> HandlePool<H> {
     fn take(&self, stream: u64) -> Option<Spare<H>> {
         let take = || {
             let mut spares = self.shelf.spares();
-            let own =
-                spares.iter().rposition(|spare| spare.user.as_ref().is_some_and(|user| user.0 == stream));
-            own.or_else(|| spares.iter().rposition(|spare| spare.user.is_none())).map(|at| spares.remove(at))
+            let is_surplus = || {
+                let for_callers = spares.iter().filter(|spare| spare.user.is_none() || !spare.is_on_trial);
+                for_callers.count() > self.shelf.warmed.load(Ordering::Relaxed).max(1)
+            };
+            let is_free = |spare: &Spare<H>| {
+                spare.user.is_none() && (!spare.handle.keeps_scratch() || !is_searching() || is_surplus())
+            };
+            let own = spares.iter().rposition(|spare| spare.serves(stream));
+            own.or_else(|| spares.iter().rposition(is_free)).map(|at| spares.remove(at))
         };
         take().or_else(|| {
             self.shelf.count_free();
@@ -213,7 +247,7 @@ impl<H: Handle> Drop for Lease<'_, H> {
         if spare.handle.keeps_scratch() {
             // Without a way to know when its work ends, the handle is never lent or destroyed.
             let Ok(work) = Progress::of(self.stream) else { return };
-            spare.user = Some((self.stream.id(), work));
+            (spare.user, spare.is_on_trial) = (Some((self.stream.id(), work)), is_searching());
         }
         self.pool.shelf.spares().push(spare);
         self.pool.shelf.shrink_when_idle();

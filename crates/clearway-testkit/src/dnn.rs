@@ -42,7 +42,8 @@ impl DnnStandIn {
     }
 
     /// From now on, the algorithms whose bits are in `absent` are not offered, and those in `broken` fail
-    /// to launch. Bit 0 is the one with no workspace, and bit 2 the heuristic's first choice.
+    /// to launch. Bit 0 is the one with no workspace, and bit 2 the heuristic's first choice. With
+    /// the next three bits of `broken`, asking for their workspaces' sizes fails.
     pub fn set_faults(&self, absent: i32, broken: i32) {
         // SAFETY: that is its signature.
         unsafe { self.0.symbol::<unsafe extern "C" fn(c_int, c_int)>("nulldnn_set_faults")(absent, broken) }

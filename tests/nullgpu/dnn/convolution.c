@@ -98,6 +98,8 @@ bool supports(const Problem *p, int algorithm) {
     return algorithm >= 0 && !(missing >> algorithm & 1) && !(algorithm == 2 && is_strided);
 }
 
+bool cannot_be_sized(int algorithm) { return failing >> (ALGORITHMS + algorithm) & 1; }
+
 bool is_deterministic(const Problem *p, int algorithm) { return p->pass == FORWARD || algorithm != 2; }
 
 static size_t used_bytes(const Problem *p, int algorithm) {

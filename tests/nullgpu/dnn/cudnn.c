@@ -76,6 +76,7 @@ static int size(Handle *handle, int pass, const Tensor *x, const Tensor *w, cons
     Problem p;
     TRY(enter(handle));
     TRY(describe(&p, pass, x, w, y, c));
+    if (cannot_be_sized(ours(pass, number))) return BROKEN;
     return supports(&p, ours(pass, number)) ? *bytes = workspace_bytes(&p, ours(pass, number)), OK : NO_SUCH_SHAPE;
 }
 

@@ -42,6 +42,7 @@ extern atomic_int patch_level;
 /* convolution.c. An algorithm is a number below ALGORITHMS, which each library has its own names for. */
 int describe(Problem *out, int pass, const Tensor *x, const Tensor *w, const Tensor *y, const Convolution *convolution);
 bool supports(const Problem *problem, int algorithm);
+bool cannot_be_sized(int algorithm);
 bool is_deterministic(const Problem *problem, int algorithm);
 size_t workspace_bytes(const Problem *problem, int algorithm);
 int queue_convolution(Handle *handle, const Problem *problem, int algorithm, Memory memory);

@@ -127,6 +127,7 @@ static int run(Session *session, const Problem *p, uint64_t id, Memory memory) {
     API int miopenConvolution##Name##GetSolutionWorkspaceSize(Session *session, Tensor *a, Tensor *b, \
                                                               Convolution *convolution, Tensor *c, uint64_t id, size_t *bytes) { \
         BEGIN(pass); \
+        if (applies(&p, id) && cannot_be_sized(id - FIRST_ID)) return BROKEN; \
         return applies(&p, id) ? *bytes = workspace_bytes(&p, id - FIRST_ID), OK : misuse(BAD_PARAM); \
     } \
     API int miopenConvolution##Name##CompileSolution(Session *session, Tensor *a, Tensor *b, Convolution *convolution, \

@@ -12,7 +12,7 @@ use super::shape::{Call, Product};
 use super::status::{Caller, from_rocblas};
 use super::symbols::*;
 use super::{Element, Share};
-use crate::handles::{Handle, HandlePool};
+use crate::handles::{Demand, Handle, HandlePool};
 use crate::library::{Library, Vendor};
 use crate::{Error, Result};
 
@@ -96,12 +96,12 @@ impl Classic {
         self.vendor == Vendor::Hip && share.bytes == 0
     }
 
-    pub(super) fn warm_up(&self, device: &Device, count: usize, share: Share) -> Result<()> {
+    pub(super) fn warm_up(&self, device: &Device, demand: Demand, share: Share) -> Result<()> {
         let (caller, name) = (Caller { device, vendor: self.vendor }, self.handles.create.name);
         if self.allocates_for_itself(share) {
-            self.self_sufficient_pool.warm_up(device, count, name, || self.create(caller))
+            self.self_sufficient_pool.warm_up(device, demand, name, || self.create(caller))
         } else {
-            self.pool.warm_up(device, count, name, || self.create(caller))
+            self.pool.warm_up(device, demand, name, || self.create(caller))
         }
     }
 

@@ -13,7 +13,7 @@ use super::shape::{Call, Matrix, Product};
 use super::status::Caller;
 use super::symbols::*;
 use super::{Activation, Element, Share};
-use crate::handles::{Handle, HandlePool};
+use crate::handles::{Demand, Handle, HandlePool};
 use crate::library::{Function, Library, Vendor};
 use crate::{Error, Result};
 
@@ -108,14 +108,18 @@ impl Lt {
         Ok(Self { vendor, api, copies, library, pool: HandlePool::of(device) })
     }
 
-    pub(super) fn warm_up(&self, device: &Device, count: usize) -> Result<()> {
-        self.pool.warm_up(device, count, self.api.create.name, || {
+    pub(super) fn warm_up(&self, device: &Device, demand: Demand) -> Result<()> {
+        self.pool.warm_up(device, demand, self.api.create.name, || {
             self.create(Caller { device, vendor: self.vendor })
         })
     }
 
     pub(super) fn release_handles(&self) -> usize {
         self.pool.release()
+    }
+
+    pub(super) fn has_handle_for(&self, stream: &Stream) -> bool {
+        self.pool.has_one_for(stream)
     }
 
     fn create(&self, caller: Caller<'_>) -> Result<Session> {

@@ -26,6 +26,7 @@ pub(crate) use self::host::pool;
 use self::lt::Lt;
 use self::shape::Call;
 pub use self::shape::{Activation, Epilogue, Gemm};
+use crate::handles::Demand;
 use crate::library::Vendor;
 use crate::{Error, Result};
 
@@ -159,6 +160,7 @@ impl Blas {
     /// this before a capture, and before work that must not be waited for, with the number of threads
     /// that will make products at once. On ROCm, each busy stream and each live graph also holds a handle
     /// of each library that it uses, so count the streams, and call this before every capture.
+    /// A [tuned](Self::tuned) value creates one more there, for the trials.
     ///
     /// A missing Lt is no error, and one that fails is an error only if it is [preferred](Self::prefer).
     /// Its handles are created either way, and on ROCm each takes about 25 MiB of the device.
@@ -166,9 +168,10 @@ impl Blas {
     pub fn warm_up(&self, count: usize) -> Result<()> {
         let _site = CallSite::enter();
         let Some(vendor) = self.state.vendor else { return Ok(()) };
-        self.classic(vendor)?.warm_up(&self.device, count, self.shares()[0])?;
+        let demand = Demand { callers: count, has_trials: self.is_tuned && vendor == Vendor::Hip };
+        self.classic(vendor)?.warm_up(&self.device, demand, self.shares()[0])?;
         // Otherwise only an epilogue needs Lt, and says what is wrong with it.
-        match self.lt(vendor).map(|lt| lt.warm_up(&self.device, count)) {
+        match self.lt(vendor).map(|lt| lt.warm_up(&self.device, demand)) {
             Ok(outcome) if self.provider == BlasProvider::Lt => outcome,
             _ => Ok(()),
         }

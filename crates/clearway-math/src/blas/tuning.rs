@@ -26,7 +26,15 @@ struct Shape {
 }
 
 #[derive(Clone)]
-struct Key<T>(Shape, PhantomData<T>);
+struct Key<T>(Shape, Urgency, PhantomData<T>);
+
+/// Whether listing the candidates may wait for the device to create a handle of Lt. It is no part of the key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Urgency {
+    Now,
+    /// For a product that BLAS can do meanwhile.
+    WhenIdle,
+}
 
 impl<T> PartialEq for Key<T> {
     fn eq(&self, other: &Self) -> bool {
@@ -50,7 +58,7 @@ struct Method {
 }
 
 impl<T: Element> Key<T> {
-    fn new(blas: &Blas, product: &Product, epilogue: &Epilogue<'_, T>) -> Self {
+    fn new(blas: &Blas, product: &Product, epilogue: &Epilogue<'_, T>, urgency: Urgency) -> Self {
         let Product { m, n, k, batch, a, b, c, beta, .. } = *product;
         let shape = Shape {
             sizes: [m, n, k, batch],
@@ -60,7 +68,7 @@ impl<T: Element> Key<T> {
             provider: blas.provider,
             shares: blas.shares(),
         };
-        Self(shape, PhantomData)
+        Self(shape, urgency, PhantomData)
     }
 
     fn product(&self) -> Product {
@@ -75,6 +83,12 @@ impl<T: Element> Key<T> {
     /// The device's Lt, unless it is missing or broken and the product can do without.
     fn lt<'a>(&self, blas: &'a Blas, stream: &Stream) -> Result<Option<&'a Lt>> {
         let Some(vendor) = blas.state.vendor else { return Ok(None) };
+        if self.1 == Urgency::WhenIdle
+            && blas.lt(vendor).is_ok_and(|lt| !lt.has_handle_for(stream))
+            && !clearway::tune::is_idle(stream.device())?
+        {
+            return Err(Error::Unsupported("Lt has no free handle, and the device is busy".to_owned()));
+        }
         let found = blas.lt(vendor).and_then(|lt| {
             if blas.state.lt_version.get().is_none() {
                 let _ = blas.state.lt_version.set(lt.version(stream)?);
@@ -201,14 +215,16 @@ impl Blas {
                 "a product with a size of 0 has nothing to tune: leave it out".to_owned(),
             ));
         }
-        Ok(Key::new(self, &product, &epilogue))
+        Ok(Key::new(self, &product, &epilogue, Urgency::Now))
     }
 
     pub(super) fn queue_tuned<T: Element>(&self, stream: &Stream, call: &mut Call<'_, T>) -> Result<()> {
         if self.device.tuning_mode() == Mode::Off {
             return self.queue(stream, call);
         }
-        let key = Key::new(self, &call.product, &call.epilogue);
+        let needs_lt = !call.epilogue.is_empty() || self.provider == BlasProvider::Lt;
+        let urgency = if needs_lt { Urgency::Now } else { Urgency::WhenIdle };
+        let key = Key::new(self, &call.product, &call.epilogue, urgency);
         match stream.tune(&key).and_then(|choice| key.queue(self, stream, call, choice.algorithm())) {
             // C is as it was. The plain product needs no copies, and has the better errors.
             Err(

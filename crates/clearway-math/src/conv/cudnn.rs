@@ -6,13 +6,13 @@ use std::sync::Arc;
 use clearway::{Device, Stream};
 
 use super::element::Kind;
-use super::gpu::{Caller, Described, Session, ints, name_of, of_pass};
+use super::gpu::{Caller, Described, Session, ints, name_of, of_pass, sized};
 use super::shape::{Layout, Pass, Problem};
 use super::symbols::nvidia::*;
 use super::symbols::{CUDNN, Common, Estimate, MathType, Nvidia};
 use super::{Algorithm, Element, Operands};
 use crate::Result;
-use crate::handles::HandlePool;
+use crate::handles::{Demand, HandlePool};
 use crate::library::{Library, Vendor};
 
 /// More than any pass has, with each algorithm listed for each kind of arithmetic.
@@ -48,8 +48,8 @@ impl Cudnn {
         Caller { device, vendor: Vendor::Cuda, common: &self.common }
     }
 
-    pub(super) fn warm_up(&self, device: &Device, count: usize) -> Result<()> {
-        self.pool.warm_up(device, count, self.common.create.name, || self.caller(device).session())
+    pub(super) fn warm_up(&self, device: &Device, demand: Demand) -> Result<()> {
+        self.pool.warm_up(device, demand, self.common.create.name, || self.caller(device).session())
     }
 
     pub(super) fn release_handles(&self) -> usize {
@@ -105,7 +105,7 @@ impl Cudnn {
         caller.ask(of_pass(problem, [api.list_forward, api.list_data, api.list_filter]), |list| unsafe {
             list(session.raw, a, b, conv, c, MOST_ESTIMATES as c_int, &mut count, estimates.as_mut_ptr())
         })?;
-        let mut algorithms = Vec::<Algorithm>::new();
+        let mut algorithms = Vec::<Result<Algorithm>>::new();
         for estimate in estimates.iter().take(count as usize).filter(|it| it.status == SUCCESS) {
             let (math, suffix) = match estimate.math {
                 _ if is_wide => (FULL_PRECISION, ""),
@@ -113,7 +113,7 @@ impl Cudnn {
                 _ => (TENSOR_CORES, "-tensor-op"),
             };
             let (number, mut bytes) = ((math as u64) << 32 | u64::from(estimate.algorithm as u32), 0);
-            if algorithms.iter().any(|known| known.number == number) {
+            if algorithms.iter().flatten().any(|known| known.number == number) {
                 continue;
             }
             // The estimate's own size may be for other arithmetic than ours.
@@ -122,22 +122,15 @@ impl Cudnn {
                 caller.call(api.set_math, |set| set(conv, math))?;
                 caller.ask(of_pass(problem, [api.size_forward, api.size_data, api.size_filter]), |size| {
                     size(session.raw, a, b, conv, c, estimate.algorithm, &mut bytes)
-                })?
+                })
             };
-            if is_supported {
-                let name =
-                    name_of(of_pass(problem, [FORWARD_NAMES, DATA_NAMES, FILTER_NAMES]), estimate.algorithm);
-                let is_deterministic = estimate.determinism == DETERMINISTIC;
-                algorithms.push(Algorithm::new(
-                    problem,
-                    number,
-                    name + suffix,
-                    bytes as u64,
-                    is_deterministic,
-                ));
-            }
+            let name =
+                name_of(of_pass(problem, [FORWARD_NAMES, DATA_NAMES, FILTER_NAMES]), estimate.algorithm);
+            let is_deterministic = estimate.determinism == DETERMINISTIC;
+            let algorithm = Algorithm::new(problem, number, name + suffix, bytes as u64, is_deterministic);
+            algorithms.extend(is_supported.map(|is| is.then_some(algorithm)).transpose());
         }
-        Ok(algorithms)
+        sized(algorithms)
     }
 
     pub(super) fn queue<T: Element>(

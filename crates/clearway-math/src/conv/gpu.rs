@@ -15,13 +15,6 @@ use crate::{Error, Result};
 type Create = unsafe extern "C" fn(*mut usize) -> Status;
 type Destroy = unsafe extern "C" fn(usize) -> Status;
 
-/// Why a pass is run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
-    Work,
-    Trial,
-}
-
 pub(super) struct Session {
     pub raw: RawHandle,
     vendor: Vendor,
@@ -84,6 +77,12 @@ pub(super) fn name_of(names: &[(c_int, &str)], number: c_int) -> String {
         .iter()
         .find(|known| known.0 == number)
         .map_or_else(|| format!("algo-{number}"), |known| known.1.to_owned())
+}
+
+/// Leaves out the algorithms that the library failed to size. If none is left, such a failure is the answer.
+pub(super) fn sized(listed: Vec<Result<Algorithm>>) -> Result<Vec<Algorithm>> {
+    let has_any = listed.iter().any(Result::is_ok);
+    listed.into_iter().filter(|one| one.is_ok() || !has_any).collect()
 }
 
 /// A checked convolution's sizes all fit.

@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use clearway::{Device, Stream};
 
 use super::element::Kind;
-use super::gpu::{Caller, Described, Purpose, Session, ints, name_of, of_pass};
+use super::gpu::{Caller, Described, Session, ints, name_of, of_pass, sized};
 use super::shape::{Pass, Problem, Tensor};
 use super::symbols::amd::*;
 use super::symbols::{Amd, Common, MIOPEN, Solution};
 use super::{Algorithm, Element, Operands};
 use crate::Result;
-use crate::handles::{Handle, HandlePool, Lease};
+use crate::handles::{Demand, Handle, HandlePool, Lease};
 use crate::library::{Library, Vendor};
 
 pub(super) struct Miopen {
@@ -80,9 +80,9 @@ impl Miopen {
         self.pool.lease(stream, self.common.create.name, || self.create(self.caller(stream.device())))
     }
 
-    pub(super) fn warm_up(&self, device: &Device, count: usize) -> Result<()> {
+    pub(super) fn warm_up(&self, device: &Device, demand: Demand) -> Result<()> {
         let (caller, used) = (self.caller(device), self.used().clone());
-        self.pool.warm_up(device, count, self.common.create.name, || self.create(caller))?;
+        self.pool.warm_up(device, demand, self.common.create.name, || self.create(caller))?;
         self.pool.for_each_spare(|session| used.iter().try_for_each(|one| self.compile(caller, session, one)))
     }
 
@@ -169,7 +169,7 @@ impl Miopen {
             let name = format!("{}-{}", name_of(NAMES, solution.algorithm), solution.id);
             Ok(Algorithm::new(problem, solution.id, name, bytes as u64, is_deterministic))
         };
-        solutions.iter().take(found).map(algorithm).collect()
+        sized(solutions.iter().take(found).map(algorithm).collect())
     }
 
     /// A first run would do this unseen. It loads a module, which can wait for the device, so it is counted.
@@ -194,12 +194,11 @@ impl Miopen {
         stream: &Stream,
         algorithm: &Algorithm,
         operands: Operands<'_, T>,
-        purpose: Purpose,
     ) -> Result<()> {
         let (api, caller, problem) = (&self.api, self.caller(stream.device()), &algorithm.problem);
         let mut session = self.lease(stream)?;
         self.compile(caller, &mut session, algorithm)?;
-        if purpose == Purpose::Work && !self.used().contains(algorithm) {
+        if !clearway::tune::is_searching() && !self.used().contains(algorithm) {
             self.used().insert(algorithm.clone());
         }
         let described = self.describe(caller, problem, algorithm.is_deterministic())?;

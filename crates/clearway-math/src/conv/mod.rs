@@ -41,11 +41,11 @@ use clearway::{Buffer, Device, Stream};
 pub use self::algorithm::Algorithm;
 use self::cudnn::Cudnn;
 pub use self::element::Element;
-use self::gpu::Purpose;
 use self::miopen::Miopen;
 use self::shape::Problem;
 pub use self::shape::{Conv2d, Layout, Pass};
 pub use self::tuning::Key;
+use crate::handles::Demand;
 use crate::library::Vendor;
 use crate::{Error, Result};
 
@@ -91,10 +91,11 @@ impl Convolver {
     #[track_caller]
     pub fn warm_up(&self, count: usize) -> Result<()> {
         let _site = CallSite::enter();
+        let demand = Demand { callers: count, has_trials: true };
         match self.engine()? {
             Engine::Host => Ok(()),
-            Engine::Cudnn(cudnn) => cudnn.warm_up(&self.device, count.saturating_add(1)),
-            Engine::Miopen(miopen) => miopen.warm_up(&self.device, count.saturating_add(1)),
+            Engine::Cudnn(cudnn) => cudnn.warm_up(&self.device, demand),
+            Engine::Miopen(miopen) => miopen.warm_up(&self.device, demand),
         }
     }
 
@@ -180,17 +181,7 @@ impl Convolver {
         result: &mut Buffer<T>,
     ) -> Result<()> {
         let _site = CallSite::enter();
-        self.forced(stream, algorithm, (first, second, result), Purpose::Work)
-    }
-
-    fn forced<T: Element>(
-        &self,
-        stream: &Stream,
-        algorithm: &Algorithm,
-        operands: Operands<'_, T>,
-        purpose: Purpose,
-    ) -> Result<()> {
-        let problem = &algorithm.problem;
+        let (problem, operands) = (&algorithm.problem, (first, second, result));
         if algorithm.vendor != Vendor::of(&self.device) || problem.kind != T::KIND {
             return Err(Error::InvalidArgument(format!(
                 "{} was listed for {problem} on {}, not for {} on {}: list the algorithms again",
@@ -201,12 +192,12 @@ impl Convolver {
             )));
         }
         self.check(stream, problem, &operands)?;
-        self.queue(stream, algorithm, operands, purpose)
+        self.queue(stream, algorithm, operands)
     }
 
     fn tuned<T: Element>(&self, stream: &Stream, key: &Key<T>, operands: Operands<'_, T>) -> Result<()> {
         self.check(stream, &key.problem, &operands)?;
-        self.queue(stream, stream.tune(key)?.algorithm(), operands, Purpose::Work)
+        self.queue(stream, stream.tune(key)?.algorithm(), operands)
     }
 
     fn check<T: Element>(
@@ -273,13 +264,12 @@ impl Convolver {
         stream: &Stream,
         algorithm: &Algorithm,
         operands: Operands<'_, T>,
-        purpose: Purpose,
     ) -> Result<()> {
         match self.engine()? {
             _ if algorithm.problem.is_empty() => Ok(stream.fill_bytes(operands.2, 0)?),
             Engine::Host => host::queue(stream, algorithm, operands),
             Engine::Cudnn(cudnn) => cudnn.queue(stream, algorithm, operands),
-            Engine::Miopen(miopen) => miopen.queue(stream, algorithm, operands, purpose),
+            Engine::Miopen(miopen) => miopen.queue(stream, algorithm, operands),
         }
     }
 

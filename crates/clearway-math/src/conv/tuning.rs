@@ -6,7 +6,6 @@ use std::marker::PhantomData;
 use clearway::tune::{Candidate, Operation};
 use clearway::{Buffer, Device, Stream};
 
-use super::gpu::Purpose;
 use super::shape::Problem;
 use super::{Algorithm, Conv2d, Convolver, Element, Pass};
 use crate::library::Vendor;
@@ -62,7 +61,7 @@ impl<T: Element> Operation for Key<T> {
 
     fn trial(&self, stream: &Stream, algorithm: &Algorithm, [a, b, c]: &mut Self::Scratch) -> Result<()> {
         // Anyone may call this, with any algorithm and any buffers.
-        Convolver::new(stream.device()).forced(stream, algorithm, (a, b, c), Purpose::Trial)
+        Convolver::new(stream.device()).run(stream, algorithm, a, b, c)
     }
 }
 

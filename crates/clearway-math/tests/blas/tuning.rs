@@ -152,7 +152,7 @@ fn a_padded_product_can_be_captured_and_is_plain_where_its_copies_do_not_fit() {
 fn tuning_creates_no_handle_while_the_device_is_busy() {
     Rig::on(BlasRelease::Rocm7).run(|rig| {
         let (blas, stream) = (rig.blas.clone().tuned(), rig.stream());
-        blas.warm_up(1).unwrap();
+        rig.blas.warm_up(1).unwrap();
         let (gate, operation) = (hold(&stream), plain(&blas, &Gemm::new(8, 8, 8)));
         let (a, mut c) = (stream.zeros::<f32>(64).unwrap(), stream.zeros(64).unwrap());
         rig.blas.gemm(&stream, &Gemm::new(8, 8, 8), &a, &a, &mut c).unwrap();
@@ -160,6 +160,44 @@ fn tuning_creates_no_handle_while_the_device_is_busy() {
         assert_eq!(rig.counter("creates"), 2);
         drop(gate);
         eventually("it is tuned", || !stream.tune(&operation).unwrap().is_provisional());
+    });
+}
+
+/// A trial that outlasts the deadline keeps its handle, and the caller would then wait to create another.
+#[test]
+fn on_rocm_trials_leave_the_callers_handles_alone_and_a_tuned_warm_up_makes_their_own() {
+    Rig::on(BlasRelease::Rocm7).run(|rig| {
+        let (blas, stream, busy) = (rig.blas.clone().tuned(), rig.stream(), rig.stream());
+        let operation = plain(&blas, &Gemm::new(8, 8, 8));
+        rig.blas.warm_up(1).unwrap();
+        let gate = hold(&busy);
+        assert_eq!(
+            (stream.tune(&operation).unwrap().source(), rig.counter("gemms")),
+            (Source::Provisional, 0)
+        );
+        drop(gate);
+        blas.warm_up(1).unwrap();
+        let _gate = hold(&busy);
+        eventually("it is tuned", || !stream.tune(&operation).unwrap().is_provisional());
+        assert_eq!(rig.counter("creates"), 4);
+    });
+}
+
+#[test]
+fn a_product_that_needs_no_lt_does_not_wait_for_a_busy_device_to_list_its_algorithms() {
+    on_gpus(|rig| {
+        let (blas, stream, gemm) = (rig.blas.clone().tuned(), rig.stream(), Gemm::new(8, 8, 8));
+        let (a, mut c) = (stream.upload(&[1.0f32; 64]).unwrap(), stream.zeros(64).unwrap());
+        rig.blas.gemm(&stream, &gemm, &a, &a, &mut c).unwrap();
+        let (gate, waits) = (hold(&stream), rig.device.library_waits());
+        blas.gemm(&stream, &gemm.alpha(2.0), &a, &a, &mut c).unwrap();
+        assert_eq!(rig.device.library_waits(), waits);
+        drop(gate);
+        assert_eq!(stream.download(&c).unwrap(), [16.0; 64]);
+        eventually("it is tuned", || {
+            multiply(&blas, &stream, [8; 3]);
+            rig.device.tuning_stats().searches == 1
+        });
     });
 }
 
@@ -171,7 +209,7 @@ fn a_stored_choice_holds_for_one_version_of_the_library() {
             let rig =
                 Rig::new(Some(*release), |builder| builder.tuning_file(Some(folder.path().join("tuning"))));
             rig.vendor().library.set_version(version);
-            rig.blas.warm_up(2).unwrap();
+            rig.blas.clone().tuned().warm_up(2).unwrap();
             rig.stream().tune(&plain(&rig.blas, &Gemm::new(8, 8, 8))).unwrap().source()
         };
         assert_eq!([1, 1, 2].map(source), [Source::Search, Source::Stored, Source::Search]);

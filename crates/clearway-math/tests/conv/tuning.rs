@@ -51,6 +51,18 @@ fn algorithms_that_fail_on_trial_are_not_chosen() {
 }
 
 #[test]
+fn algorithm_whose_workspace_cannot_be_sized_is_left_out_and_the_cause_is_told_if_all_are() {
+    on(&GPUS, |rig| {
+        let list = || rig.convolver.algorithms::<f32>(&rig.stream, &Layer::conv(), Pass::Forward);
+        rig.library().set_faults(0, 0b100 << 3);
+        assert_eq!(list().unwrap().len(), 2);
+        rig.library().set_faults(0, 0b111 << 3);
+        let error = list().unwrap_err().to_string();
+        assert!(error.contains("WorkspaceSize failed"), "{error}");
+    });
+}
+
+#[test]
 fn deterministic_mode_leaves_out_what_the_library_does_not_vouch_for() {
     on_with(
         &GPUS,

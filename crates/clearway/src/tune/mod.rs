@@ -67,7 +67,8 @@ use std::hash::Hash;
 pub use candidate::{Candidate, Choice, Source};
 pub use entry::{Entry, Timing};
 pub use file::{Contents, File};
-pub(crate) use restraint::{allow_device_wait, is_searching};
+pub(crate) use restraint::allow_device_wait;
+pub use restraint::{is_idle, is_searching};
 pub(crate) use results::Results;
 pub(crate) use tuner::{Config, Tuner};
 pub use tuner::{Mode, Stats};
@@ -99,7 +100,8 @@ pub trait Operation: Clone + Eq + Hash + Send + Sync + 'static {
     fn library(&self, device: &Device) -> Result<String, Self::Error>;
 
     /// The ways to do it on the stream's device, under distinct names, the likeliest to be fastest first.
-    /// It is called once for each key and device, and queues nothing: `stream` is the caller's.
+    /// It is called for a key that is new to the device, by each thread that finds it so, and is not part of
+    /// the search: no deadline holds, and `stream` is the caller's. It queues nothing.
     fn candidates(&self, stream: &Stream) -> Result<Vec<Candidate<Self::Algorithm>>, Self::Error>;
 
     /// Makes operands on the tuner's stream.
@@ -119,7 +121,8 @@ impl Stream {
     /// The way to do `operation` on this stream's device. Nothing is queued on this stream.
     ///
     /// For a key that has no result yet, this **blocks** while it searches, or while another thread does,
-    /// for at most [`Builder::tuning_time`](crate::Builder::tuning_time). A known key costs a table lookup.
+    /// for at most [`Builder::tuning_time`](crate::Builder::tuning_time). Listing a new key's
+    /// [candidates](Operation::candidates) and using the tuning file come on top. A known key costs a table lookup.
     #[inline]
     #[track_caller]
     pub fn tune<O: Operation>(&self, operation: &O) -> Result<Choice<O::Algorithm>, O::Error> {

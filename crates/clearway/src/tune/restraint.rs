@@ -38,13 +38,21 @@ impl Drop for Restraint {
     }
 }
 
-pub(crate) fn is_searching() -> bool {
+/// Whether this thread is in a search, as it is in [`Operation::trial`](super::Operation::trial). A trial may
+/// outlast the search, so it should take nothing that its caller will need next.
+pub fn is_searching() -> bool {
     STATE.get() != State::Free
+}
+
+/// Whether the device has no work now, so that a call made only for tuning's sake may risk waiting for it.
+/// It is a hint, and false during a capture.
+pub fn is_idle(device: &Device) -> Result<bool> {
+    Ok(device.memory().timeline.activity(&[], GRACE)?.0 == Activity::Idle)
 }
 
 /// Fails if a trial is about to make a call that can wait for the device, and the device has work.
 pub(crate) fn allow_device_wait(device: &Device, call: &str) -> Result<()> {
-    if !is_searching() || device.memory().timeline.activity(&[], GRACE)?.0 == Activity::Idle {
+    if !is_searching() || is_idle(device)? {
         return Ok(());
     }
     STATE.set(State::PutOff);

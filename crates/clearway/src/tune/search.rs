@@ -90,6 +90,8 @@ pub(super) struct Progress {
     abandoned: Option<Sample>,
     /// What could be allocated when a candidate did not fit.
     pub short_with_bytes: Option<u64>,
+    /// Whether a trial failed where calls that can wait for the device are refused, so may work elsewhere.
+    pub has_failed_strictly: bool,
     /// How often nothing could be timed.
     pub failures: u32,
 }
@@ -138,7 +140,7 @@ impl<O: Operation> Search<'_, O> {
             match self.slot.key.scratch(&lease.stream) {
                 Ok(mut scratch) => {
                     self.reserve_workspace(&lease.stream, progress, room)?;
-                    self.time_all(&mut lease, &mut scratch, progress, &restraint)?;
+                    self.time_all(&mut lease, &mut scratch, progress, &restraint, room)?;
                 }
                 Err(_) if restraint.has_refused() => {}
                 Err(error) => {
@@ -198,6 +200,7 @@ impl<O: Operation> Search<'_, O> {
         scratch: &mut O::Scratch,
         progress: &mut Progress,
         restraint: &Restraint,
+        room: u64,
     ) -> Result<()> {
         let mut is_first = true;
         let mut is_idle = self.waits_for(&lease.mark(false)?)?;
@@ -216,7 +219,16 @@ impl<O: Operation> Search<'_, O> {
             match queued {
                 Ok(()) => progress.abandoned = Some(Sample { index, repeats, start, end: end.clone() }),
                 Err(_) if restraint.has_refused() => break,
-                Err(error) => self.skip(progress, index, format_args!("{error}")),
+                Err(error) => {
+                    self.skip(progress, index, format_args!("{error}"));
+                    progress.has_failed_strictly |= self.device.driver().monitor.forbids_device_waits();
+                    // The error's kind is the operation's own, so the budget tells whether memory was short.
+                    if lease.stream.budget()?.allocatable_bytes
+                        < self.slot.candidates[index].workspace_bytes()
+                    {
+                        progress.short_with_bytes = Some(room);
+                    }
+                }
             }
             is_idle = self.waits_for(&end)?;
             if is_idle {

@@ -228,7 +228,9 @@ impl<O: Operation> Slot<O> {
             }
             self.settle(index, Source::Search);
             tuner.stats.lock().searches += 1;
-            tuner.results.add(tuner, entry);
+            if !progress.has_failed_strictly {
+                tuner.results.add(tuner, entry);
+            }
             return Ok(());
         }
         tuner.stats.lock().unfinished += 1;

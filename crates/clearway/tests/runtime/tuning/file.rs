@@ -84,6 +84,30 @@ fn a_result_from_a_device_that_was_short_of_memory_is_not_forced_on_one_with_roo
 }
 
 #[test]
+fn a_trial_that_ran_out_of_memory_midway_gets_another_chance_where_there_is_room() {
+    let (_folder, path) = folder();
+    // Like a padded product, it needs the stream's workspace as well as what it declares.
+    let copies = way("copies", 200 * MIB, |stream| {
+        // SAFETY: it is never read.
+        unsafe { stream.uninit::<u8>(400 * MIB as usize) }.map(drop)
+    });
+    let (job, crowded) = (Job::new(1, [slow("lean", 0), copies.workspace(400 * MIB)]), start(&path));
+    let _held = blank(&crowded, 16 * GIB - 512 * MIB);
+    assert_eq!(tuned(&crowded, &job), by(Source::Search, "lean"));
+    assert_eq!(tuned(&start(&path), &job), by(Source::Search, "copies"));
+}
+
+#[test]
+fn a_candidate_that_a_strict_runtime_refused_is_not_lost_to_later_processes() {
+    let (_folder, path) = folder();
+    let library = way("library", 0, |stream| stream.device().interop().may_wait("compile", || ()));
+    let job = Job::new(1, [slow("first", 0), library]);
+    let [strict] = on_host(|builder| builder.tuning_file(Some(path.clone())).strict(true)).streams();
+    assert_eq!(tuned(&strict, &job), by(Source::Search, "first"));
+    assert_eq!(keys(&path), [""; 0]);
+}
+
+#[test]
 fn a_file_cut_or_damaged_at_any_byte_loses_only_the_entry_there() {
     let (_folder, path) = folder();
     let stream = start(&path);
