@@ -3,6 +3,7 @@
 //! Each subcommand is a module with its `Args` and a `run` that returns an exit status.
 
 mod check;
+mod completions;
 mod doctor;
 mod html;
 mod output;
@@ -39,6 +40,8 @@ enum Command {
     Tune(tune::Args),
     /// Show the libraries, devices and settings in force, and test each device's memory
     Doctor(doctor::Args),
+    /// Print the script with which a shell completes this command
+    Completions(completions::Args),
 }
 
 /// Why a subcommand could not do its job: a message with the cause and a next step.
@@ -55,6 +58,7 @@ pub fn main(args: Vec<OsString>) -> u8 {
         Ok(Cli { command: Command::Check(args) }) => check::run(&args),
         Ok(Cli { command: Command::Tune(args) }) => tune::run(args),
         Ok(Cli { command: Command::Doctor(args) }) => doctor::run(&args),
+        Ok(Cli { command: Command::Completions(args) }) => completions::run(&args),
         // Help and the version come this way too.
         Err(usage) => output::finish(usage.print())
             .map(|()| if usage.use_stderr() { EXIT_BAD_INPUT } else { EXIT_FINE }),

@@ -108,3 +108,54 @@ pub(crate) unsafe fn write_sized<T>(value: T, out: *mut T, size: usize) -> Resul
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    /// Panics with its value when it is dropped.
+    struct Faulty<T: Clone + Send + 'static>(T);
+
+    impl<T: Clone + Send + 'static> Drop for Faulty<T> {
+        fn drop(&mut self) {
+            std::panic::panic_any(self.0.clone());
+        }
+    }
+
+    /// A panic that left this function would abort the process.
+    extern "C" fn release<T: Clone + Send + 'static>(value: Box<Faulty<T>>) -> ClearwayStatus {
+        // SAFETY: it is a box, as from `give`, and is given up.
+        unsafe { take_back(Box::into_raw(value)) }
+    }
+
+    fn message_of(payload: impl Clone + Send + 'static) -> String {
+        assert_eq!(release(Box::new(Faulty(payload))), ClearwayStatus::Failed);
+        // SAFETY: it is a C string until this thread's next failure.
+        unsafe { CStr::from_ptr(clearway_last_error()) }.to_string_lossy().into_owned()
+    }
+
+    #[test]
+    fn a_panic_reaches_c_as_a_status_with_its_message() {
+        assert!(message_of("a literal").ends_with("please report it: a literal"));
+        assert!(message_of("a zero\0byte".to_owned()).ends_with("please report it: a zero byte"));
+        assert!(message_of(7).ends_with("please report it: a panic"));
+    }
+
+    #[test]
+    fn every_function_that_returns_a_status_catches_panics() {
+        let mut checked = 0;
+        for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src")).unwrap() {
+            let source = std::fs::read_to_string(file.unwrap().path()).unwrap();
+            for rest in source.split("\n#[unsafe(no_mangle)]\n").skip(1) {
+                let function = rest.split("\n}\n").next().unwrap();
+                if function.contains("-> ClearwayStatus") {
+                    assert!(function.contains("guard(") || function.contains("take_back("), "{function}");
+                    checked += 1;
+                }
+            }
+        }
+        assert!(checked > 0);
+    }
+}

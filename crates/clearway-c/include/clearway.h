@@ -1,0 +1,1 @@
+../../../python/clearway/bridge/clearway.h
