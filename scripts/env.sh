@@ -10,6 +10,9 @@ if ! command -v cargo >/dev/null; then
     exit 2
 fi
 
+# The feature cudarc, with the choices that it leaves to its user.
+CUDARC_FEATURES=clearway/cudarc,cudarc/cuda-12080,cudarc/dynamic-loading,cudarc/cublas,cudarc/nvrtc
+
 # Takes the names of Debian packages.
 install_system_packages() {
     if ! command -v apt-get >/dev/null; then

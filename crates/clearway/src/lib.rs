@@ -26,6 +26,8 @@ mod buffer;
 #[cfg(doctest)]
 mod cannot_race;
 pub mod check;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
 mod device;
 mod error;
 mod event;

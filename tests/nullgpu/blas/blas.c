@@ -85,3 +85,11 @@ API int GEMM(Handle *handle, int op_a, int op_b, int m, int n, int k, const void
     return GEMM_BATCHED(handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, 0, b, b_type, ldb, 0, beta,
                         c, c_type, ldc, 0, 1, compute, algorithm);
 }
+
+#ifndef NULLBLAS_HIP
+API int cublasSgemm_v2(Handle *handle, int op_a, int op_b, int m, int n, int k, const float *alpha,
+                       const float *a, int lda, const float *b, int ldb, const float *beta, float *c, int ldc) {
+    return GEMM(handle, op_a, op_b, m, n, k, alpha, a, R_32F, lda, b, R_32F, ldb, beta,
+                c, R_32F, ldc, COMPUTE_32F, DEFAULT_ALGORITHM);
+}
+#endif
