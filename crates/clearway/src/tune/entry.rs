@@ -128,11 +128,9 @@ impl Record {
         }
     }
 
-    /// Whether the text has any trace of a tuning file: an entry, or the beginning of the first.
-    pub(super) fn is_hinted_at(text: &[u8]) -> bool {
-        let start: Vec<_> =
-            text.iter().copied().filter(|&byte| byte != 0 && !byte.is_ascii_whitespace()).take(64).collect();
-        Entry::OPENING.as_bytes().starts_with(&start)
-            || text.windows(FORMAT.len() + 2).any(|word| word == br#""clearway-tuning""#)
+    /// Whether the text begins as an entry does, as far as it goes.
+    pub(super) fn is_begun_by(text: &[u8]) -> bool {
+        let start = text.iter().copied().filter(|&byte| byte != 0 && !byte.is_ascii_whitespace());
+        Entry::OPENING.bytes().zip(start).all(|(expected, byte)| expected == byte)
     }
 }

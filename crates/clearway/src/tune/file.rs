@@ -182,7 +182,8 @@ impl File {
 
     /// Somebody's other file must be neither added to nor cleared.
     pub(super) fn check_kind(&self, text: &[u8]) -> Result<()> {
-        if Record::is_hinted_at(without_padding(text)) {
+        let has_entries = || records(text).any(|(record, _)| !matches!(record, Record::Damaged));
+        if Record::is_begun_by(without_padding(text)) || has_entries() {
             return Ok(());
         }
         let next = match from_utf16(text) {

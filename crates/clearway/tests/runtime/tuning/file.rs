@@ -155,13 +155,13 @@ fn entries_of_this_release_stay_readable_and_those_of_a_later_one_are_kept() {
 #[test]
 fn a_file_of_another_kind_or_out_of_reach_is_left_alone_and_tuning_goes_on() {
     let (folder, _) = folder();
-    let notes = folder.path().join("notes.txt");
-    fs::write(&notes, "my notes").unwrap();
+    let (notes, text) = (folder.path().join("notes.txt"), r#"look for "format":"clearway-tuning" in it"#);
+    fs::write(&notes, text).unwrap();
     for path in [&notes, &notes.join("below"), folder.path()] {
         assert_eq!(tuned(&start(path), &job(1)), by(Source::Search, "works"));
     }
     assert!(refusal(File::new(&notes).retain(|_| false)).contains("is no tuning file"));
-    assert_eq!(fs::read_to_string(&notes).unwrap(), "my notes");
+    assert_eq!(fs::read_to_string(&notes).unwrap(), text);
 }
 
 #[test]
