@@ -177,8 +177,8 @@ impl Worker {
                 stream.wait_for(&stamped)?;
                 let copy = blocks.clone();
                 // SAFETY: this follows the stamps, on a stream that is recorded below.
-                stream
-                    .run((), move |()| copy.into_iter().for_each(|block| unsafe { block.check(&tally) }))?;
+                let check = move |block: Stamped| unsafe { block.check(&tally) };
+                stream.run((), move |()| copy.into_iter().for_each(check))?;
                 blocks.into_iter().try_for_each(|block| {
                     self.runtime.record_stream(block.address, stream)?;
                     // SAFETY: its last use is queued on a recorded stream.
