@@ -11,7 +11,7 @@ use clearway_math::Result;
 use clearway_math::conv::{Conv2d, Convolver, Key, Layout, Pass};
 
 /// Everyone takes turns, so that other load on the machine falls on all. The fastest run counts.
-const ROUNDS: usize = 8;
+const ROUNDS: usize = 16;
 const RUNS: usize = 3;
 const PASSES: [(Pass, &str); 3] =
     [(Pass::Forward, "forward"), (Pass::BackwardData, "data"), (Pass::BackwardFilter, "filter")];
@@ -73,6 +73,8 @@ struct Row {
     candidates: Vec<(String, f64)>,
     tuned: usize,
     pytorch: f64,
+    /// Each candidate's time in the first half of the rounds, and in the second.
+    halves: [Vec<f64>; 2],
 }
 
 impl Row {
@@ -82,6 +84,13 @@ impl Row {
 
     fn tuned(&self) -> f64 {
         self.candidates[self.tuned].1
+    }
+
+    /// Whether the first half's fastest is within 5% in the second. Where not, the machine is too noisy to judge a tuner.
+    fn repeats(&self) -> bool {
+        let [first, second] = &self.halves;
+        let fastest = (0..first.len()).min_by(|&a, &b| first[a].total_cmp(&first[b])).unwrap_or(0);
+        second.iter().all(|other| second[fastest] <= 1.05 * other)
     }
 
     fn of(&self, name: &str) -> Option<f64> {
@@ -120,6 +129,7 @@ fn measure(
             .position(|one| one == choice.algorithm())
             .expect("the choice is a candidate"),
         pytorch: f64::NAN,
+        halves: [(); 2].map(|()| vec![f64::INFINITY; algorithms.len()]),
     };
     for round in 0..ROUNDS {
         // Whoever follows PyTorch's turn finds the processor cold, so that is shared out too.
@@ -129,7 +139,9 @@ fn measure(
                 let start = Instant::now();
                 convolver.run(stream, algorithm, &a, &b, &mut c)?;
                 stream.synchronize()?;
-                *least = least.min(start.elapsed().as_secs_f64());
+                let (seconds, half) =
+                    (start.elapsed().as_secs_f64(), &mut row.halves[2 * round / ROUNDS][at]);
+                (*least, *half) = (least.min(seconds), half.min(seconds));
             }
         }
         row.pytorch = row.pytorch.min(pytorch().unwrap_or(f64::NAN));
@@ -148,12 +160,13 @@ fn summarize(what: &str, rows: &[(f64, &Row)]) {
     let (tuned, best) = (always(Row::tuned), always(Row::best));
     let excesses = || rows.iter().map(|(_, row)| 100.0 * (row.tuned() / row.best() - 1.0));
     println!(
-        "{what:8} tuned {tuned:6.1} ms, best {best:6.1} ({:+.1}%; {} of {} shapes within 5%, worst {:+.1}%), \
+        "{what:8} tuned {tuned:6.1} ms, best {best:6.1} ({:+.1}%; {} of {} shapes within 5%, worst {:+.1}%; the best repeats in {}), \
          heuristic {:6.1}, all {name} {single:6.1}, PyTorch {:6.1}",
         100.0 * (tuned / best - 1.0),
         excesses().filter(|&excess| excess <= 5.0).count(),
         rows.len(),
         excesses().fold(0.0, f64::max),
+        rows.iter().filter(|(_, row)| row.repeats()).count(),
         always(|row| row.candidates[0].1),
         always(|row| row.pytorch),
     );

@@ -8,6 +8,11 @@ const SAMPLES_IF_CLOSE: usize = 13;
 const CLOSE: f64 = 1.2;
 /// A candidate is out once even its best run took this many times the leader's estimate.
 const HOPELESS: f64 = 1.6;
+/// More samples are taken while they are cheap: up to this many runs of a candidate that is close, and of one
+/// that is plausible, within this time for each.
+const CHEAP_RUNS: [u32; 2] = [48, 8];
+const CHEAP_TIME: Duration = Duration::from_millis(60);
+const PLAUSIBLE: f64 = 2.5;
 /// Short runs are timed several at once, so that the launch and the events' resolution do not decide.
 const SHORTEST_SAMPLE: Duration = Duration::from_micros(200);
 const MOST_REPEATS: u32 = 32;
@@ -91,6 +96,10 @@ impl Tally {
     /// The candidates that need another run, the most urgent first. Rounds are interleaved, so that a
     /// change in the device's speed falls on all alike. With none, the search is over.
     pub(super) fn wanted(&self) -> Vec<usize> {
+        self.lacking(true)
+    }
+
+    fn lacking(&self, with_cheap: bool) -> Vec<usize> {
         let lead = self.leader().map_or(f64::INFINITY, |(_, score)| score);
         let is_within = |runner: &Runner, factor: f64| match runner.fastest() {
             _ if runner.is_skipped => false,
@@ -99,20 +108,31 @@ impl Tally {
         };
         let count = |factor| self.0.iter().filter(|runner| is_within(runner, factor)).count();
         let (in_the_race, close) = (count(HOPELESS), count(CLOSE));
-        let needs = |runner: &Runner| match () {
+        let needed = |runner: &Runner| match () {
             () if close > 1 && is_within(runner, CLOSE) => SAMPLES_IF_CLOSE,
             () if in_the_race > 1 && is_within(runner, HOPELESS) => SAMPLES,
             () => usize::from(!runner.is_skipped),
         };
+        let plausible = count(PLAUSIBLE);
+        let cheap = |at: usize| {
+            let (runner, (repeats, time)) = (&self.0[at], self.next_sample(at));
+            let runs = match () {
+                () if close > 1 && is_within(runner, CLOSE) => CHEAP_RUNS[0],
+                () if plausible > 1 && is_within(runner, PLAUSIBLE) => CHEAP_RUNS[1],
+                () => 0,
+            };
+            (CHEAP_TIME.as_nanos() / time.as_nanos().max(1)).min((runs / repeats).into()) as usize
+        };
+        let needs = |at: usize| needed(&self.0[at]).max(if with_cheap { cheap(at) } else { 0 });
         let mut wanted: Vec<_> =
-            (0..self.0.len()).filter(|&at| self.0[at].samples.len() < needs(&self.0[at])).collect();
+            (0..self.0.len()).filter(|&at| self.0[at].samples.len() < needs(at)).collect();
         wanted.sort_by_key(|&at| self.0[at].samples.len());
         wanted
     }
 
     /// Whether the leader can be trusted although there was no time for every sample.
     pub(super) fn is_good_enough(&self) -> bool {
-        self.wanted().into_iter().all(|index| self.0[index].samples.len() >= SAMPLES)
+        self.lacking(false).into_iter().all(|index| self.0[index].samples.len() >= SAMPLES)
     }
 }
 
@@ -133,7 +153,7 @@ mod tests {
     #[test]
     fn a_slow_first_launch_does_not_count_and_a_hopeless_candidate_runs_only_twice() {
         let time = |index, run| [1000, if run == 0 { 900_000 } else { 700 }, 50_000][index];
-        assert_eq!(race(&[0.0; 3], time), (Some(1), vec![6, 6, 2]));
+        assert_eq!(race(&[0.0; 3], time), (Some(1), vec![9, 9, 2]));
     }
 
     #[test]
@@ -148,6 +168,13 @@ mod tests {
             };
             assert_eq!(race(&[0.0; 2], time).0, Some(1), "seed {seed}");
         }
+    }
+
+    #[test]
+    fn a_cheap_candidate_survives_a_burst_of_interference_and_a_dear_one_is_not_run_more() {
+        let time = |unit: u64| move |index, run| unit * [10, if run < 3 { 20 } else { 8 }][index];
+        assert_eq!(race(&[0.0; 2], time(100)).0, Some(1));
+        assert_eq!(race(&[0.0; 2], time(10_000)).1, [2, 2]);
     }
 
     #[test]
