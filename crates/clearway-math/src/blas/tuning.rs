@@ -47,7 +47,11 @@ impl<T> Eq for Key<T> {}
 impl<T> Hash for Key<T> {
     /// The rest seldom differs between products of the same sizes.
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.0.sizes, self.0.matrices.map(|matrix| matrix.leading)).hash(state);
+        self.0
+            .sizes
+            .into_iter()
+            .chain(self.0.matrices.map(|matrix| matrix.leading))
+            .for_each(|word| word.hash(state));
     }
 }
 

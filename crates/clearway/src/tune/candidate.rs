@@ -86,10 +86,14 @@ impl Source {
         [Self::Heuristic, Self::Provisional, Self::Search, Self::Stored, Self::Imposed];
 }
 
+/// What holds one key's candidates.
+pub(super) trait Listing<A>: Send + Sync {
+    fn candidates(&self) -> &[Candidate<A>];
+}
+
 /// The candidate that the tuner chose, which it dereferences to.
-#[derive(Debug)]
 pub struct Choice<A> {
-    pub(super) candidates: Arc<[Candidate<A>]>,
+    pub(super) listing: Arc<dyn Listing<A>>,
     pub(super) index: usize,
     pub(super) source: Source,
 }
@@ -108,7 +112,13 @@ impl<A> Choice<A> {
 
 impl<A> Clone for Choice<A> {
     fn clone(&self) -> Self {
-        Self { candidates: self.candidates.clone(), ..*self }
+        Self { listing: self.listing.clone(), ..*self }
+    }
+}
+
+impl<A> std::fmt::Debug for Choice<A> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Choice").field("name", &self.name()).field("source", &self.source).finish()
     }
 }
 
@@ -117,6 +127,6 @@ impl<A> std::ops::Deref for Choice<A> {
 
     #[inline]
     fn deref(&self) -> &Candidate<A> {
-        &self.candidates[self.index]
+        &self.listing.candidates()[self.index]
     }
 }

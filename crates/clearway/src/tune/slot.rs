@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use super::candidate::Listing;
 use super::search::{Ending, Progress, Search};
 use super::{Candidate, Choice, Entry, Mode, Operation, Source, Timing, is_searching};
 use crate::check::{Call, Wait, WaitKind};
@@ -19,7 +20,7 @@ const REST: u32 = 4;
 pub(super) struct Slot<O: Operation> {
     pub key: O,
     /// Those that the settings allow. There is at least one.
-    pub candidates: Arc<[Candidate<O::Algorithm>]>,
+    pub candidates: Box<[Candidate<O::Algorithm>]>,
     /// The final choice, as [`Self::settle`] packs it.
     choice: AtomicUsize,
     state: Mutex<State>,
@@ -43,9 +44,15 @@ struct Turn<'a, O: Operation> {
 impl<O: Operation> Drop for Turn<'_, O> {
     fn drop(&mut self) {
         let progress = std::mem::take(&mut self.progress);
-        let is_needed = self.slot.settled().is_none();
+        let is_needed = !self.slot.is_settled();
         self.slot.state.lock().progress = Some(if is_needed { progress } else { Box::default() });
         self.slot.turn_ended.notify_all();
+    }
+}
+
+impl<O: Operation> Listing<O::Algorithm> for Slot<O> {
+    fn candidates(&self) -> &[Candidate<O::Algorithm>] {
+        &self.candidates
     }
 }
 
@@ -144,18 +151,31 @@ impl<O: Operation> Slot<O> {
         Ok(self.candidates.iter().position(fits).filter(|_| !is_outgrown))
     }
 
-    fn choice(&self, index: usize, source: Source) -> Choice<O::Algorithm> {
-        Choice { candidates: self.candidates.clone(), index, source }
+    #[inline]
+    fn choice(self: Arc<Self>, (index, source): (usize, Source)) -> Choice<O::Algorithm> {
+        Choice { listing: self, index, source }
     }
 
     #[inline]
-    pub(super) fn settled(&self) -> Option<Choice<O::Algorithm>> {
+    fn verdict(&self) -> Option<(usize, Source)> {
         let packed = self.choice.load(Ordering::Acquire);
-        Source::ALL.get(packed & 7).map(|&source| self.choice(packed >> 3, source))
+        Source::ALL.get(packed & 7).map(|&source| (packed >> 3, source))
     }
 
-    pub(super) fn is_imposed(&self) -> bool {
-        self.settled().is_some_and(|choice| choice.source == Source::Imposed)
+    #[inline]
+    pub(super) fn settled(self: Arc<Self>) -> Option<Choice<O::Algorithm>> {
+        self.verdict().map(|verdict| self.choice(verdict))
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.verdict().is_some()
+    }
+
+    /// Drops its choice unless that was imposed, and tells whether it may leave the table. A thread that
+    /// still remembers it then asks the table again.
+    pub(super) fn retire(&self) -> bool {
+        let drop_it = |old| (old & 7 != Source::Imposed as usize).then_some(UNSETTLED);
+        self.choice.fetch_update(Ordering::AcqRel, Ordering::Acquire, drop_it).is_ok()
     }
 
     /// Only an imposed choice replaces an earlier one.
@@ -165,7 +185,11 @@ impl<O: Operation> Slot<O> {
         let _ = self.choice.fetch_update(Ordering::AcqRel, Ordering::Acquire, replace);
     }
 
-    pub(super) fn impose(&self, device: &Device, name: &str) -> crate::Result<Choice<O::Algorithm>> {
+    pub(super) fn impose(
+        self: Arc<Self>,
+        device: &Device,
+        name: &str,
+    ) -> crate::Result<Choice<O::Algorithm>> {
         let index = self.candidates.iter().position(|one| one.name() == name).ok_or_else(|| {
             Error::InvalidArgument(format!(
                 "{} ({}) has no candidate {name:?} on {} within {}: use one of {:?}",
@@ -177,20 +201,25 @@ impl<O: Operation> Slot<O> {
             ))
         })?;
         self.settle(index, Source::Imposed);
-        Ok(self.choice(index, Source::Imposed))
+        Ok(self.choice((index, Source::Imposed)))
     }
 
     /// The final choice, after a search if one is needed and possible, or else a provisional one.
-    pub(super) fn choose(&self, stream: &Stream, call: Call) -> Result<Choice<O::Algorithm>, O::Error> {
+    pub(super) fn choose(
+        self: Arc<Self>,
+        stream: &Stream,
+        call: Call,
+    ) -> Result<Choice<O::Algorithm>, O::Error> {
         let (device, start) = (stream.device(), Instant::now());
         let time = device.tuner().config.time;
         // A trial that tunes in its turn must not search, or it would be timed with that search.
         let may_search = !time.is_zero() && !is_searching() && !device.gates().any(|gate| gate.is_closed());
         if let Some(mut turn) = may_search.then(|| self.take_turn(device, call, start, time)).flatten() {
-            let ending = Search { slot: self, device, call, start, time }.run(&mut turn.progress)?;
+            let ending = Search { slot: &self, device, call, start, time }.run(&mut turn.progress)?;
             self.conclude(device, &mut turn.progress, ending, start)?;
         }
-        Ok(self.settled().unwrap_or_else(|| self.choice(self.state.lock().fallback, Source::Provisional)))
+        let verdict = self.verdict().unwrap_or_else(|| (self.state.lock().fallback, Source::Provisional));
+        Ok(self.choice(verdict))
     }
 
     /// `None` if there is nothing for this thread to do. It waits for a search in progress, and then
@@ -207,7 +236,7 @@ impl<O: Operation> Slot<O> {
             }
             return None;
         }
-        if self.settled().is_some() || state.rests_until.is_some_and(|until| start < until) {
+        if self.is_settled() || state.rests_until.is_some_and(|until| start < until) {
             return None;
         }
         state.progress.take().map(|progress| Turn { slot: self, progress })
