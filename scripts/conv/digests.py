@@ -60,7 +60,7 @@ def random_convs(rng: random.Random, count: int, most_channels: int, most_side: 
 
 
 if __name__ == "__main__":
-    print(f"# Made by scripts/conv/record_pytorch.py with PyTorch {torch.__version__.split('+')[0]}. Each line: a set, the")
+    print(f"# Made by scripts/conv/digests.py with PyTorch {torch.__version__.split('+')[0]}. Each line: a set, the")
     print("# input's sizes, the filter's, stride, padding, dilation, groups, and a digest of each pass's result.")
     generator = random.Random(1)
     sets = {
