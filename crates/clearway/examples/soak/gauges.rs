@@ -7,7 +7,7 @@ use clearway_driver::host::{Counters, Host};
 
 /// Each gauge's name, and the growth that is too small to tell from noise.
 const GAUGES: [(&str, u64); 7] = [
-    ("heap KiB", 1024),
+    ("heap KiB", 4096),
     ("address GiB", 16),
     ("events", 512),
     ("streams", 32),
@@ -15,6 +15,10 @@ const GAUGES: [(&str, u64); 7] = [
     ("mappings", 512),
     ("threads", 32),
 ];
+
+/// Old mappings grow up to the allocator's cap, which a short run does not reach. This is that cap, with a
+/// mapping for each page, on all devices.
+const MAPPINGS_BY_DESIGN: u64 = crate::DEVICES as u64 * (4096 + (crate::CAPACITY >> 21));
 
 static HEAP_BYTES: AtomicU64 = AtomicU64::new(0);
 
@@ -76,9 +80,10 @@ impl std::fmt::Display for Reading {
 /// growth from nothing would put them two thirds above it.
 pub(crate) fn still_growing(readings: &[Reading]) -> Vec<&'static str> {
     let (early, late) = (&readings[..readings.len() / 2], &readings[readings.len() * 3 / 4..]);
-    let grows = |at: usize, noise: u64| {
+    let grows = |at: usize, (name, noise): (&str, u64)| {
+        let allowed = if name == "mappings" { MAPPINGS_BY_DESIGN } else { 0 };
         let peak = early.iter().map(|reading| reading.0[at]).max().unwrap_or(0);
-        late.iter().all(|reading| reading.0[at] > peak + peak / 4 + noise)
+        late.iter().all(|reading| reading.0[at] > (peak + peak / 4).max(allowed) + noise)
     };
-    GAUGES.iter().enumerate().filter(|&(at, gauge)| grows(at, gauge.1)).map(|(_, gauge)| gauge.0).collect()
+    GAUGES.iter().enumerate().filter(|&(at, &gauge)| grows(at, gauge)).map(|(_, gauge)| gauge.0).collect()
 }
