@@ -3,7 +3,7 @@
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A failed call.
+/// A failed call, or a matrix that a [solver](crate::solver) could not factor.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -22,6 +22,30 @@ pub enum Error {
     /// A vendor library refused a call.
     #[error(transparent)]
     Library(Box<LibraryError>),
+
+    /// LU met a pivot of exactly zero.
+    #[error("the matrix is singular: pivot {pivot}, counted from 0, is zero. Regularize it, or use the SVD")]
+    #[non_exhaustive]
+    Singular {
+        /// The first such place on the diagonal, counted from 0.
+        pivot: usize,
+    },
+
+    /// Cholesky met a pivot that is not positive.
+    #[error(
+        "the matrix is not positive definite: pivot {pivot}, counted from 0, is not positive. \
+         Add to its diagonal, or use LU"
+    )]
+    #[non_exhaustive]
+    NotPositiveDefinite {
+        /// The first such place on the diagonal, counted from 0.
+        pivot: usize,
+    },
+
+    /// The iteration for eigenvalues or singular values did not converge.
+    #[error("the iteration did not converge: look for NaN or infinity in the matrix, or use f64")]
+    #[non_exhaustive]
+    NoConvergence,
 }
 
 /// A call that a vendor library refused.

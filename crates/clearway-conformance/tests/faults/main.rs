@@ -12,7 +12,6 @@ use clearway::CollectiveErrorKind::Timeout;
 use clearway::Error::{Collective, DeviceFailed};
 use clearway::MemoryMode;
 use clearway_math::Error::Runtime;
-use clearway_math::solver::SolverError;
 use clearway_testkit::{BlasRelease, PATIENCE};
 
 use rig::{Machine, Rig};
@@ -47,8 +46,7 @@ fn survives(machine: &Machine, mode: MemoryMode, part: &Part, fault: Option<Faul
     if let Err(error) = (part.run)(&rig) {
         let fault = fault.unwrap_or_else(|| panic!("{error}"));
         // A rank may have given up on the one with the cause, or on one that was only slow.
-        let is_timeout =
-            matches!(&error, SolverError::Call(Runtime(Collective(error))) if error.kind == Timeout);
+        let is_timeout = matches!(&error, Runtime(Collective(error)) if error.kind == Timeout);
         assert!(
             is_timeout || machine.saboteur.has_struck() && fault.explains(&error),
             "this does not name the cause: {error}"
@@ -136,8 +134,8 @@ fn a_call_that_is_refused_while_the_driver_starts_can_be_tried_again() {
     }
 }
 
-fn has_failed<T>(result: Result<T, impl Into<SolverError>>) -> bool {
-    matches!(result.map_err(Into::into), Err(SolverError::Call(Runtime(DeviceFailed(_)))))
+fn has_failed<T>(result: Result<T, impl Into<clearway_math::Error>>) -> bool {
+    matches!(result.map_err(Into::into), Err(Runtime(DeviceFailed(_))))
 }
 
 fn the_device_fails_at_each_function(release: BlasRelease, mode: MemoryMode) {

@@ -6,13 +6,13 @@ use clearway::{Guard, PoolOptions, Stream, StreamOptions};
 use clearway_collective::{Group, GroupOptions, Reduction};
 use clearway_driver::{RawStream, StreamOrdering};
 use clearway_math::conv::{Conv2d, Convolver};
-use clearway_math::solver::{Provider, Solver, SolverError};
+use clearway_math::solver::{Provider, Solver};
 use clearway_math::{Activation, Blas, BlasProvider, Epilogue, Gemm};
 use clearway_testkit::PATIENCE;
 
 use crate::rig::{CAPACITY, MIB, Rig};
 
-type Outcome = Result<(), SolverError>;
+type Outcome = clearway_math::Result<()>;
 
 pub(crate) struct Part {
     pub name: &'static str,

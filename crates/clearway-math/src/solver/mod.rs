@@ -12,7 +12,7 @@
 //! let lu = solver.lu(&stream, &a, 2)?.wait()?; // a singular matrix is an error here
 //! let x = solver.solve(&stream, &lu, &b, 1)?;
 //! assert_eq!(stream.download(&x)?, [1.0f64, 2.0]);
-//! # Ok::<(), clearway_math::solver::SolverError>(())
+//! # Ok::<(), clearway_math::Error>(())
 //! ```
 
 mod engine;
@@ -34,7 +34,7 @@ use clearway::{Buffer, Stream};
 pub use engine::Real;
 use engine::{Engine, Routines};
 use results::Breakdown;
-pub use results::{Cholesky, Eigen, Lu, Pending, Qr, SolverError, Svd};
+pub use results::{Cholesky, Eigen, Lu, Pending, Qr, Svd};
 
 use crate::library::Vendor;
 use crate::{Error, Result};
@@ -170,20 +170,15 @@ impl Solver {
     /// [`Device::library_waits`](clearway::Device::library_waits). Later calls need another handle only
     /// if this one is in use by another thread or by another stream's unfinished work.
     #[track_caller]
-    pub fn warm_up(&self, stream: &Stream) -> Result<(), SolverError> {
+    pub fn warm_up(&self, stream: &Stream) -> Result<()> {
         let _site = CallSite::enter();
         self.cholesky(stream, &stream.upload(&[1.0f32])?, 1).map(drop)
     }
 
     /// Factors an `n` by `n` matrix as `P A = L U`, with partial pivoting.
-    /// A pivot of exactly zero is [`SolverError::Singular`].
+    /// A pivot of exactly zero is [`Error::Singular`].
     #[track_caller]
-    pub fn lu<T: Real>(
-        &self,
-        stream: &Stream,
-        a: &Buffer<T>,
-        n: usize,
-    ) -> Result<Pending<Lu<T>>, SolverError> {
+    pub fn lu<T: Real>(&self, stream: &Stream, a: &Buffer<T>, n: usize) -> Result<Pending<Lu<T>>> {
         let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut factors, mut pivots, mut info) = (duplicate(stream, a)?, stream.zeros(n)?, stream.zeros(1)?);
@@ -201,7 +196,7 @@ impl Solver {
         lu: &Lu<T>,
         b: &Buffer<T>,
         columns: usize,
-    ) -> Result<Buffer<T>, SolverError> {
+    ) -> Result<Buffer<T>> {
         let _site = CallSite::enter();
         let (n, owner) = (lu.pivots.len(), lu.factors.device());
         check_shape(stream, b, n, columns)?;
@@ -210,7 +205,7 @@ impl Solver {
             let message = format!(
                 "the factors are on {owner}, but the stream is on {here}: use a stream of their device"
             );
-            return Err(Error::InvalidArgument(message).into());
+            return Err(Error::InvalidArgument(message));
         }
         let mut x = duplicate(stream, b)?;
         self.unless_empty(stream, b.is_empty(), |routines| {
@@ -220,14 +215,14 @@ impl Solver {
     }
 
     /// Factors a symmetric `n` by `n` matrix as `A = L Lᵀ`. It reads only the lower triangle.
-    /// A pivot that is not positive is [`SolverError::NotPositiveDefinite`].
+    /// A pivot that is not positive is [`Error::NotPositiveDefinite`].
     #[track_caller]
     pub fn cholesky<T: Real>(
         &self,
         stream: &Stream,
         a: &Buffer<T>,
         n: usize,
-    ) -> Result<Pending<Cholesky<T>>, SolverError> {
+    ) -> Result<Pending<Cholesky<T>>> {
         let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut lower, mut info) = (duplicate(stream, a)?, stream.zeros(1)?);
@@ -237,13 +232,7 @@ impl Solver {
 
     /// Factors a matrix as `A = Q R`, in the reduced form. Every matrix has such factors.
     #[track_caller]
-    pub fn qr<T: Real>(
-        &self,
-        stream: &Stream,
-        a: &Buffer<T>,
-        rows: usize,
-        columns: usize,
-    ) -> Result<Qr<T>, SolverError> {
+    pub fn qr<T: Real>(&self, stream: &Stream, a: &Buffer<T>, rows: usize, columns: usize) -> Result<Qr<T>> {
         let _site = CallSite::enter();
         check_shape(stream, a, rows, columns)?;
         let (mut upper, mut q) = (duplicate(stream, a)?, stream.zeros(rows * rows.min(columns))?);
@@ -264,7 +253,7 @@ impl Solver {
         stream: &Stream,
         a: &Buffer<T>,
         n: usize,
-    ) -> Result<Pending<Eigen<T>>, SolverError> {
+    ) -> Result<Pending<Eigen<T>>> {
         let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut vectors, mut values, mut info) = (duplicate(stream, a)?, stream.zeros(n)?, stream.zeros(1)?);
@@ -287,7 +276,7 @@ impl Solver {
         a: &Buffer<T>,
         rows: usize,
         columns: usize,
-    ) -> Result<Pending<Svd<T>>, SolverError> {
+    ) -> Result<Pending<Svd<T>>> {
         let _site = CallSite::enter();
         check_shape(stream, a, rows, columns)?;
         // cuSOLVER takes no wide matrix, so that is factored as its transpose.

@@ -4,46 +4,7 @@ use std::time::Duration;
 
 use clearway::{Buffer, PinnedBuffer, Stream};
 
-use crate::Error;
-
-/// A failed factorization, or a failed call.
-#[derive(Debug, Clone, thiserror::Error)]
-#[non_exhaustive]
-pub enum SolverError {
-    /// LU met a pivot of exactly zero.
-    #[error("the matrix is singular: pivot {pivot}, counted from 0, is zero. Regularize it, or use the SVD")]
-    #[non_exhaustive]
-    Singular {
-        /// The first such place on the diagonal, counted from 0.
-        pivot: usize,
-    },
-
-    /// Cholesky met a pivot that is not positive.
-    #[error(
-        "the matrix is not positive definite: pivot {pivot}, counted from 0, is not positive. \
-         Add to its diagonal, or use LU"
-    )]
-    #[non_exhaustive]
-    NotPositiveDefinite {
-        /// The first such place on the diagonal, counted from 0.
-        pivot: usize,
-    },
-
-    /// The iteration for eigenvalues or singular values did not converge.
-    #[error("the iteration did not converge: look for NaN or infinity in the matrix, or use f64")]
-    #[non_exhaustive]
-    NoConvergence,
-
-    /// The call itself failed, whatever the matrix holds.
-    #[error(transparent)]
-    Call(#[from] Error),
-}
-
-impl From<clearway::Error> for SolverError {
-    fn from(error: clearway::Error) -> Self {
-        Self::Call(error.into())
-    }
-}
+use crate::{Error, Result};
 
 /// What a positive `info` means.
 #[derive(Debug, Clone, Copy)]
@@ -63,40 +24,35 @@ pub struct Pending<F> {
 }
 
 impl<F> Pending<F> {
-    pub(super) fn new(
-        stream: &Stream,
-        info: &Buffer<i32>,
-        breakdown: Breakdown,
-        factors: F,
-    ) -> Result<Self, SolverError> {
+    pub(super) fn new(stream: &Stream, info: &Buffer<i32>, breakdown: Breakdown, factors: F) -> Result<Self> {
         let mut on_host = stream.device().pinned_zeros(1)?;
         stream.copy_to_host(info, &mut on_host)?;
         Ok(Self { factors, info: on_host, breakdown })
     }
 
-    fn judge(&self, info: i32) -> Result<(), SolverError> {
+    fn judge(&self, info: i32) -> Result<()> {
         let place = info.unsigned_abs() as usize;
         Err(match self.breakdown {
             _ if info == 0 => return Ok(()),
-            _ if info < 0 => SolverError::Call(Error::Unsupported(format!(
+            _ if info < 0 => Error::Unsupported(format!(
                 "the vendor's solver refused its argument {place}: update the library, or try another provider"
-            ))),
-            Breakdown::Singular => SolverError::Singular { pivot: place - 1 },
-            Breakdown::NotPositiveDefinite => SolverError::NotPositiveDefinite { pivot: place - 1 },
-            Breakdown::NoConvergence => SolverError::NoConvergence,
+            )),
+            Breakdown::Singular => Error::Singular { pivot: place - 1 },
+            Breakdown::NotPositiveDefinite => Error::NotPositiveDefinite { pivot: place - 1 },
+            Breakdown::NoConvergence => Error::NoConvergence,
         })
     }
 
     /// **Blocks** until the factorization has ended, and gives its factors or why there are none.
     /// It waits for no later work, and for no other stream.
     #[track_caller]
-    pub fn wait(self) -> Result<F, SolverError> {
+    pub fn wait(self) -> Result<F> {
         self.judge(self.info.read(|info| info[0])?).map(|()| self.factors)
     }
 
     /// Like [`Self::wait`], but gives up with [`clearway::Error::Timeout`], and can then be called again.
     #[track_caller]
-    pub fn wait_timeout(&self, timeout: Duration) -> Result<&F, SolverError> {
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<&F> {
         self.judge(self.info.read_timeout(timeout, |info| info[0])?).map(|()| &self.factors)
     }
 

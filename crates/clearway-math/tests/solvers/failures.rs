@@ -5,13 +5,13 @@ use std::fmt::Debug;
 
 use clearway::Backend;
 use clearway_math::Error;
-use clearway_math::solver::{Provider, SolverError};
+use clearway_math::solver::Provider;
 
 use crate::matrix::Matrix;
 use crate::rig::{GPUS, Rig, everywhere, on_gpus};
 
 #[track_caller]
-fn assert_says<T: Debug>(result: Result<T, SolverError>, words: &str) {
+fn assert_says<T: Debug>(result: Result<T, Error>, words: &str) {
     let message = result.unwrap_err().to_string();
     assert!(message.contains(words), "{message:?} lacks {words:?}");
 }
@@ -32,17 +32,14 @@ fn a_singular_or_indefinite_matrix_is_an_error_with_its_first_bad_pivot() {
                 })
             };
             let error = solver.lu(stream, &with(0.0).upload::<f32>(stream), n).unwrap().wait().unwrap_err();
-            assert!(matches!(error, SolverError::Singular { pivot, .. } if pivot == bad), "{error}");
+            assert!(matches!(error, Error::Singular { pivot, .. } if pivot == bad), "{error}");
             for value in [0.0, -1.0] {
                 let error = solver
                     .cholesky(stream, &with(value).upload::<f64>(stream), n)
                     .unwrap()
                     .wait()
                     .unwrap_err();
-                assert!(
-                    matches!(error, SolverError::NotPositiveDefinite { pivot, .. } if pivot == bad),
-                    "{error}"
-                );
+                assert!(matches!(error, Error::NotPositiveDefinite { pivot, .. } if pivot == bad), "{error}");
             }
         }
         let dependent = stream.upload(&[1.0f64, 2.0, 2.0, 4.0]).unwrap();
@@ -108,7 +105,7 @@ fn a_library_that_cannot_allocate_for_itself_says_so_and_can_be_retried() {
             let (a, driver) = (stream.upload(&[4.0f32]).unwrap(), rig.stand_in().backend().open(1).unwrap());
             let all = driver.allocate(device.memory_info().unwrap().free_bytes & !((2 << 20) - 1)).unwrap();
             let result = solver.cholesky(stream, &a, 1);
-            assert!(matches!(result, Err(SolverError::Call(Error::Library(_)))), "{result:?}");
+            assert!(matches!(result, Err(Error::Library(_))), "{result:?}");
             assert_says(result, status);
             // SAFETY: nothing uses it.
             unsafe { driver.free(all) }.unwrap();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clearway::{Buffer, Category, Stream};
 use clearway_math::Error;
-use clearway_math::solver::{Provider, Solver, SolverError};
+use clearway_math::solver::{Provider, Solver};
 use clearway_testkit::{PATIENCE, eventually};
 
 use crate::matrix::Matrix;
@@ -44,8 +44,8 @@ fn iterate_all(solver: &Solver, stream: &Stream, a: &Buffer<f64>) {
     }
 }
 
-fn is_timeout<T>(result: Result<T, SolverError>) -> bool {
-    matches!(result, Err(SolverError::Call(Error::Runtime(clearway::Error::Timeout { .. }))))
+fn is_timeout<T>(result: Result<T, Error>) -> bool {
+    matches!(result, Err(Error::Runtime(clearway::Error::Timeout { .. })))
 }
 
 #[test]
