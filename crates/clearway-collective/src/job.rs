@@ -41,7 +41,9 @@ impl Job {
         Self::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
     }
 
-    /// Like [`Self::from_env`], with the variables that `lookup` finds.
+    /// Like [`Self::from_env`], with the variables that `lookup` finds. It is for Clearway's own tests, and
+    /// not stable.
+    #[doc(hidden)]
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let text =
             |name: &str| lookup(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());

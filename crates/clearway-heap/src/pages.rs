@@ -200,7 +200,7 @@ impl<P> PageTable<P> {
     }
 
     /// Notes a mapping that is not in use, and whether the page may return to it.
-    pub fn add_old_mapping(&mut self, page: PageId, place: Place, usable: bool) {
+    pub(crate) fn add_old_mapping(&mut self, page: PageId, place: Place, usable: bool) {
         let record = &mut self.pages[page.0];
         record.old.push(place);
         let unused = Unused { bytes: record.bytes, page: usable.then_some(page) };

@@ -236,13 +236,13 @@ impl Clocks {
 
     /// Whether the work that a stream was given last follows `earlier`.
     #[inline]
-    pub fn follows(&self, slot: Slot, earlier: Moment) -> bool {
+    pub(crate) fn follows(&self, slot: Slot, earlier: Moment) -> bool {
         slot == earlier.slot || self.streams[slot.0 as usize].others.has(earlier) || self.is_observed(earlier)
     }
 
     /// Whether the program has seen the work end.
     #[inline]
-    pub fn is_observed(&self, moment: Moment) -> bool {
+    pub(crate) fn is_observed(&self, moment: Moment) -> bool {
         self.observed.has(moment)
     }
 

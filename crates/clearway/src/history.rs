@@ -35,6 +35,7 @@ pub struct Segment {
     pub is_mapped: bool,
     /// The [id](crate::Pool::id) of its pool, or 0 for the device's own.
     pub pool: u64,
+    /// It is for the C ABI, and not stable.
     #[doc(hidden)]
     pub pool_label: crate::framework::PoolLabel,
     /// Lower for a segment that was made earlier. For a run of pages, that of the first.

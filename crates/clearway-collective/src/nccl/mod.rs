@@ -125,7 +125,7 @@ impl Communicator {
     ) -> Result<Self, Fault> {
         let device = stream.device();
         let stream = stream.in_category(Category::Collective);
-        let mut flag = stream.upload(&[u8::from(device.interop().is_checking())])?;
+        let mut flag = stream.upload(&[u8::from(device.checker().is_on())])?;
         let outside = || {
             api.statistics
                 .is_none()

@@ -10,7 +10,8 @@ const BLAS_VARIABLES: &[&str] =
     &["CUBLAS_WORKSPACE_CONFIG", "HIPBLAS_WORKSPACE_CONFIG", "ROCBLAS_WORKSPACE_CONFIG"];
 const LT_VARIABLES: &[&str] = &["CUBLASLT_WORKSPACE_SIZE", "HIPBLASLT_WORKSPACE_SIZE"];
 
-/// The size of the workspace that BLAS and Lt share on each stream of a device.
+/// The size of the workspace that BLAS and Lt share on each stream of a device, as
+/// `clearway_math::Blas::workspace` gives it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BlasWorkspace {
@@ -24,13 +25,16 @@ pub struct BlasWorkspace {
     pub warnings: Vec<String>,
 }
 
+// The constructors serve `clearway-math` and the command, and are not stable.
 impl BlasWorkspace {
     /// The size that the process's variables ask for.
+    #[doc(hidden)]
     pub fn from_env(device: &Device) -> Self {
         Self::from_variables(device, |name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
     }
 
     /// Like [`Self::from_env`], with the variables that `lookup` finds.
+    #[doc(hidden)]
     pub fn from_variables(device: &Device, lookup: impl Fn(&str) -> Option<String>) -> Self {
         let is_rocm = device.interop().backend() == Backend::Hip;
         let mut warnings = Vec::new();
@@ -54,6 +58,7 @@ impl BlasWorkspace {
     }
 
     /// The size that a program has set for both, whatever the variables say.
+    #[doc(hidden)]
     pub fn from_setter(device: &Device, bytes: u64) -> Self {
         Self { blas_bytes: bytes, lt_bytes: bytes, source: "setter", warnings: Vec::new() }.checked(device)
     }
@@ -76,7 +81,7 @@ impl BlasWorkspace {
 }
 
 fn default_bytes(device: &Device) -> u64 {
-    match (device.interop().backend(), device.interop().capability()) {
+    match (device.interop().backend(), device.driver().info().capability) {
         (Backend::Cuda, Some((9.., _))) => 32 * MIB,
         // MI300 is gfx942, and its successors are gfx950 and gfx1250. Radeons lie between them.
         (Backend::Hip, Some((9, 4..) | (12, 5..))) => 128 * MIB,

@@ -131,11 +131,6 @@ impl Interop<'_> {
         Member(Seat::new(self.0.driver().clone(), group, supervisor))
     }
 
-    /// Whether the [checker](crate::check) is on.
-    pub fn is_checking(self) -> bool {
-        self.0.driver().monitor.is_on()
-    }
-
     /// Writes this process's hang dump, for a timeout that is no collective's, such as that of a group's
     /// set-up. It returns the file, or `None` if no [folder](crate::Builder::dump_dir) is set. It waits
     /// for no queued work, and a stream's closure may call it.
@@ -147,6 +142,8 @@ impl Interop<'_> {
 impl Device {
     /// Whether a collective that was queued on this device has yet to end. It never waits, and needs no
     /// checker. It knows only the collectives that went through a [`Member`].
+    /// It is public for Clearway's own tests, and not stable.
+    #[doc(hidden)]
     pub fn has_pending_collective(&self) -> bool {
         self.driver().trails.has_pending(self.driver())
     }

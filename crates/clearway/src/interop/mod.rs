@@ -70,11 +70,6 @@ impl Interop<'_> {
         }
     }
 
-    /// The major and minor compute capability of a GPU. On HIP, `gfx942` is (9, 4).
-    pub fn capability(self) -> Option<(u32, u32)> {
-        self.0.driver().info().capability
-    }
-
     /// The device's one value of type `T`. If it has none, `make` gives it, under no lock. Of two
     /// threads that race here, one drops what it made.
     ///

@@ -49,7 +49,8 @@
 //! device, releases no memory, and ends at a [deadline](crate::Builder::tuning_time). What it cannot finish
 //! gives a [provisional](Source::Provisional) choice, and a later call goes on from there.
 //!
-//! Results are kept in a [`File`] in the user's cache folder. A test names [its own, or none](crate::Builder::tuning_file).
+//! Results are kept in a file in the user's cache folder, which `clearway tune` lists and clears. A test names
+//! [its own, or none](crate::Builder::tuning_file).
 
 mod candidate;
 mod entry;
@@ -65,7 +66,10 @@ mod tuner;
 use std::hash::Hash;
 
 pub use candidate::{Candidate, Choice, Source};
+// These two lines serve `clearway tune`. The file's format is stable, and they are not.
+#[doc(hidden)]
 pub use entry::{Entry, Timing};
+#[doc(hidden)]
 pub use file::{Contents, File};
 pub(crate) use restraint::allow_device_wait;
 pub use restraint::{is_idle, is_searching};
