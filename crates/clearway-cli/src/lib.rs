@@ -1,5 +1,8 @@
 //! The `clearway` command, as a library that both the executable and the Python package call.
 //!
+//! **The command is supported, and this library is internal.** Subcommands, options, exit statuses and JSON
+//! fields keep their meaning. Any release may change [`main`], and the text that is meant for people.
+//!
 //! Each subcommand is a module with its `Args` and a `run` that returns an exit status.
 
 mod check;

@@ -6,6 +6,8 @@ use half::{bf16, f16};
 pub(crate) use sealed::Type;
 
 /// A type that collectives move: `i8`, `u8`, `i32`, `u32`, `i64`, `u64`, [`f16`](struct@f16), [`bf16`], `f32` or `f64`.
+///
+/// It is sealed: only Clearway implements it.
 pub trait Element: Pod + Send + Sync + sealed::Typed {}
 
 /// How the ranks' elements are combined. Integers wrap around.

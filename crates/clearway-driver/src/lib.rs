@@ -1,8 +1,10 @@
 //! Clearway's backend traits, with the CUDA, HIP and host backends.
 //!
 //! A backend translates one call into one vendor operation. It caches nothing, orders nothing and
-//! holds no policy: all of that is written once, in the `clearway` crate. This crate is an
-//! implementation detail of that one, and makes no promise of stability.
+//! holds no policy: all of that is written once, in the `clearway` crate.
+//!
+//! **This crate is internal.** Any release may change any of its items, and backends written elsewhere are
+//! not supported. Use `clearway`.
 
 mod api;
 mod capture;

@@ -2,8 +2,16 @@
 //!
 //! A process has one runtime behind these functions, which [`clearway_start`] builds. Any thread may
 //! call any of them. One that fails returns a status, and leaves a message for [`clearway_last_error`].
-//! No panic crosses the boundary. Structs grow only at their end, and callers pass the size they know.
-//! In the child of a `fork` after the start, frees and releases do nothing and all else fails.
+//! No panic crosses the boundary. In the child of a `fork` after the start, frees and releases do nothing
+//! and all else fails.
+//!
+//! **What `clearway.h` declares is supported, and this crate's Rust interface is internal.** Any release may
+//! change the latter, such as [`runtime`] and [`open`], which serve the Python extension. From Rust, use
+//! [`clearway`].
+//!
+//! Enums may gain values. [`ClearwayStats`] and [`ClearwayBudget`] may grow at their end, so callers pass the
+//! size that they know. [`ClearwayEvent`], [`ClearwaySegment`] and [`ClearwayBlock`] may too, since Clearway
+//! only lends them, one at a time. The other structs never change.
 
 mod device;
 mod memory;

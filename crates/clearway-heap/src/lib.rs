@@ -3,8 +3,9 @@
 //! A [`Heap`] places blocks in the address ranges that it was given. A [`PageTable`] knows which
 //! page stands behind which range, and plans how to back a range that is long enough for a request
 //! that no hole fits. Nothing here touches memory, a driver, a lock or a clock, so every decision is
-//! a function of the calls made so far. This crate is an implementation detail of `clearway`, and
-//! makes no promise of stability.
+//! a function of the calls made so far.
+//!
+//! **This crate is internal.** Any release may change any of its items. Use `clearway`.
 
 #![forbid(unsafe_code)]
 

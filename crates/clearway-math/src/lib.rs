@@ -1,5 +1,7 @@
 //! Vendor math libraries for [Clearway](clearway), wrapped so that they hide no memory and no waits.
 //!
+//! [`Blas`] multiplies matrices, [`conv`] convolves images, and [`solver`] factors matrices.
+//!
 //! One policy serves CUDA, ROCm and the host. The vendors' libraries are loaded when they are first
 //! needed, so a missing one is an error only for the calls that need it.
 

@@ -1,5 +1,7 @@
 //! What follows what, as pure data structures. There is no unsafe code, driver, lock or clock here.
 //!
+//! **This crate is internal.** Any release may change any of its items. Use `clearway::check`.
+//!
 //! - [`Clocks`] orders the work of streams, by vector clocks.
 //! - [`Shadow`] remembers the accesses to each range of memory, and finds those that race.
 //! - [`WaitGraph`] finds a cycle of waits that nothing can end.

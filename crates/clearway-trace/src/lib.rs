@@ -2,6 +2,9 @@
 //! A [`Workload`] compares Clearway with models of PyTorch's allocators, on a device of any capacity.
 //! [`check`] finds stalls in profiler traces, and the cause of a hang in its dumps.
 //!
+//! **Only [`write_snapshot`] is supported.** The rest serves the `clearway` command, and any release may
+//! change it. For results that keep their form, run `clearway replay --json` or `clearway check --json`.
+//!
 //! ```no_run
 //! use clearway_trace::{Snapshot, replay};
 //!
@@ -40,7 +43,4 @@ pub use snapshot::{
     Action, Allocation, Event, History, Level, Recorder, Segment, Site, SiteId, Snapshot, Timeline,
     write_snapshot,
 };
-pub use text::printable;
-// The command line spells these as the findings do. They are no part of the stable API.
-#[doc(hidden)]
-pub use text::{duration, rank_list};
+pub use text::{duration, printable, rank_list};

@@ -1,5 +1,7 @@
-//! Loads a vendor library at run time, and finds its functions. It serves Clearway's own crates, and is
-//! not stable.
+//! Loads a vendor library at run time, and finds its functions.
+//!
+//! **This crate is internal.** Any release may change any of its items. To wrap a library of your own, use
+//! [`clearway::interop`].
 //!
 //! A library is never unloaded: its threads and its handles outlive any value of ours.
 

@@ -168,6 +168,8 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut ViewMut<'_, T>> for LaunchArgs<
 }
 
 /// The [`Operands`] that can be lent: a buffer, or a tuple of up to eight. Tuples nest.
+///
+/// It is sealed: only Clearway implements it.
 pub trait Lend: Operands + sealed::Views {}
 
 impl<O: Operands + sealed::Views> Lend for O {}

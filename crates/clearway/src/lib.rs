@@ -20,6 +20,8 @@
 //!   themselves by that. [`Stream::run`] queues a closure, and [`Stream::launch`] a kernel of your own.
 //!
 //! [`Builder`] lists the settings. Frameworks that track their own memory use [`Stream::alloc_raw`].
+//!
+//! All that is documented here is supported. Hidden items serve Clearway's own crates, and are not.
 
 mod block;
 mod buffer;

@@ -4,6 +4,8 @@ use clearway::Pod;
 use half::{bf16, f16};
 
 /// `f32`, `f64`, [`f16`](struct@f16) or [`bf16`]. Products of the last two are summed in `f32`.
+///
+/// It is sealed: only Clearway implements it.
 pub trait Element: Pod + Send + Sync + sealed::Sealed {}
 
 pub(super) use sealed::Kind;

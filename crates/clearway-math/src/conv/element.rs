@@ -5,6 +5,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 /// `f32`, [`f16`](struct@f16) or [`bf16`]. The last two are summed in `f32`.
+///
+/// It is sealed: only Clearway implements it.
 pub trait Element: Pod + Send + Sync + sealed::Sealed {}
 
 pub(super) use sealed::Kind;

@@ -9,6 +9,8 @@ pub(super) use sealed::{Engine, Routines};
 use crate::Result;
 
 /// An element that the solvers take: `f32` or `f64`.
+///
+/// It is sealed: only Clearway implements it.
 pub trait Real: sealed::Precision {}
 
 impl Real for f32 {}

@@ -9,6 +9,8 @@ use crate::block::Block;
 
 /// The buffers that a piece of work uses: `&buffer` to read, `&mut buffer` to read and write, or a
 /// tuple of up to eight of these. Tuples nest, and `()` declares nothing.
+///
+/// It is sealed: only Clearway implements it.
 pub trait Operands: sealed::Declare {}
 
 impl<O: sealed::Declare> Operands for O {}
