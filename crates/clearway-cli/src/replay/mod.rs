@@ -1,5 +1,6 @@
 //! `clearway replay`: what a recorded run reserves under each allocator, whether it fits, and why.
 
+mod analysis;
 mod page;
 mod report;
 mod text;
@@ -11,7 +12,8 @@ use std::path::PathBuf;
 use clearway::Builder;
 use clearway_trace::{ReadError, Snapshot, printable};
 
-use self::report::{Question, Report};
+use self::analysis::Question;
+use self::report::Report;
 use crate::progress::Progress;
 use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, html, output};
 

@@ -1,0 +1,278 @@
+//! One device: opening it, and waiting for all of it.
+
+mod accounts;
+mod streams;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+pub use accounts::MemoryInfo;
+use streams::StreamKey;
+
+use crate::check::{Call, Wait, WaitKind};
+use crate::interop::Guests;
+use crate::memory::{Backing, Config, Memory, Shard, Workspace};
+use crate::order::{Closed, Driver, Gate, Lane, Mark, Timeline};
+use crate::pool::Names;
+use crate::runtime::Common;
+use crate::settings::Settings;
+use crate::stream::StreamState;
+use crate::sync::{Mutex, Rank};
+use crate::tune::Tuner;
+use crate::{Error, MemoryMode, Result, Runtime};
+
+/// One GPU, or one host device. Clones share it, and any thread may use it.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    memory: Arc<Memory>,
+    pinned: Arc<Memory>,
+    pinned_shard: Arc<Shard>,
+    common: Common,
+    mapping_fault: Option<String>,
+    collective_timeout: Duration,
+    pool_names: Names,
+    guests: Guests,
+    tuner: Tuner,
+    default_stream: OnceLock<(Arc<Lane>, Arc<Workspace>)>,
+    streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.memory.timeline.driver.trails.close();
+        self.memory.close();
+        self.pinned.close();
+    }
+}
+
+impl Device {
+    /// Opens a device of the [global runtime](Runtime::global).
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Runtime::global()?.device(ordinal)
+    }
+
+    pub(crate) fn new(
+        backend: &str,
+        device: Arc<dyn clearway_driver::Device>,
+        settings: &Settings,
+        common: Common,
+    ) -> Result<Self> {
+        let driver = Driver::new(backend, device, common.monitor.clone());
+        let info = driver.info();
+        let wants_pages =
+            settings.memory_mode.map_or(info.maps_by_default, |mode| mode == MemoryMode::Mapped);
+        let (backing, mapping_fault) = match info.page_granularity {
+            _ if !wants_pages || !settings.allocator.caching => (Backing::Segments, None),
+            None => {
+                return Err(Error::Unsupported(format!(
+                    "{} cannot map memory: set CLEARWAY_MEMORY_MODE to segment or auto",
+                    driver.name
+                )));
+            }
+            Some(_) if info.maps_by_default => (Backing::Pages, None),
+            Some(granularity) => match driver.call(|device| crate::probe::mapping_fault(device, granularity))
+            {
+                Ok(None) => (Backing::Pages, None),
+                Ok(Some(fault)) => (Backing::Segments, Some(fault.to_owned())),
+                Err(error) => (Backing::Segments, Some(error.to_string())),
+            },
+        };
+        let timeline = Timeline::new(driver, settings.context_events);
+        let memory = Memory::new(
+            timeline.clone(),
+            backing,
+            Some(common.directory.clone()),
+            common.hooks.clone(),
+            settings.allocator,
+        );
+        memory.set_limit(settings.memory_limit);
+        // Freeing pinned memory waits for the device, so it is cached whatever the settings say.
+        let config = Config { keep_free: 0, deterministic: false, caching: true, ..settings.allocator };
+        let pinned = Memory::new(timeline, Backing::Pinned, None, Arc::default(), config);
+        Ok(Self(Arc::new(Shared {
+            memory,
+            pinned_shard: pinned.new_shard(&pinned.pool, None),
+            mapping_fault,
+            collective_timeout: settings.collective_timeout,
+            pool_names: Mutex::new(Rank::Leaf, Default::default()),
+            guests: Guests::new(),
+            tuner: Tuner::new(settings, common.tuning_results.clone()),
+            pinned,
+            common,
+            default_stream: OnceLock::new(),
+            streams: Mutex::new(Rank::Leaf, HashMap::new()),
+        })))
+    }
+
+    #[inline]
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        &self.0.memory
+    }
+
+    pub(crate) fn pinned_memory(&self) -> (&Arc<Memory>, &Arc<Shard>) {
+        (&self.0.pinned, &self.0.pinned_shard)
+    }
+
+    pub(crate) fn memories(&self) -> [&Arc<Memory>; 2] {
+        [&self.0.memory, &self.0.pinned]
+    }
+
+    pub(crate) fn guests(&self) -> &Guests {
+        &self.0.guests
+    }
+
+    #[inline]
+    pub(crate) fn tuner(&self) -> &Tuner {
+        &self.0.tuner
+    }
+
+    pub(crate) fn pool_names(&self) -> &Names {
+        &self.0.pool_names
+    }
+
+    #[inline]
+    pub(crate) fn driver(&self) -> &Arc<Driver> {
+        &self.0.memory.timeline.driver
+    }
+
+    /// Fails unless both devices belong to one runtime.
+    pub(crate) fn check_same_runtime(&self, other: &Self) -> Result<()> {
+        if Arc::ptr_eq(&self.0.common.directory, &other.0.common.directory) {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(format!(
+            "{} and {} belong to different runtimes: open both from one",
+            self.name(),
+            other.name()
+        )))
+    }
+
+    /// Such as `cuda:0`.
+    pub fn name(&self) -> &str {
+        &self.driver().name
+    }
+
+    /// Its index within its backend.
+    pub fn ordinal(&self) -> usize {
+        self.driver().info().ordinal
+    }
+
+    /// The product name.
+    pub fn model(&self) -> &str {
+        &self.driver().info().model
+    }
+
+    /// All of the device's memory.
+    pub fn total_bytes(&self) -> u64 {
+        self.driver().info().total_bytes
+    }
+
+    /// The memory mode in force.
+    pub fn memory_mode(&self) -> MemoryMode {
+        if matches!(self.memory().pool.backing, Backing::Pages) {
+            MemoryMode::Mapped
+        } else {
+            MemoryMode::Segment
+        }
+    }
+
+    /// Why the device is in segment mode although mapped mode was asked for. Where the vendor has not
+    /// vouched for its mapping calls, opening the device tries them first, and that can wait for the device.
+    pub fn mapping_fault(&self) -> Option<&str> {
+        self.0.mapping_fault.as_deref()
+    }
+
+    /// How long a collective on this device [waits by default](crate::Builder::collective_timeout).
+    pub fn collective_timeout(&self) -> Duration {
+        self.0.collective_timeout
+    }
+
+    /// **Blocks** until all work queued so far has ended, on every stream of the device.
+    /// During a capture on the device, or on HIP on any device, it is an error.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        let (driver, call) = (self.driver(), Call::here("Device::synchronize"));
+        driver.permit_device_wait(call)?;
+        let passes: Option<Vec<_>> = self.gates().map(|gate| gate.pass()).collect();
+        let _passes = passes.ok_or_else(|| self.is_capturing())?;
+        let wait = Wait::begin(driver, WaitKind::Device, call, None);
+        // The driver's own wait would notice no failure and no deadlock.
+        let behind = driver.trails.of_device();
+        if !behind.is_empty() {
+            wait.for_device(&self.marks()?, &behind)?;
+            if self.memory().timeline.sees_everything {
+                return Ok(());
+            }
+        }
+        let stamp = driver.stamp();
+        driver.call(|device| device.synchronize())?;
+        driver.observe(stamp.as_ref());
+        Ok(())
+    }
+
+    fn marks(&self) -> Result<Vec<Mark>> {
+        self.memory().timeline.marks()?.ok_or_else(|| self.is_capturing())
+    }
+
+    /// Like [`Self::synchronize`], but gives up with [`Error::Timeout`]. Without
+    /// [context events](crate::Builder::context_events), it covers only the streams that Clearway has seen.
+    #[track_caller]
+    pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        let (driver, call) = (self.driver(), Call::here("Device::synchronize"));
+        driver.permit_device_wait(call)?;
+        let (behind, marks) = (driver.trails.of_device(), self.marks()?);
+        Wait::begin(driver, WaitKind::Device, call, Some(timeout)).for_device(&marks, &behind)
+    }
+
+    /// Pauses fences and releases for a capture. It **blocks** until those in progress have ended.
+    #[track_caller]
+    pub(crate) fn close_gate(&self) -> Result<Vec<Closed>> {
+        let (second, oom_wait) = (Duration::from_secs(1), self.memory().config.oom_wait);
+        let (call, timeout) = (Call::here("capture"), oom_wait.max(second));
+        self.memory().make_room(oom_wait.min(10 * second), call)?;
+        let _wait = Wait::begin(self.driver(), WaitKind::Memory, call, Some(timeout));
+        self.gates().map(|gate| gate.close(timeout)).collect::<Option<_>>().ok_or_else(|| Error::Timeout {
+            what: format!("a release or a device-wide wait on {}, which a capture must follow,", self.name()),
+            timeout,
+        })
+    }
+
+    /// The gates that its captures close, and that a wait for the whole device must pass.
+    pub(crate) fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
+        let common = self.driver().info().captures_span_devices.then_some(&self.0.common.gate);
+        std::iter::once(&self.driver().gate).chain(common)
+    }
+
+    fn is_capturing(&self) -> Error {
+        let name = self.name();
+        Error::InvalidArgument(format!(
+            "waiting for all of {name} would invalidate a capture: wait for a stream"
+        ))
+    }
+
+    /// Lets work on this device use the memory of `owner` directly. Copies between devices need none
+    /// of this. From here on, `owner` releases memory only when both devices are idle.
+    ///
+    /// It sets the access of each of `owner`'s mappings, after any release that is in progress there.
+    pub fn enable_peer_access(&self, owner: &Self) -> Result<()> {
+        self.check_same_runtime(owner)?;
+        if self == owner { Ok(()) } else { owner.memory().admit_peer(&self.memory().timeline) }
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,107 @@
+//! Making, adopting and closing a device's streams.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::thread::ThreadId;
+
+use clearway_driver::{RawStream, StreamOrdering};
+
+use crate::memory::Workspace;
+use crate::order::{Lane, Owner};
+use crate::{Device, Result, Stream, StreamOptions};
+
+/// A stream's handle, and for the per-thread stream, its thread.
+pub(super) type StreamKey = (RawStream, Option<ThreadId>);
+
+impl Device {
+    /// The default stream, which orders itself with every blocking stream.
+    pub fn default_stream(&self) -> Stream {
+        let (lane, workspace) = self.0.default_stream.get_or_init(|| {
+            let lane = self.memory().timeline.add_lane(RawStream::DEFAULT, Owner::Device, true);
+            (lane.clone(), Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))))
+        });
+        Stream::new(self.clone(), lane.clone(), workspace.clone(), StreamOptions::new().blocking(true))
+    }
+
+    /// A new stream of normal priority, which has no implicit order with any other.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.new_stream_with(StreamOptions::new())
+    }
+
+    /// A new stream.
+    pub fn new_stream_with(&self, options: StreamOptions) -> Result<Stream> {
+        self.memory().timeline.sweep()?;
+        let priorities = &self.driver().info().priorities;
+        let options = options.priority(options.priority.clamp(*priorities.start(), *priorities.end()));
+        let ordering = if options.blocking { StreamOrdering::Blocking } else { StreamOrdering::NonBlocking };
+        let raw = self.driver().call(|device| device.create_stream(ordering, options.priority))?;
+        let stream = self.stream_on(raw, Owner::Runtime, options);
+        self.0.streams.lock().insert((raw, None), stream.downgrade());
+        Ok(stream)
+    }
+
+    /// Uses a stream that was made elsewhere, such as a `CUstream`, and never destroys it.
+    ///
+    /// While a [`Stream`] for the handle exists, this returns that one. The null handle and 1 are the
+    /// default stream. The handle 2 is the calling thread's own stream, and differs between threads.
+    ///
+    /// # Safety
+    /// The handle is a stream of this device, and is not destroyed until the returned stream, its
+    /// clones and its buffers have been dropped. Work queued on it from outside declares no buffers,
+    /// so the caller orders that work with Clearway's.
+    pub unsafe fn adopt_stream(&self, handle: *mut c_void) -> Result<Stream> {
+        let raw = RawStream(handle.addr());
+        let thread = match raw {
+            RawStream::DEFAULT | RawStream::LEGACY => return Ok(self.default_stream()),
+            RawStream::PER_THREAD => Some(std::thread::current().id()),
+            _ => None,
+        };
+        let known = self.0.streams.lock().get(&(raw, thread)).and_then(Stream::upgrade);
+        if let Some(stream) = known {
+            return Ok(stream);
+        }
+        self.memory().timeline.sweep()?;
+        // SAFETY: the caller says that the handle is a live stream.
+        let (ordering, priority) = self.driver().call(|device| unsafe { device.describe_stream(raw) })?;
+        let options = StreamOptions::new().blocking(ordering == StreamOrdering::Blocking).priority(priority);
+        let stream = self.stream_on(raw, thread.map_or(Owner::User, Owner::Thread), options);
+        let mut streams = self.0.streams.lock();
+        let slot = streams.entry((raw, thread)).or_default();
+        let winner = Stream::upgrade(slot).unwrap_or_else(|| stream.clone());
+        *slot = winner.downgrade();
+        drop(streams);
+        Ok(winner)
+    }
+
+    fn stream_on(&self, raw: RawStream, owner: Owner, options: StreamOptions) -> Stream {
+        let lane = self.memory().timeline.add_lane(raw, owner, options.blocking);
+        Stream::new(
+            self.clone(),
+            lane.clone(),
+            Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane))),
+            options,
+        )
+    }
+
+    /// A non-blocking queue that lasts as long as the device, for [`Stream::borrowing`].
+    pub(crate) fn new_lasting_lane(&self) -> Result<(Arc<Lane>, Arc<Workspace>)> {
+        let raw = self.driver().call(|device| device.create_stream(StreamOrdering::NonBlocking, 0))?;
+        let lane = self.memory().timeline.add_lane(raw, Owner::Runtime, false);
+        Ok((lane.clone(), Workspace::new(self.memory().new_shard(&self.memory().pool, Some(lane)))))
+    }
+
+    /// Called when the last handle to a stream has gone.
+    pub(crate) fn close_stream(&self, lane: &Lane) {
+        let thread = match lane.owner {
+            Owner::Device => return,
+            Owner::Thread(thread) => Some(thread),
+            Owner::Runtime | Owner::User => None,
+        };
+        let mut streams = self.0.streams.lock();
+        if streams.get(&(lane.raw, thread)).is_some_and(|stream| stream.strong_count() == 0) {
+            streams.remove(&(lane.raw, thread));
+        }
+        drop(streams);
+        lane.close();
+    }
+}
