@@ -12,6 +12,16 @@ use crate::block::Block;
 /// Work that reads it takes `&Buffer`, and work that writes it takes `&mut Buffer`. It may be used on
 /// any stream of its device: that stream is made to wait for the earlier work that it depends on, and
 /// for nothing else. Dropping it never blocks, and its memory is not reused before its last use ends.
+///
+/// ```
+/// # let device = clearway::Device::open(0)?;
+/// let (first, second) = (device.new_stream()?, device.new_stream()?);
+/// let (input, mut total) = (first.upload(&[1u32, 2, 3])?, first.zeros::<u32>(1)?);
+/// second.run((&input, &mut total), |(input, total)| total[0] = input.iter().sum())?;
+/// drop(input); // the sum can still read it
+/// assert_eq!(first.download(&total)?, [6]);
+/// # Ok::<(), clearway::Error>(())
+/// ```
 pub struct Buffer<T> {
     pub(crate) block: Block,
     element: PhantomData<fn() -> T>,

@@ -10,6 +10,16 @@ use crate::{Device, Error, Result};
 ///
 /// An event is recorded exactly once, when it is made. So it cannot be waited for before it is
 /// recorded, and never comes to mean other work. Clones share it.
+///
+/// ```
+/// # let device = clearway::Device::open(0)?;
+/// let (first, second) = (device.new_stream()?, device.new_stream()?);
+/// let event = first.record()?;
+/// second.wait_for(&event)?; // the stream waits, and this thread does not
+/// event.wait_timeout(std::time::Duration::from_secs(60))?;
+/// assert!(event.is_done()?);
+/// # Ok::<(), clearway::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Event {
     pub(crate) device: Device,

@@ -15,6 +15,15 @@ use crate::{Buffer, Device, Result};
 ///
 /// It comes from a cache that takes at most 2 MiB more than a request. Dropping it never blocks: it is
 /// not reused under a pending copy, and only the reaper frees it, after a [trim](Device::trim).
+///
+/// ```
+/// # let device = clearway::Device::open(0)?;
+/// let stream = device.new_stream()?;
+/// let (numbers, mut on_host) = (stream.upload(&[1u32, 2, 3])?, device.pinned_zeros::<u32>(3)?);
+/// stream.copy_to_host(&numbers, &mut on_host)?; // queued
+/// assert_eq!(on_host.read(|numbers| numbers.to_vec())?, [1, 2, 3]); // blocks for that copy alone
+/// # Ok::<(), clearway::Error>(())
+/// ```
 pub struct PinnedBuffer<T>(pub(crate) Buffer<T>);
 
 /// Keeps graphs off a block while the host uses it.

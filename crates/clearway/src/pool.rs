@@ -18,6 +18,15 @@ use crate::{Device, Error, Result};
 /// A pool serves either streams, through [`Stream::in_pool`](crate::Stream::in_pool), or captures,
 /// through [`Pool::capture`]. Once the pool and all that came from it have been dropped, its memory goes
 /// back to its source in the background, and no other pool is touched. Clones share it.
+///
+/// ```
+/// # let device = clearway::Device::open(0)?;
+/// let pool = device.new_pool(clearway::PoolOptions::new().name("draft"))?;
+/// let weights = device.new_stream()?.in_pool(&pool)?.zeros::<f32>(1024)?;
+/// assert!(device.pool_named("draft").is_some());
+/// drop((weights, pool)); // its memory goes back, and the device's own cache stays
+/// # Ok::<(), clearway::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 pub struct Pool(pub(crate) Arc<Handle>);
 

@@ -23,6 +23,16 @@ use crate::tune::Tuner;
 use crate::{Error, MemoryMode, Result, Runtime};
 
 /// One GPU, or one host device. Clones share it, and any thread may use it.
+///
+/// ```
+/// let device = clearway::Device::open(0)?;
+/// let buffer = device.new_stream()?.zeros::<u8>(1 << 20)?;
+/// assert!(device.stats().allocated_bytes.all.current >= 1 << 20);
+///
+/// drop(buffer); // its memory is cached
+/// device.trim()?; // and goes back to the driver once the device is idle
+/// # Ok::<(), clearway::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
 

@@ -89,6 +89,14 @@ struct PythonSettings {
 }
 
 /// Sets up a [`Runtime`]. Each method names the variable that [`Builder::from_env`] reads for it.
+///
+/// ```
+/// use clearway::{Backend, Runtime};
+///
+/// let runtime = Runtime::builder().backend(Backend::Host).host_devices(2).memory_limit(1 << 30).build()?;
+/// assert_eq!(runtime.device(1)?.memory_limit(), Some(1 << 30));
+/// # Ok::<(), clearway::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Builder(pub(crate) Settings);

@@ -33,6 +33,15 @@ use crate::{Budget, Buffer, Category, Device, Error, Event, Pool, Result};
 /// Its methods queue work and return, unless they say that they block. One that allocates polls for
 /// pending memory if the device is full, for at most [`Builder::oom_wait`](crate::Builder::oom_wait).
 /// Dropping a stream does not wait for its work, which still runs.
+///
+/// ```
+/// # let device = clearway::Device::open(0)?;
+/// let stream = device.new_stream()?;
+/// let (from, mut to) = (stream.upload(&[1u32, 2, 3])?, stream.zeros(3)?);
+/// stream.copy(&from, &mut to)?; // queued
+/// assert_eq!(stream.download(&to)?, [1, 2, 3]); // blocks
+/// # Ok::<(), clearway::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Stream(Arc<StreamState>);
 
