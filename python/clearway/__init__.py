@@ -1,6 +1,9 @@
 """Clearway as PyTorch's GPU allocator.
 
 Run a program under it with `clearway run train.py`, or call `clearway.install()` before CUDA starts.
+
+The names in `__all__` are supported, and the modules beneath are internal. The classes that these functions return
+are for reading: they may gain fields, so their constructors are not supported.
 """
 
 from clearway._fixes.errors import TuningTimeout

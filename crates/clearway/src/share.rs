@@ -12,7 +12,8 @@ use crate::{Buffer, Device, Error, Result};
 const MAGIC: [u8; 8] = *b"clrwyip\x01";
 
 /// Names a buffer to other processes on this machine. [`Buffer::export`] makes one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+// Not `Copy`, which would rule out naming a list of pages.
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Export {
     segment: IpcHandle,
     offset: u64,

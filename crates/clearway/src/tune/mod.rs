@@ -72,6 +72,8 @@ pub use entry::{Entry, Timing};
 #[doc(hidden)]
 pub use file::{Contents, File};
 pub(crate) use restraint::allow_device_wait;
+// These serve `clearway-math`, and are not stable.
+#[doc(hidden)]
 pub use restraint::{is_idle, is_searching};
 pub(crate) use results::Results;
 pub(crate) use tuner::{Config, Tuner};
