@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
-use super::operands::{Access, Shape};
+use super::operands::{Access, pointers};
 use super::{Operands, Pointers, Stream};
 use crate::check::{Call, Wait, WaitKind};
 use crate::{DriverError, Error, Result};
@@ -163,8 +163,7 @@ impl Stream {
         theirs.check_eager("be a library's own stream")?;
         let mut accesses = Vec::new();
         operands.declare(&mut accesses);
-        let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
-        let pointers = O::Shape::pointers(&mut || regions.next().unwrap_or_default());
+        let pointers = pointers::<O::Shape>(&accesses);
         let (start, mut call) = (Instant::now(), Some(|| call(pointers)));
         loop {
             if guard.waits_on_host() {

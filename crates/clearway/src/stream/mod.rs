@@ -1,5 +1,6 @@
 //! An ordered queue of work on one device.
 
+mod closures;
 mod guard;
 mod operands;
 mod staging;

@@ -78,6 +78,12 @@ impl<'a> Access<'a> {
     }
 }
 
+/// The device pointers of operands, from the accesses that they declared.
+pub(super) fn pointers<S: Shape>(accesses: &[Access<'_>]) -> S::Pointers {
+    let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
+    S::pointers(&mut || regions.next().unwrap_or_default())
+}
+
 /// A pointer that is never null, as a slice needs even when it has no bytes.
 pub(crate) fn slice_of<T>((address, len): Region) -> *mut [T] {
     let start = std::ptr::with_exposed_provenance_mut::<T>(address as usize);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clearway_driver::Transfer;
 
-use super::submit::slices;
+use super::closures::slices;
 use super::{Access, Operands, Slices, Stream};
 use crate::Result;
 use crate::block::Block;

@@ -3,11 +3,11 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use clearway_driver::{Device, RawStream, Transfer};
+use clearway_driver::RawStream;
 
-use super::operands::{Access, Region, Shape};
-use super::{Operands, Pointers, Slices, Stream};
-use crate::block::{Block, Stage};
+use super::operands::{Access, pointers};
+use super::{Operands, Pointers, Stream};
+use crate::block::Stage;
 use crate::check::{Call, Part, Use};
 use crate::graph::has_no_contents;
 use crate::order::{Mark, PooledEvent};
@@ -119,105 +119,6 @@ impl Stream {
         self.check_device(access.block.home.device(), "buffer")
     }
 
-    /// Has `queue` queue a host function that works on the operands' contents, at the regions it is given.
-    #[track_caller]
-    fn on_host(
-        &self,
-        operands: &impl Operands,
-        part: Option<&Arc<Part>>,
-        queue: impl FnOnce(&dyn Device, RawStream, Vec<Region>) -> clearway_driver::Result<()>,
-    ) -> Result<()> {
-        let mut buffers = Vec::new();
-        operands.declare(&mut buffers);
-        buffers.iter().try_for_each(|access| self.check_local(access))?;
-        let driver = self.device().driver();
-        let copied = if driver.info().host_accessible { &[] } else { &buffers[..] };
-        let stage = |access: &Access<'_>| Block::pinned(self.device(), access.block.bytes);
-        let staging = copied.iter().map(stage).collect::<Result<Vec<_>>>()?;
-        let region = |(at, access): (usize, &Access<'_>)| {
-            (staging.get(at).unwrap_or(access.block).address, access.len)
-        };
-        let regions = buffers.iter().enumerate().map(region).collect();
-        let pairs = || copied.iter().zip(&staging).filter(|(access, _)| access.block.bytes > 0);
-        let staged = staging.iter().map(|block| Access { block, writes: true, len: 0 });
-        let accesses: Vec<_> = buffers.iter().copied().chain(staged).collect();
-        // SAFETY: `self` holds the stream open. `submit` keeps the buffers and the staging blocks valid
-        // and free of conflicting work until these copies have ended.
-        let enqueue = |handle| unsafe {
-            driver.call(|device| {
-                for (Access { block, .. }, staged) in pairs() {
-                    device.copy(handle, Transfer::ToHost, staged.address, block.address, block.bytes)?;
-                }
-                queue(device, handle, regions)?;
-                for (Access { block, .. }, staged) in pairs().filter(|(access, _)| access.writes) {
-                    device.copy(handle, Transfer::ToDevice, block.address, staged.address, block.bytes)?;
-                }
-                Ok(())
-            })
-        };
-        self.submit(part.map_or(Call::here("run"), |part| part.call()), &accesses, |handle| match part {
-            Some(part) => part.queue(self.lane(), || enqueue(handle)),
-            None => enqueue(handle),
-        })
-    }
-
-    /// Queues a closure that runs on the host, on the contents of the buffers that it declares.
-    ///
-    /// ```
-    /// # let stream = clearway::Device::open(0)?.new_stream()?;
-    /// let a = stream.upload(&[1.0f32, 2.0, 3.0])?;
-    /// let mut b = stream.zeros::<f32>(3)?;
-    /// stream.run((&a, &mut b), |(a, b)| b.iter_mut().zip(a).for_each(|(b, a)| *b = a * 2.0))?;
-    /// assert_eq!(stream.download(&b)?, [2.0, 4.0, 6.0]);
-    /// # Ok::<(), clearway::Error>(())
-    /// ```
-    ///
-    /// On a host device the slices are the buffers themselves. On a GPU they are copies in pinned
-    /// memory, made before and after the closure. Later work on the stream waits for the closure, so
-    /// it must not wait for that work. Clearway calls that reach the driver fail inside it, though it
-    /// may drop buffers. If it panics, the device [fails](Error::DeviceFailed).
-    #[track_caller]
-    pub fn run<O: Operands>(
-        &self,
-        operands: O,
-        work: impl for<'a> FnOnce(Slices<'a, O>) + Send + 'static,
-    ) -> Result<()> {
-        self.check_eager("hold a closure that runs only once, unlike run_repeating's")?;
-        // SAFETY: the stream is open and is not capturing. `on_host` queues the function so that no
-        // conflicting work runs beside it, and the operands' borrows keep them from overlapping.
-        self.on_host(&operands, None, |device, handle, regions| unsafe {
-            device.launch_host_function(handle, once::<O::Shape>(regions, work))
-        })
-    }
-
-    /// Like [`Self::run`], for a closure that carries out a collective.
-    pub(crate) fn run_part<O: Operands>(
-        &self,
-        part: &Arc<Part>,
-        operands: O,
-        work: impl for<'a> FnOnce(Slices<'a, O>) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let running = part.clone();
-        // SAFETY: as in `run`. A part is never made for a capture's stream.
-        self.on_host(&operands, Some(part), |device, handle, regions| unsafe {
-            let work = once::<O::Shape>(regions, move |slices| running.finish(work(slices)));
-            device.launch_host_function(handle, work)
-        })
-    }
-
-    /// Like [`Self::run`], but a [capture](crate::Device::capture) can hold it, and runs it on each launch.
-    #[track_caller]
-    pub fn run_repeating<O: Operands>(
-        &self,
-        operands: O,
-        work: impl for<'a> Fn(Slices<'a, O>) + Send + Sync + 'static,
-    ) -> Result<()> {
-        // SAFETY: as in `run`. A capture cannot end during `submit`, and its launches never overlap.
-        self.on_host(&operands, None, |device, handle, regions| unsafe {
-            device.launch_repeating_host_function(handle, repeating::<O::Shape>(regions, work))
-        })
-    }
-
     /// Queues work of your own, such as a kernel or a library call, with the buffers that it uses.
     ///
     /// `enqueue` is called at once with the stream's [handle](Self::handle) and the buffers' device
@@ -257,8 +158,7 @@ impl Stream {
     ) -> Result<R> {
         let mut accesses = Vec::new();
         operands.declare(&mut accesses);
-        let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
-        let pointers = O::Shape::pointers(&mut || regions.next().unwrap_or_default());
+        let pointers = pointers::<O::Shape>(&accesses);
         self.submit(call, &accesses, |_| Ok(enqueue(self.handle(), pointers)))
     }
 
@@ -276,33 +176,4 @@ impl Stream {
             part.queue(self.lane(), || enqueue(handle, pointers))
         })?
     }
-}
-
-/// # Safety
-/// The regions are the operands' in the order of their declaration, in host memory. Until `'a` ends,
-/// nothing else writes any of them or reads one that is declared as written.
-pub(super) unsafe fn slices<'a, S: Shape>(regions: &[Region]) -> S::Slices<'a> {
-    let mut regions = regions.iter().copied();
-    // SAFETY: as the caller says.
-    unsafe { S::slices(&mut || regions.next().unwrap_or_default()) }
-}
-
-/// # Safety
-/// What [`slices`] needs holds while the result runs.
-unsafe fn once<S: Shape>(
-    regions: Vec<Region>,
-    work: impl for<'a> FnOnce(S::Slices<'a>) + Send + 'static,
-) -> clearway_driver::HostFunction {
-    // SAFETY: as the caller says. `work` accepts any lifetime, so it cannot keep the slices.
-    Box::new(move || work(unsafe { slices::<S>(&regions) }))
-}
-
-/// # Safety
-/// What [`slices`] needs holds whenever the result runs.
-unsafe fn repeating<S: Shape>(
-    regions: Vec<Region>,
-    work: impl for<'a> Fn(S::Slices<'a>) + Send + Sync + 'static,
-) -> clearway_driver::RepeatingHostFunction {
-    // SAFETY: as the caller says. `work` accepts any lifetime, so it cannot keep the slices.
-    Arc::new(move || work(unsafe { slices::<S>(&regions) }))
 }
