@@ -1,5 +1,7 @@
 //! What can go wrong, with the cause, the numbers and a next step.
 
+use clearway::Device;
+
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -65,7 +67,7 @@ pub struct LibraryError {
 
 impl Error {
     pub(crate) fn library(
-        device: &clearway::Device,
+        device: &Device,
         call: &'static str,
         code: i32,
         message: impl Into<String>,
@@ -79,7 +81,20 @@ impl Error {
     }
 }
 
-/// So that `?` works on this crate's calls inside a [capture](clearway::Device::capture).
+/// Fails unless `owner`, which holds `what`, is the device that the `operation` runs on.
+pub(crate) fn check_device(device: &Device, operation: &str, what: &str, owner: &Device) -> Result<()> {
+    if owner == device {
+        return Ok(());
+    }
+    let (theirs, ours) = (owner.name(), device.name());
+    let theirs = if theirs == ours { "another runtime's device" } else { theirs };
+    Err(Error::InvalidArgument(format!(
+        "{what} is on {theirs}, but the {operation} is on {ours}: keep all of a {operation} on one device"
+    )))
+}
+
+/// So that `?` works on this crate's calls inside a [capture](clearway::Device::capture). An error for
+/// which the runtime has no variant, such as a library's, keeps only its message.
 impl From<Error> for clearway::Error {
     fn from(error: Error) -> Self {
         match error {

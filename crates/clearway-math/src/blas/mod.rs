@@ -26,6 +26,7 @@ pub(crate) use self::host::pool;
 use self::lt::Lt;
 use self::shape::Call;
 pub use self::shape::{Activation, Epilogue, Gemm};
+use crate::error::check_device;
 use crate::handles::Demand;
 use crate::library::Vendor;
 use crate::{Error, Result};
@@ -216,14 +217,8 @@ impl Blas {
         let owners =
             [("the stream", stream.device()), ("A", a.device()), ("B", b.device()), ("C", c.device())];
         let bias_owner = epilogue.bias.map(|bias| ("the bias", bias.device()));
-        if let Some((what, owner)) =
-            owners.into_iter().chain(bias_owner).find(|(_, owner)| **owner != self.device)
-        {
-            let (theirs, ours) = (owner.name(), self.device.name());
-            let theirs = if theirs == ours { "another runtime's device" } else { theirs };
-            return Err(Error::InvalidArgument(format!(
-                "{what} is on {theirs}, but the product is on {ours}: keep all of a product on one device"
-            )));
+        for (what, owner) in owners.into_iter().chain(bias_owner) {
+            check_device(&self.device, "product", what, owner)?;
         }
         let product = gemm.check([a.len(), b.len(), c.len()])?;
         if let Some(bias) = epilogue.bias.filter(|bias| bias.len() != product.n) {

@@ -45,6 +45,7 @@ use self::miopen::Miopen;
 use self::shape::Problem;
 pub use self::shape::{Conv2d, Layout, Pass};
 pub use self::tuning::Key;
+use crate::error::check_device;
 use crate::handles::Demand;
 use crate::library::Vendor;
 use crate::{Error, Result};
@@ -229,14 +230,7 @@ impl Convolver {
     }
 
     fn check_device(&self, what: &str, owner: &Device) -> Result<()> {
-        if *owner == self.device {
-            return Ok(());
-        }
-        let (theirs, ours) = (owner.name(), self.device.name());
-        let theirs = if theirs == ours { "another runtime's device" } else { theirs };
-        Err(Error::InvalidArgument(format!(
-            "{what} is on {theirs}, but the convolution is on {ours}: keep all of a convolution on one device"
-        )))
+        check_device(&self.device, "convolution", what, owner)
     }
 
     fn list(&self, stream: &Stream, problem: &Problem) -> Result<Vec<Algorithm>> {
