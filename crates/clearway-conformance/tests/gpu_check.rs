@@ -28,6 +28,11 @@ fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&s
         } else {
             (&cuda, BlasRelease::Cuda)
         };
+        if name.contains("solver") {
+            // The stand-in driver has the solver's functions, and they must see its state.
+            std::os::unix::fs::symlink(libraries[0], folder.path().join(name)).unwrap();
+            continue;
+        }
         let blas = name.contains("blas").then(|| BlasStandIn::new(driver, release));
         let dnn = (name.contains("cudnn") || name.contains("MIOpen")).then(|| DnnStandIn::new(driver));
         let file = blas.as_ref().map(BlasStandIn::path).or(dnn.as_ref().map(DnnStandIn::path));
@@ -41,12 +46,13 @@ fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&s
 
 #[test]
 fn a_conforming_library_passes_and_its_waits_are_reported() {
-    let cuda = ["libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9"];
-    let hip = ["libamdhip64.so.7", "libhipblas.so.3", "libhipblaslt.so.1", "libMIOpen.so.1"];
+    let cuda = ["libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9", "libcusolver.so.12"];
+    let hip =
+        ["libamdhip64.so.7", "libhipblas.so.3", "libhipblaslt.so.1", "libMIOpen.so.1", "libhipsolver.so.1"];
     for (vendor, libraries, skipped) in [("--cuda", cuda, 0), ("--hip", hip, 2)] {
         let (status, report) = gpu_check_with(&libraries, &FAITHFUL, &[vendor]);
         assert_eq!(status, 0, "{report}");
-        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 7 - skipped);
+        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 9 - skipped);
         assert!(report.contains(&summary), "{report}");
         let probes = report.lines().filter(|line| line.contains("the call"));
         assert_eq!(

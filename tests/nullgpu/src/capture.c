@@ -153,7 +153,7 @@ void capture_work(Stream *stream, Work work) {
     stream->capture_node = add_node(find_capture(stream->capture)->graph, stream->capture_node, 0, work);
 }
 
-/* There are no memory pools, but a call that would have become an allocation node is counted. */
+/* The driver API has no memory pools, but a call that would have become an allocation node is counted. */
 API int cuMemAllocAsync(DevicePtr *out, size_t size, Stream *stream) {
     (void)out, (void)size;
     if (!switches.real_graphs) return NOT_SUPPORTED;

@@ -177,6 +177,7 @@ int open_memfd_of(int process, int descriptor, const char *name);
 
 /* runtime.c */
 int note(int status);
+API int cudaSetDevice(int ordinal);
 API int cudaPeekAtLastError(void);
 API int cudaGetLastError(void);
 
@@ -197,6 +198,7 @@ API int cuCtxSynchronize(void);
 API int cuCtxGetStreamPriorityRange(int *least, int *greatest);
 API int cuMemAlloc_v2(DevicePtr *out, size_t size);
 API int cuMemFree_v2(DevicePtr address);
+API int cuMemGetAddressRange_v2(DevicePtr *start, size_t *size, DevicePtr address);
 API int cuMemGetInfo_v2(size_t *available, size_t *total);
 API int cuMemHostAlloc(void **out, size_t size, unsigned flags);
 API int cuMemFreeHost(void *address);

@@ -142,7 +142,5 @@ BOUND(cudaIpcOpenMemHandle, (DevicePtr *out, IpcHandle handle), cuIpcOpenMemHand
 BOUND(cudaIpcCloseMemHandle, (DevicePtr address), cuIpcCloseMemHandle(address))
 BOUND(cudaIpcGetEventHandle, (IpcHandle *handle, Event *e), cuIpcGetEventHandle(handle, e))
 BOUND(cudaIpcOpenEventHandle, (Event **out, IpcHandle handle), cuIpcOpenEventHandle(out, handle))
-BOUND(cudaMallocAsync, (DevicePtr *out, size_t size, Stream *s), cuMemAllocAsync(out, size, s))
 BOUND(cudaMallocManaged, (void), NOT_SUPPORTED)
-BOUND(cudaDeviceGetDefaultMemPool, (void), NOT_SUPPORTED)
 BOUND(cudaStreamAddCallback, (void), NOT_SUPPORTED)

@@ -18,18 +18,9 @@ fn open(backend: clearway::Backend) -> Device {
 
 /// The first GPU's products. Without the library, it ends the process as a skipped case.
 fn warmed_up(backend: &dyn Backend) -> Blas {
-    let blas = Blas::new(&open(if backend.name() == "hip" {
-        clearway::Backend::Hip
-    } else {
-        clearway::Backend::Cuda
-    }));
-    match blas.warm_up(1) {
-        Err(Error::Unsupported(cause)) => {
-            println!("{cause}");
-            std::process::exit(crate::child::SKIPPED.into())
-        }
-        outcome => outcome.map(|()| blas).unwrap(),
-    }
+    let blas = Blas::new(&open(crate::vendor_of(backend)));
+    crate::child::skip_if_unsupported(blas.warm_up(1));
+    blas
 }
 
 /// Each buffer has room for two matrices, with values that every element type holds exactly.

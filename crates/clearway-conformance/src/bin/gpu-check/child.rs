@@ -13,6 +13,15 @@ pub(crate) const FLAG: &str = "--only";
 /// The exit status of a child whose case does not apply to this machine.
 pub(crate) const SKIPPED: u8 = 77;
 
+/// Takes the outcome of a library's first call. Without the library, it ends the process as a skipped case.
+pub(crate) fn skip_if_unsupported(outcome: clearway_math::Result<()>) {
+    if let Err(clearway_math::Error::Unsupported(cause)) = outcome {
+        println!("{cause}");
+        std::process::exit(SKIPPED.into())
+    }
+    outcome.unwrap()
+}
+
 pub(crate) enum Outcome {
     Passed,
     Skipped,

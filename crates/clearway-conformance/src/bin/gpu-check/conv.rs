@@ -24,14 +24,9 @@ fn open(backend: clearway::Backend) -> (Convolver, Stream) {
 
 /// The first GPU's convolutions. Without the library, it ends the process as a skipped case.
 fn warmed_up(backend: &dyn Backend) -> (Convolver, Stream) {
-    let gpu = open(if backend.name() == "hip" { clearway::Backend::Hip } else { clearway::Backend::Cuda });
-    match gpu.0.warm_up(1) {
-        Err(Error::Unsupported(cause)) => {
-            println!("{cause}");
-            std::process::exit(crate::child::SKIPPED.into())
-        }
-        outcome => outcome.map(|()| gpu).unwrap(),
-    }
+    let gpu = open(crate::vendor_of(backend));
+    crate::child::skip_if_unsupported(gpu.0.warm_up(1));
+    gpu
 }
 
 /// Each algorithm's name and result, on values that every element type holds exactly.

@@ -7,10 +7,11 @@ mod busy;
 mod child;
 mod conv;
 mod probe;
+mod solver;
 
 use std::process::ExitCode;
 
-use clearway_conformance::CASES;
+use clearway_conformance::{CASES, Case};
 use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
@@ -19,6 +20,7 @@ use self::blas::BLAS_CASES;
 use self::child::Outcome;
 use self::conv::CONV_CASES;
 use self::probe::PROBES;
+use self::solver::SOLVER_CASES;
 
 const USAGE: &str = "\
 Usage: gpu-check [--cuda | --hip] [WORD...]
@@ -47,6 +49,16 @@ fn main() -> ExitCode {
     })
 }
 
+/// The probes come before the libraries' cases, which are the slowest, in case time runs out.
+fn cases() -> impl Iterator<Item = &'static Case> {
+    [CASES, PROBES, BLAS_CASES, SOLVER_CASES, CONV_CASES].into_iter().flatten()
+}
+
+/// The runtime's name for a loaded backend.
+fn vendor_of(backend: &dyn Backend) -> clearway::Backend {
+    if backend.name() == "hip" { clearway::Backend::Hip } else { clearway::Backend::Cuda }
+}
+
 /// The backend of that name, or with none the first that has a device.
 fn load(vendor: Option<&str>) -> Result<Box<dyn Backend>, String> {
     let loaded: clearway_driver::Result<Box<dyn Backend>> = match vendor {
@@ -63,7 +75,7 @@ fn load(vendor: Option<&str>) -> Result<Box<dyn Backend>, String> {
 
 /// The child's side: one case or probe, which panics if it fails.
 fn run_here(name: &str, vendor: &str) -> Result<ExitCode, String> {
-    let case = CASES.iter().chain(BLAS_CASES).chain(CONV_CASES).chain(PROBES).find(|case| case.name == name);
+    let case = cases().find(|case| case.name == name);
     let case = case.ok_or_else(|| format!("there is no case or probe named {name}"))?;
     let backend = load(Some(vendor))?;
     if let Some(need) = case.needs.iter().find(|need| !need.is_met_by(&*backend)) {
@@ -79,14 +91,7 @@ fn run_all(vendor: Option<&str>, words: &[&str]) -> Result<ExitCode, String> {
         return Err(format!("there is no option {option} in that place\n\n{USAGE}"));
     }
     let wanted = |name: &&str| words.is_empty() || words.iter().any(|word| name.contains(word));
-    let names: Vec<&str> = CASES
-        .iter()
-        .chain(BLAS_CASES)
-        .chain(CONV_CASES)
-        .chain(PROBES)
-        .map(|case| case.name)
-        .filter(wanted)
-        .collect();
+    let names: Vec<&str> = cases().map(|case| case.name).filter(wanted).collect();
     if names.is_empty() {
         return Err(format!("no case or probe has any of {words:?} in its name. Give no word to run all"));
     }
