@@ -78,7 +78,7 @@ HIP_CALL(StreamCreateWithPriority, (Stream **out, unsigned flags, int priority),
          cuStreamCreateWithPriority(out, flags, priority))
 HIP_CALL(StreamDestroy, (Stream *s), cuStreamDestroy_v2(s))
 HIP_CALL(StreamGetDevice, (Stream *s, int *d), cuStreamGetDevice(s, d))
-HIP_CALL(StreamGetFlags, (Stream *s, unsigned *flags), cuStreamGetFlags(s, flags))
+HIP_CALL(StreamGetFlags, (Stream *s, unsigned *flags), s ? cuStreamGetFlags(s, flags) : INVALID_VALUE)
 HIP_CALL(StreamGetPriority, (Stream *s, int *priority), cuStreamGetPriority(s, priority))
 HIP_CALL(StreamQuery, (Stream *s), cuStreamQuery(s))
 HIP_CALL(StreamWaitEvent, (Stream *s, Event *e, unsigned flags), cuStreamWaitEvent(s, e, flags))

@@ -142,6 +142,10 @@ impl Device for GpuDevice {
 
     unsafe fn describe_stream(&self, stream: RawStream) -> Result<(StreamOrdering, i32)> {
         let (context, stream) = (&self.context, handle(stream));
+        // HIP refuses to give the flags of the default stream.
+        if stream == RawStream::DEFAULT.0 {
+            return context.admit("describe_stream").map(|()| (StreamOrdering::Blocking, 0));
+        }
         // SAFETY: the caller's handle is live.
         if unsafe { context.driver.vendor.stream_owner(context, stream) }? != context.raw {
             let message = format!(
