@@ -99,6 +99,7 @@ macro_rules! with_cases {
                 memory::a_released_page_lives_until_it_is_unmapped [Mapping];
                 memory::a_peer_can_use_a_mapping_it_was_granted [Mapping PeerAccess];
                 graphs::captured_work_runs_in_order_on_each_launch_and_not_before [];
+                graphs::a_captured_peer_copy_runs_on_each_launch_and_not_before [TwoDevices];
                 graphs::a_capture_has_an_id_of_its_own_until_it_ends [];
                 graphs::another_thread_may_end_a_capture [];
                 graphs::a_launch_follows_earlier_work_without_blocking [];

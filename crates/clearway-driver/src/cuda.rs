@@ -79,6 +79,7 @@ table! {
         fn stream_owner(Stream, *mut ContextHandle) -> Status = cuStreamGetCtx;
         fn copy_peer(DevicePtr, ContextHandle, DevicePtr, ContextHandle, usize, Stream) -> Status
             = cuMemcpyPeerAsync;
+        fn copy_by_address(DevicePtr, DevicePtr, usize, Stream) -> Status = cuMemcpyAsync;
     }
 }
 
@@ -174,10 +175,18 @@ impl Vendor for Nvidia {
     unsafe fn copy_peer(&self, context: &Context, stream: Stream, copy: PeerCopy) -> Result<()> {
         let PeerCopy { to, from, bytes } = copy;
         let what = format_args!("copying {bytes} bytes from {:#x} to {:#x}", from.0, to.0);
+        let Contexts { copy_peer, copy_by_address, .. } = self.contexts;
         // SAFETY: the caller vouches for the stream, the contexts and the ranges.
-        context.call_across(SUCCESS, self.contexts.copy_peer, what, |copy| unsafe {
-            copy(to.0, to.1, from.0, from.1, bytes, stream)
-        })
+        unsafe {
+            // Only the copy that names the contexts reaches mapped memory without a grant, and no capture holds it.
+            match context.capture_id(stream)? {
+                None => context.call_across(SUCCESS, copy_peer, what, |copy| {
+                    copy(to.0, to.1, from.0, from.1, bytes, stream)
+                }),
+                Some(_) => context
+                    .call_across(SUCCESS, copy_by_address, what, |copy| copy(to.0, from.0, bytes, stream)),
+            }
+        }
     }
 
     unsafe fn enable_peer_access(&self, context: &Context, owner: usize, peer: ContextHandle) -> Result<()> {

@@ -65,6 +65,7 @@ constants! {
     MAJOR: Attribute = 23, hipDeviceAttributeComputeCapabilityMajor;
     MINOR: Attribute = 61, hipDeviceAttributeComputeCapabilityMinor;
     CAN_MAP: Attribute = 89, hipDeviceAttributeVirtualMemoryManagementSupported;
+    COPY_BY_ADDRESS: CopyKind = 4, hipMemcpyDefault;
 }
 
 table! {
@@ -78,12 +79,13 @@ table! {
         fn set_current(c_int) -> Status = hipSetDevice;
         fn enable_peer(c_int, c_uint) -> Status = hipDeviceEnablePeerAccess;
         fn stream_owner(Stream, *mut DeviceHandle) -> Status = hipStreamGetDevice;
-        fn copy_peer(DevicePtr, c_int, Source, c_int, usize, Stream) -> Status = hipMemcpyPeerAsync;
+        fn copy(DevicePtr, Source, usize, CopyKind, Stream) -> Status = hipMemcpyAsync;
     }
 }
 
 /// A [`DevicePtr`] that the header marks as only read.
 type Source = DevicePtr;
+type CopyKind = c_uint;
 
 /// # Safety
 /// The library is a HIP runtime, and is never unloaded.
@@ -155,9 +157,10 @@ impl Vendor for Runtime {
         let what = format_args!(
             "copying {bytes} bytes from {from:#x} of hip:{source} to {to:#x} of hip:{destination}"
         );
+        // `hipMemcpyPeerAsync` makes the same copy, but on a capturing stream it runs at once and is not recorded.
         // SAFETY: the caller vouches for the stream and the ranges.
-        context.call_across(SUCCESS, self.copy_peer, what, |copy| unsafe {
-            copy(to, destination as c_int, from, source as c_int, bytes, stream)
+        context.call_across(SUCCESS, self.copy, what, |copy| unsafe {
+            copy(to, from, bytes, COPY_BY_ADDRESS, stream)
         })
     }
 

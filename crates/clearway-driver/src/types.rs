@@ -69,7 +69,8 @@ pub enum Transfer {
     ToHost,
     /// Within this device.
     Within,
-    /// Between two open devices of this backend, by ordinal. It needs no peer access.
+    /// Between two open devices of this backend, by ordinal. It needs no peer access, but a GPU may
+    /// refuse mapped memory that the stream's device was not granted: HIP always, and CUDA in a capture.
     Peer {
         /// The device that owns the source.
         from: usize,

@@ -5,7 +5,7 @@
  */
 #include "../src/nullgpu.h"
 
-enum { ROCM_7_1 = 70100000, CAN_MAP = 89, CUDA_CAN_MAP = 102 };
+enum { ROCM_7_1 = 70100000, CAN_MAP = 89, CUDA_CAN_MAP = 102, COPY_BY_ADDRESS = 4 };
 enum { MAJOR = 23, CUDA_MAJOR = 75, MINOR = 61, CUDA_MINOR = 76 };
 
 static int hip_version = 70125424;
@@ -106,8 +106,8 @@ HIP_CALL(MemcpyDtoDAsync, (DevicePtr to, DevicePtr from, size_t size, Stream *s)
          cuMemcpyDtoDAsync_v2(to, from, size, s))
 ALIAS(hipMemcpyHtoDAsync, hipMemcpyDtoDAsync);
 ALIAS(hipMemcpyDtoHAsync, hipMemcpyDtoDAsync);
-HIP_CALL(MemcpyPeerAsync, (DevicePtr to, int to_d, DevicePtr from, int from_d, size_t size, Stream *s),
-         ON(to_d, ON(from_d, cuMemcpyPeerAsync(to, &devices[to_d], from, &devices[from_d], size, s))))
+HIP_CALL(MemcpyAsync, (DevicePtr to, DevicePtr from, size_t size, int kind, Stream *s),
+         kind == COPY_BY_ADDRESS ? cuMemcpyAsync(to, from, size, s) : INVALID_VALUE)
 HIP_CALL(MemsetD8Async, (DevicePtr to, unsigned char value, size_t size, Stream *s),
          cuMemsetD8Async(to, value, size, s))
 

@@ -112,16 +112,23 @@ static int submit(Transfer transfer, Stream *stream) {
     return status;
 }
 
+static int copy(DevicePtr to, Device *to_user, DevicePtr from, Device *from_user, size_t size, Stream *stream) {
+    if (size && !(to && from)) return misuse(INVALID_VALUE, "copy", "a null address");
+    Transfer transfer = {.to = to, .from = from, .size = size, .to_user = to_user, .from_user = from_user};
+    return submit(transfer, stream);
+}
+
 API int cuMemcpyPeerAsync(DevicePtr to, Device *to_context, DevicePtr from, Device *from_context, size_t size,
                           Stream *stream) {
-    if (size && !(to && from)) return misuse(INVALID_VALUE, "copy", "a null address");
-    Transfer transfer = {.to = to, .from = from, .size = size, .to_user = to_context, .from_user = from_context};
-    return submit(transfer, stream);
+    int capturing = 0;
+    if (switches.real_graphs) TRY(cuStreamIsCapturing(stream, &capturing));
+    if (capturing) return misuse(CAPTURE_UNSUPPORTED, __func__, "cannot be captured");
+    return copy(to, to_context, from, from_context, size, stream);
 }
 
 /* A copy with no stated direction reaches any device's memory, through the host if it must. */
 API int cuMemcpyAsync(DevicePtr to, DevicePtr from, size_t size, Stream *stream) {
-    return cuMemcpyPeerAsync(to, NULL, from, NULL, size, stream);
+    return copy(to, NULL, from, NULL, size, stream);
 }
 
 /* The other copies and the fills are work of the stream's device, as a kernel is. */
@@ -133,7 +140,7 @@ static int find_user(Stream *stream, Device **user) {
 API int cuMemcpyDtoDAsync_v2(DevicePtr to, DevicePtr from, size_t size, Stream *stream) {
     Device *user;
     TRY(find_user(stream, &user));
-    return cuMemcpyPeerAsync(to, user, from, user, size, stream);
+    return copy(to, user, from, user, size, stream);
 }
 ALIAS(cuMemcpyHtoDAsync_v2, cuMemcpyDtoDAsync_v2);
 ALIAS(cuMemcpyDtoHAsync_v2, cuMemcpyDtoDAsync_v2);

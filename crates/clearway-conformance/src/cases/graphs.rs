@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{ptr, thread};
 
-use clearway_driver::Transfer::{ToDevice, ToHost, Within};
+use clearway_driver::Transfer::{Peer, ToDevice, ToHost, Within};
 use clearway_driver::{Backend, ErrorKind};
 
 use super::{assert_follows, fail};
@@ -27,6 +27,18 @@ pub fn captured_work_runs_in_order_on_each_launch_and_not_before(backend: &dyn B
     assert_eq!(stream.read(cell), [0, 0]);
     assert_eq!(stream.launch(graph).read(cell), [5, 9]);
     assert_eq!(rig.stream().fill(cell, 100).launch(graph).launch(graph).read(cell), [110, 9]);
+}
+
+pub fn a_captured_peer_copy_runs_on_each_launch_and_not_before(backend: &dyn Backend) {
+    let (user, owner) = (Rig::open(backend, 0), Rig::open(backend, 1));
+    let (stream, near, far) = (user.stream(), user.memory(4), owner.memory(4));
+    owner.stream().fill(far, 1).finish();
+    let graph = stream.capture().copy(Peer { from: 1, to: 0 }, near, far).end_capture().unwrap();
+    assert_eq!(stream.read(near), [0; 4]);
+    for value in [2, 3] {
+        owner.stream().fill(far, value).finish();
+        assert_eq!(stream.launch(graph).read(near), [value; 4]);
+    }
 }
 
 pub fn a_capture_has_an_id_of_its_own_until_it_ends(backend: &dyn Backend) {

@@ -76,7 +76,7 @@ impl Context {
         Ok(())
     }
 
-    pub(super) unsafe fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
+    pub(crate) unsafe fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
         self.admit("capture_id")?;
         // The default stream never captures, and asking about it fails while a blocking stream does.
         let (Ok(graphs), false) = (&self.driver.graphs, stream == RawStream::DEFAULT.0) else {

@@ -139,7 +139,8 @@ fn every_signature_layout_and_constant_matches_cuda_h() {
 
 #[test]
 fn every_signature_layout_and_constant_matches_hip_runtime_api_h() {
-    let header = "#define __HIP_PLATFORM_AMD__\n#include <hip/hip_runtime_api.h>";
+    let header =
+        "#define __HIP_PLATFORM_AMD__\n#include <hip/hip_runtime_api.h>\ntypedef hipMemcpyKind CopyKind;";
     check(Names::Hip, "HIP_INCLUDE_DIR", header, hip::CONSTANTS, &[hip::Runtime::SIGNATURES]);
 }
 
