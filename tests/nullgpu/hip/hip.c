@@ -49,6 +49,37 @@ API const char *hipGetErrorString(int status) {
     return cuGetErrorString(status, &text) ? "unknown error" : text;
 }
 
+/* The end of a failed capture leaves its first stream in it, as before ROCm's fixes of 2026. Only an
+ * invalidated one can begin again. */
+enum { STILL_ACTIVE = 1, STILL_INVALIDATED = 2 };
+
+static int failed_status(const Stream *s) { return (uintptr_t)s > 2 ? s->failed_status : 0; }
+
+static int begin_capture(Stream *s, int mode) {
+    if (failed_status(s) == STILL_ACTIVE) return misuse(ILLEGAL_STATE, __func__, "already capturing");
+    if (failed_status(s)) s->failed_status = 0;
+    return cuStreamBeginCapture_v2(s, mode);
+}
+
+static int end_capture(Stream *s, void **graph) {
+    int status = cuStreamEndCapture(s, graph);
+    if (status == CAPTURE_UNJOINED) s->failed_status = STILL_ACTIVE;
+    if (status == CAPTURE_INVALIDATED) s->failed_status = STILL_INVALIDATED;
+    return status;
+}
+
+static int query_stream(Stream *s) {
+    if (!failed_status(s)) return cuStreamQuery(s);
+    s->failed_status = STILL_INVALIDATED;
+    return CAPTURE_UNSUPPORTED;
+}
+
+static int capture_info(Stream *s, int *status, uint64_t *id, void **graph, void **nodes, size_t *count) {
+    TRY(cuStreamGetCaptureInfo_v3(s, status, id, graph, nodes, NULL, count));
+    if (failed_status(s)) *status = failed_status(s);
+    return OK;
+}
+
 /* Every thread has a current device, which is 0 until it chooses another. */
 #define HIP_CALL(name, parameters, call) \
     API int hip##name parameters { TRY(note(cuInit(0))); if (!current) current = devices; return note(call); }
@@ -80,7 +111,7 @@ HIP_CALL(StreamDestroy, (Stream *s), cuStreamDestroy_v2(s))
 HIP_CALL(StreamGetDevice, (Stream *s, int *d), cuStreamGetDevice(s, d))
 HIP_CALL(StreamGetFlags, (Stream *s, unsigned *flags), s ? cuStreamGetFlags(s, flags) : INVALID_VALUE)
 HIP_CALL(StreamGetPriority, (Stream *s, int *priority), cuStreamGetPriority(s, priority))
-HIP_CALL(StreamQuery, (Stream *s), cuStreamQuery(s))
+HIP_CALL(StreamQuery, (Stream *s), query_stream(s))
 HIP_CALL(StreamWaitEvent, (Stream *s, Event *e, unsigned flags), cuStreamWaitEvent(s, e, flags))
 HIP_CALL(LaunchHostFunc, (Stream *s, void (*function)(void *), void *data), cuLaunchHostFunc(s, function, data))
 
@@ -92,10 +123,10 @@ HIP_CALL(EventSynchronize, (Event *e), cuEventSynchronize(e))
 HIP_CALL(EventElapsedTime, (float *ms, Event *start, Event *end), cuEventElapsedTime(ms, start, end))
 
 HIP_CALL(ThreadExchangeStreamCaptureMode, (int *mode), cuThreadExchangeStreamCaptureMode(mode))
-HIP_CALL(StreamBeginCapture, (Stream *s, int mode), cuStreamBeginCapture_v2(s, mode))
-HIP_CALL(StreamEndCapture, (Stream *s, void **graph), cuStreamEndCapture(s, graph))
+HIP_CALL(StreamBeginCapture, (Stream *s, int mode), begin_capture(s, mode))
+HIP_CALL(StreamEndCapture, (Stream *s, void **graph), end_capture(s, graph))
 HIP_CALL(StreamGetCaptureInfo_v2, (Stream *s, int *status, uint64_t *id, void **graph, void **nodes, size_t *count),
-         cuStreamGetCaptureInfo_v3(s, status, id, graph, nodes, NULL, count))
+         capture_info(s, status, id, graph, nodes, count))
 HIP_CALL(GraphInstantiateWithFlags, (Graph **out, Graph *graph, uint64_t flags),
          cuGraphInstantiateWithFlags(out, graph, flags))
 HIP_CALL(GraphLaunch, (Graph *executable, Stream *s), cuGraphLaunch(executable, s))

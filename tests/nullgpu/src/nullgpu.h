@@ -112,6 +112,7 @@ struct Stream {
     uint64_t busy_until;      /* a position: see timeline.h */
     _Atomic uint64_t capture; /* id of the capture it takes part in, or 0 */
     size_t capture_node;      /* what its next captured work follows */
+    atomic_int failed_status; /* on HIP, the capture status that a failed end left it with, or 0 */
     Queue *queue;             /* NULL unless queues are shared */
     Stream *next;
 };

@@ -279,6 +279,7 @@ int submit_work(Stream *stream, Work work, const char *call) {
     TRY(resolve(&stream, current, call));
     LOCKED;
     TRY(check_use(stream, call));
+    if (stream->failed_status) return misuse(CAPTURE_INVALIDATED, call, "the stream is still in a failed capture");
     if (stream->capture) return capture_work(stream, work), OK;
     Position position = run_after(next_start(stream), stream->device, work);
     if (!position) return OUT_OF_MEMORY;

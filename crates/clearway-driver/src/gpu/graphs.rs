@@ -137,12 +137,39 @@ impl Context {
             })
         };
         if let Err(error) = made {
+            if matches!(error.code, Some(CAPTURE_INVALIDATED | CAPTURE_UNJOINED)) {
+                // SAFETY: the caller's handle is live.
+                unsafe { self.leave_failed_capture(graphs, stream) };
+            }
             functions.release();
             return Err(error);
         }
         Ok(RawGraph(
             self.registry().instances.insert(Instance { context: self.raw, executable, functions }) + 1,
         ))
+    }
+
+    /// Most releases of HIP keep the streams of a failed capture in it, and crash if it is ended twice.
+    /// They let an invalidated capture begin again, and the end of that empty one frees all of its streams.
+    ///
+    /// # Safety
+    /// The stream is live.
+    unsafe fn leave_failed_capture(&self, graphs: &Graphs, stream: Stream) {
+        let (what, mut graph) = (format_args!("leaving the failed capture of stream {stream:#x}"), 0);
+        // SAFETY: the caller's handle is live, the pointer is to a local, and the graph is the one just made.
+        unsafe {
+            match self.capture_id(stream) {
+                Ok(None) => return,
+                // A fork that was never joined leaves it valid, and a query invalidates it.
+                Ok(Some(_)) => _ = self.ask(self.driver.core.query_stream, what, |query| query(stream)),
+                Err(_) => {}
+            }
+            // The caller reports the first failure, which says more than any of these.
+            let _ = self
+                .call(graphs.begin, what, |begin| begin(stream, CAPTURE_RELAXED))
+                .and_then(|()| self.call(graphs.end, what, |end| end(stream, &mut graph)))
+                .and_then(|()| self.call(graphs.destroy, what, |destroy| destroy(graph)));
+        }
     }
 
     fn executable(&self, call: &'static str, graph: RawGraph) -> Result<Executable> {
