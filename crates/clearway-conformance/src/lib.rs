@@ -76,6 +76,7 @@ macro_rules! with_cases {
                 events::a_wait_with_a_deadline_gives_up [];
                 events::a_stream_wait_orders_two_streams [];
                 events::a_stream_wait_outlives_its_event [];
+                events::an_event_outlives_its_stream [];
                 events::a_stream_wait_crosses_devices [TwoDevices];
                 events::a_device_event_covers_every_stream [DeviceEvents];
                 events::elapsed_time_is_known_once_both_events_end [];

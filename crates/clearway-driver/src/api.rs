@@ -71,7 +71,8 @@ pub trait Device: Debug + Send + Sync {
     fn create_stream(&self, ordering: StreamOrdering, priority: i32) -> Result<RawStream>;
 
     /// Destroys a stream. Its queued work still runs. **On HIP it blocks until that work has ended.**
-    /// A stream on which an open capture began is refused.
+    /// A stream on which an open capture began is refused. Its events stay usable, which on HIP is not so
+    /// for a stream that another user of the library destroys, or for that of a thread that has ended.
     ///
     /// # Safety
     /// The handle is live, and is never used again.

@@ -41,6 +41,7 @@ static PROFILE: Profile = Profile {
     maps_by_default: true,
     captures_span_devices: false,
     event_waits_block_queries: false,
+    events_read_their_stream: false,
     descriptor_by_value_since: 0,
     classify,
     format_version: |version| format!("{}.{}", version / 1000, version % 1000 / 10),

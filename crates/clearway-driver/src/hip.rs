@@ -45,6 +45,7 @@ static PROFILE: Profile = Profile {
     maps_by_default: false,
     captures_span_devices: true,
     event_waits_block_queries: true,
+    events_read_their_stream: true,
     // ROCm 7.1 changed this, and kept the symbol and its signature.
     descriptor_by_value_since: 70_100_000,
     classify: |status| match status {

@@ -206,6 +206,7 @@ API int cuEventRecord(Event *event, Stream *stream) {
     event->device->count.event_records++;
     LOCKED;
     TRY(check_use(stream, __func__));
+    event->source = stream;
     event->capture = stream->capture;
     event->capture_node = stream->capture_node;
     event->position = tail(stream);
@@ -230,10 +231,17 @@ API int cuCtxRecordEvent(Device *context, Event *event) {
     return OK;
 }
 
+/* HIP reads an event's stream to see whether it is capturing, even after that stream is freed. */
+static int check_source(const Event *event, const char *call) {
+    if (!HIP || !event->source || event->source->magic || event->source == &event->device->default_stream) return OK;
+    return misuse(CAPTURED_EVENT, call, "the event's stream was destroyed");
+}
+
 API int cuEventQuery(Event *event) {
     CHECK_EVENT(event);
     event->device->count.event_queries++;
     LOCKED;
+    TRY(check_source(event, __func__));
     TRY(check_event_query(event, __func__));
     await_event_lock(event);
     adopt_record(event);
@@ -244,6 +252,7 @@ API int cuEventSynchronize(Event *event) {
     CHECK_EVENT(event);
     event->device->count.event_syncs++;
     LOCKED;
+    TRY(check_source(event, __func__));
     TRY(check_event_query(event, __func__));
     adopt_record(event);
     if (!HIP) return wait_for(event->position, event->device);

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use clearway_driver::{Backend, ErrorKind, Transfer};
+use clearway_driver::{Backend, ErrorKind, StreamOrdering, Transfer};
 use clearway_testkit::eventually;
 
 use super::assert_follows;
@@ -55,6 +55,25 @@ pub fn a_stream_wait_outlives_its_event(backend: &dyn Backend) {
         rig.device.stream_wait_event(later.raw(), event).unwrap();
         rig.device.destroy_event(event).unwrap();
     });
+}
+
+pub fn an_event_outlives_its_stream(backend: &dyn Backend) {
+    let rig = Rig::open(backend, 0);
+    let (other, cell) = (rig.stream(), rig.memory(4));
+    let raw = rig.device.create_stream(StreamOrdering::NonBlocking, 0).unwrap();
+    // SAFETY: the stream is used only before it is destroyed.
+    let stream = unsafe { rig.adopt(raw) };
+    let (gate, event) = (stream.gate(), stream.fill(cell, 6).record());
+    thread::scope(|scope| {
+        // SAFETY: it is destroyed once. HIP waits for its work, so another thread does it.
+        scope.spawn(|| unsafe { rig.device.destroy_stream(raw) }.unwrap());
+        assert!(event.is_held_back());
+        gate.open();
+    });
+    assert_eq!(other.wait(event).read(cell), [6; 4]);
+    assert_eq!((event.wait(None), event.has_ended()), (Ok(true), true));
+    let _gate = other.gate();
+    assert!(!event.record(other).has_ended());
 }
 
 pub fn a_stream_wait_crosses_devices(backend: &dyn Backend) {

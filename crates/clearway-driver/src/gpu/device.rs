@@ -13,6 +13,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::context::Context;
 use super::driver::Driver;
+use super::sources::Sources;
 use super::symbols::*;
 use super::{PeerCopy, properties, unsupported};
 use crate::{
@@ -39,6 +40,20 @@ fn handle(stream: RawStream) -> Stream {
     if stream == RawStream::LEGACY { RawStream::DEFAULT.0 } else { stream.0 }
 }
 
+/// Blocks until `has_ended` says so (`true`) or the deadline has passed (`false`).
+fn poll(deadline: Option<Instant>, has_ended: impl Fn() -> Result<bool>) -> Result<bool> {
+    let mut pause = Duration::from_micros(1);
+    while !has_ended()? {
+        let left = deadline.map_or(pause, |deadline| deadline.saturating_duration_since(Instant::now()));
+        if left.is_zero() {
+            return Ok(false);
+        }
+        thread::sleep(pause.min(left));
+        pause = (pause * 2).min(LONGEST_PAUSE);
+    }
+    Ok(true)
+}
+
 impl GpuDevice {
     pub(super) fn open(driver: Arc<Driver>, ordinal: usize) -> Result<Self> {
         let device = driver.device("open", ordinal)?;
@@ -49,6 +64,10 @@ impl GpuDevice {
 
     fn core(&self) -> &Core {
         &self.context.driver.core
+    }
+
+    fn sources(&self) -> &Sources {
+        &self.context.driver.sources
     }
 
     /// The driver, for a call that has checks of its own to make first.
@@ -124,20 +143,32 @@ impl Device for GpuDevice {
         self.context.call(self.core().create_stream, what, |create| unsafe {
             create(&mut stream, flags, priority)
         })?;
+        self.sources().add_stream(stream);
         Ok(RawStream(stream))
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
         let destroy = self.core().destroy_stream;
+        self.context.admit(destroy.name)?;
         if self.context.began_capture_on(stream.0) {
-            return self
-                .context
-                .admit(destroy.name)
-                .and(Err(capture::origin_destroyed(destroy.name, stream)));
+            return Err(capture::origin_destroyed(destroy.name, stream));
+        }
+        let source = self.sources().remove_stream(stream.0);
+        // SAFETY: the caller's handle is live. A query would invalidate a capture that it has joined.
+        let drain = || unsafe {
+            self.capture_id(stream) == Ok(None) && poll(None, || self.query_stream(stream)) == Ok(true)
+        };
+        // HIP would wait as long itself. Waiting first lets its events stop asking before it goes.
+        if let Some(source) = &source
+            && drain()
+        {
+            source.retire();
         }
         let what = format_args!("destroying stream {:#x}", stream.0);
         // SAFETY: the caller gives up a live handle.
-        self.context.call(destroy, what, |destroy| unsafe { destroy(handle(stream)) })
+        self.context.call(destroy, what, |destroy| unsafe { destroy(handle(stream)) })?;
+        source.inspect(|source| source.retire());
+        Ok(())
     }
 
     unsafe fn describe_stream(&self, stream: RawStream) -> Result<(StreamOrdering, i32)> {
@@ -171,10 +202,11 @@ impl Device for GpuDevice {
 
     unsafe fn stream_wait_event(&self, stream: RawStream, RawEvent(event): RawEvent) -> Result<()> {
         let what = format_args!("making stream {:#x} wait for event {event:#x}", stream.0);
+        let (context, wait) = (&self.context, self.core().stream_wait_event);
         // SAFETY: the caller's handles are live.
-        self.context.call_across(SUCCESS, self.core().stream_wait_event, what, |wait| unsafe {
-            wait(handle(stream), event, 0)
-        })
+        let call =
+            || context.call_across(SUCCESS, wait, what, |wait| unsafe { wait(handle(stream), event, 0) });
+        self.sources().unless_retired(event, call).unwrap_or_else(|| context.admit(wait.name))
     }
 
     unsafe fn launch_host_function(&self, stream: RawStream, function: HostFunction) -> Result<()> {
@@ -230,15 +262,20 @@ impl Device for GpuDevice {
     }
 
     unsafe fn destroy_event(&self, RawEvent(event): RawEvent) -> Result<()> {
-        let what = format_args!("destroying event {event:#x}");
+        let (destroy, what) = (self.core().destroy_event, format_args!("destroying event {event:#x}"));
+        self.context.admit(destroy.name)?;
+        self.sources().remove_event(event);
         // SAFETY: the caller gives up a live handle.
-        self.context.call(self.core().destroy_event, what, |destroy| unsafe { destroy(event) })
+        self.context.call(destroy, what, |destroy| unsafe { destroy(event) })
     }
 
     unsafe fn record_event(&self, RawEvent(event): RawEvent, stream: RawStream) -> Result<()> {
         let what = format_args!("recording event {event:#x} in stream {:#x}", stream.0);
         // SAFETY: the caller's handles are live.
-        self.context.call(self.core().record_event, what, |record| unsafe { record(event, handle(stream)) })
+        self.context
+            .call(self.core().record_event, what, |record| unsafe { record(event, handle(stream)) })?;
+        self.sources().note_record(event, stream.0);
+        Ok(())
     }
 
     unsafe fn record_device_event(&self, RawEvent(event): RawEvent) -> Result<()> {
@@ -248,8 +285,10 @@ impl Device for GpuDevice {
 
     unsafe fn query_event(&self, RawEvent(event): RawEvent) -> Result<bool> {
         let what = format_args!("querying event {event:#x}");
+        let (context, query) = (&self.context, self.core().query_event);
         // SAFETY: the caller's handle is live.
-        self.context.ask(self.core().query_event, what, |query| unsafe { query(event) })
+        let call = || context.ask(query, what, |query| unsafe { query(event) });
+        self.sources().unless_retired(event, call).unwrap_or_else(|| context.admit(query.name).map(|()| true))
     }
 
     unsafe fn wait_event(&self, event: RawEvent, timeout: Option<Duration>) -> Result<bool> {
@@ -259,17 +298,8 @@ impl Device for GpuDevice {
             // SAFETY: the caller's handle is live.
             return self.context.ask(self.core().wait_event, what, |wait| unsafe { wait(event.0) });
         }
-        let mut pause = Duration::from_micros(1);
         // SAFETY: the caller's handle is live.
-        while !unsafe { self.query_event(event) }? {
-            let left = deadline.map_or(pause, |deadline| deadline.saturating_duration_since(Instant::now()));
-            if left.is_zero() {
-                return Ok(false);
-            }
-            thread::sleep(pause.min(left));
-            pause = (pause * 2).min(LONGEST_PAUSE);
-        }
-        Ok(true)
+        poll(deadline, || unsafe { self.query_event(event) })
     }
 
     unsafe fn elapsed(&self, RawEvent(start): RawEvent, RawEvent(end): RawEvent) -> Result<Option<Duration>> {

@@ -8,6 +8,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use super::graphs::Registry;
+use super::sources::Sources;
 use super::symbols::*;
 use super::{Profile, Vendor, unsupported};
 use crate::{Error, ErrorKind, Library, Result};
@@ -32,6 +33,8 @@ pub(crate) struct Driver {
     pub(super) version: c_int,
     /// One for all devices, since a capture can spread from one to another.
     pub(super) registry: Registry,
+    /// Likewise, since a stream can wait for another device's event.
+    pub(super) sources: Sources,
     /// The context of each device that has been opened.
     contexts: Vec<OnceLock<ContextHandle>>,
 }
@@ -57,6 +60,7 @@ impl Driver {
                 page_sharing: PageSharing::find(&library, profile.names),
                 version: 0,
                 registry: Registry::default(),
+                sources: Sources::new(profile.events_read_their_stream),
                 contexts: Vec::new(),
             }
         };

@@ -11,6 +11,7 @@ mod graphs;
 #[cfg(all(test, feature = "header-check"))]
 pub(crate) mod header_check;
 mod properties;
+mod sources;
 pub(crate) mod symbols;
 
 use std::ffi::c_int;
@@ -37,6 +38,8 @@ pub(crate) struct Profile {
     pub(crate) captures_span_devices: bool,
     /// Whether a thread that blocks on an event keeps others from querying it.
     pub(crate) event_waits_block_queries: bool,
+    /// Whether asking about an event reads the stream on which it was recorded, even a destroyed one.
+    pub(crate) events_read_their_stream: bool,
     /// The first version whose import takes a descriptor in place of a pointer, not through one.
     pub(crate) descriptor_by_value_since: c_int,
     /// The kind of a status that the vendors do not share.
