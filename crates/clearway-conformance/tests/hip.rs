@@ -4,11 +4,13 @@ use std::ffi::c_int;
 use std::thread;
 use std::time::Duration;
 
-use clearway_conformance::cases::assert_invalidates;
+use clearway_conformance::cases::{assert_invalidates, errors};
 use clearway_conformance::{Rig, Stream};
 use clearway_driver::hip::Hip;
 use clearway_driver::{ErrorKind, RawStream, StreamOrdering, Transfer};
 use clearway_testkit::{StandIn, Switches, eventually};
+
+const ROCM_6_3: i32 = 60_342_134;
 
 /// Checks that `call` returns only once the stream's work has ended. The counter of the stream's device
 /// rises as it begins to wait.
@@ -134,6 +136,29 @@ fn unmapping_waits_for_every_device_with_access() {
         device.set_access(base, 4096, &[1]).unwrap();
         assert_waits(&stand_in, (1, "implicit_syncs"), peer.stream(), || device.unmap(base, 4096).unwrap());
     }
+}
+
+#[test]
+fn rocm_6_gets_one_unmap_for_each_mapping_of_a_run() {
+    for (version, calls) in [(ROCM_6_3, 3), (70_125_424, 1)] {
+        let stand_in = StandIn::hip();
+        stand_in.set_hip_version(version);
+        let rig = Rig::open(&*stand_in.backend(), 0);
+        rig.mapped(&[(); 3].map(|()| rig.page()), &[]);
+        drop(rig);
+        assert_eq!(
+            ["unmaps", "bytes_in_use", "misuses"].map(|name| stand_in.counter(0, name)),
+            [calls, 0, 0]
+        );
+    }
+}
+
+#[test]
+fn a_bad_size_or_half_an_unmap_never_reaches_rocm_6() {
+    let stand_in = StandIn::hip();
+    stand_in.set_hip_version(ROCM_6_3);
+    errors::a_bad_mapping_call_leaves_the_device_usable(&*stand_in.backend());
+    assert_eq!(stand_in.counter(0, "misuses"), 1, "only the grant of an unmapped range is HIP's to refuse");
 }
 
 #[test]

@@ -43,6 +43,7 @@ static PROFILE: Profile = Profile {
     event_waits_block_queries: false,
     events_read_their_stream: false,
     descriptor_by_value_since: 0,
+    unmaps_runs_since: 0,
     classify,
     format_version: |version| format!("{}.{}", version / 1000, version % 1000 / 10),
     product: "NVIDIA's driver for CUDA 12 or later",

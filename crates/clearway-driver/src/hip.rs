@@ -48,6 +48,8 @@ static PROFILE: Profile = Profile {
     events_read_their_stream: true,
     // ROCm 7.1 changed this, and kept the symbol and its signature.
     descriptor_by_value_since: 70_100_000,
+    // ROCm 6 takes the range, and releases only its first page.
+    unmaps_runs_since: 70_100_000,
     classify: |status| match status {
         INVALID_DEVICE_POINTER => ErrorKind::Invalid,
         INSUFFICIENT_DRIVER => ErrorKind::Unsupported,

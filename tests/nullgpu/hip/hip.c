@@ -5,7 +5,7 @@
  */
 #include "../src/nullgpu.h"
 
-enum { ROCM_7_1 = 70100000, CAN_MAP = 89, CUDA_CAN_MAP = 102, COPY_BY_ADDRESS = 4 };
+enum { ROCM_7 = 70000000, ROCM_7_1 = 70100000, CAN_MAP = 89, CUDA_CAN_MAP = 102, COPY_BY_ADDRESS = 4 };
 enum { MAJOR = 23, CUDA_MAJOR = 75, MINOR = 61, CUDA_MINOR = 76 };
 
 static int hip_version = 70125424;
@@ -156,7 +156,8 @@ HIP_CALL(IpcCloseMemHandle, (DevicePtr address), cuIpcCloseMemHandle(address))
 HIP_CALL(MemGetAllocationGranularity, (size_t *out, const AllocationProp *prop, int option),
          cuMemGetAllocationGranularity(out, prop, option))
 HIP_CALL(MemAddressReserve, (DevicePtr *out, size_t size, size_t alignment, DevicePtr hint, uint64_t flags),
-         cuMemAddressReserve(out, size, alignment, hint, flags))
+         hip_version < ROCM_7 && (!size || size % PAGE) ? OUT_OF_MEMORY
+                                                        : cuMemAddressReserve(out, size, alignment, hint, flags))
 HIP_CALL(MemAddressFree, (DevicePtr start, size_t size), cuMemAddressFree(start, size))
 HIP_CALL(MemCreate, (uint64_t *handle, size_t size, const AllocationProp *prop, uint64_t flags),
          cuMemCreate(handle, size, prop, flags))

@@ -13,6 +13,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::context::Context;
 use super::driver::Driver;
+use super::extents::Extents;
 use super::sources::Sources;
 use super::symbols::*;
 use super::{PeerCopy, properties, unsupported};
@@ -29,6 +30,8 @@ pub(super) struct GpuDevice {
     device: DeviceHandle,
     info: DeviceInfo,
     page_properties: PageProperties,
+    /// `None` where the library unmaps a run by itself.
+    extents: Option<Extents>,
 }
 
 fn pointer(address: Address) -> *mut c_void {
@@ -57,9 +60,10 @@ fn poll(deadline: Option<Instant>, has_ended: impl Fn() -> Result<bool>) -> Resu
 impl GpuDevice {
     pub(super) fn open(driver: Arc<Driver>, ordinal: usize) -> Result<Self> {
         let device = driver.device("open", ordinal)?;
+        let extents = (driver.version < driver.profile.unmaps_runs_since).then(Extents::default);
         let context = Context::retain(driver, ordinal)?;
         let (info, page_properties) = properties::read(&context, ordinal, device)?;
-        Ok(Self { context, device, info, page_properties })
+        Ok(Self { context, device, info, page_properties, extents })
     }
 
     fn core(&self) -> &Core {
@@ -107,6 +111,16 @@ impl GpuDevice {
     fn check_not_empty(&self, call: &'static str, bytes: u64) -> Result<()> {
         if bytes == 0 {
             return Err(self.invalid(call, "0 bytes were asked for. Ask for at least 1".into()));
+        }
+        Ok(())
+    }
+
+    /// ROCm 6 calls a reservation of another size "out of memory", and HIP lets some such pages pass.
+    fn check_whole_pages(&self, call: &'static str, bytes: u64) -> Result<()> {
+        let unit = self.info.page_granularity.unwrap_or(0);
+        if bytes == 0 || !bytes.is_multiple_of(unit) {
+            let message = format!("{bytes} bytes were asked for. Ask for a positive multiple of {unit}");
+            return Err(self.invalid(call, message));
         }
         Ok(())
     }
@@ -421,8 +435,10 @@ impl Device for GpuDevice {
     fn reserve_addresses(&self, bytes: u64) -> Result<Address> {
         let (mut address, alignment) = (0, self.info.page_granularity.unwrap_or(0) as usize);
         let what = format_args!("reserving {bytes} bytes of addresses");
+        let reserve = self.mapping("reserve_addresses")?.reserve;
+        self.check_whole_pages(reserve.name, bytes)?;
         // SAFETY: it writes a local.
-        self.context.call(self.mapping("reserve_addresses")?.reserve, what, |reserve| unsafe {
+        self.context.call(reserve, what, |reserve| unsafe {
             reserve(&mut address, bytes as usize, alignment, 0, 0)
         })?;
         Ok(address)
@@ -437,8 +453,10 @@ impl Device for GpuDevice {
 
     fn create_page(&self, bytes: u64) -> Result<RawPage> {
         let (what, mut page) = (format_args!("creating a page of {bytes} bytes"), 0);
+        let create = self.mapping("create_page")?.create;
+        self.check_whole_pages(create.name, bytes)?;
         // SAFETY: it reads a field of ours and writes a local.
-        self.context.call(self.mapping("create_page")?.create, what, |create| unsafe {
+        self.context.call(create, what, |create| unsafe {
             create(&mut page, bytes as usize, &self.page_properties, 0)
         })?;
         Ok(RawPage(page))
@@ -495,8 +513,11 @@ impl Device for GpuDevice {
     unsafe fn map(&self, address: Address, bytes: u64, RawPage(page): RawPage) -> Result<()> {
         let what = format_args!("mapping {bytes} bytes of page {page:#x} at {address:#x}");
         // SAFETY: the caller's handle is live, and the range is its own.
-        self.context
-            .call(self.mapping("map")?.map, what, |map| unsafe { map(address, bytes as usize, 0, page, 0) })
+        self.context.call(self.mapping("map")?.map, what, |map| unsafe {
+            map(address, bytes as usize, 0, page, 0)
+        })?;
+        self.extents.iter().for_each(|extents| extents.add(address, bytes));
+        Ok(())
     }
 
     unsafe fn set_access(&self, address: Address, bytes: u64, peers: &[usize]) -> Result<()> {
@@ -514,10 +535,22 @@ impl Device for GpuDevice {
     }
 
     unsafe fn unmap(&self, address: Address, bytes: u64) -> Result<()> {
-        let what = format_args!("unmapping {bytes} bytes at {address:#x}");
-        // SAFETY: the mappings are the caller's, and no work uses them.
-        self.context
-            .call(self.mapping("unmap")?.unmap, what, |unmap| unsafe { unmap(address, bytes as usize) })
+        let entry = self.mapping("unmap")?.unmap;
+        let unmap = |address: Address, bytes: u64| {
+            let what = format_args!("unmapping {bytes} bytes at {address:#x}");
+            // SAFETY: the mappings are the caller's, and no work uses them.
+            self.context.call(entry, what, |unmap| unsafe { unmap(address, bytes as usize) })
+        };
+        let Some(extents) = &self.extents else { return unmap(address, bytes) };
+        let run = extents.split(address, bytes).ok_or_else(|| {
+            let message = format!(
+                "{bytes} bytes at {address:#x} are not a run of whole mappings of {self:?}. \
+                 Start and end where mappings do"
+            );
+            self.invalid(entry.name, message)
+        })?;
+        run.into_iter()
+            .try_for_each(|(address, bytes)| unmap(address, bytes).map(|()| extents.remove(address)))
     }
 
     fn can_access_peer(&self, owner: usize) -> Result<bool> {

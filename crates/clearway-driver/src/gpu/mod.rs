@@ -7,6 +7,7 @@
 mod context;
 mod device;
 mod driver;
+mod extents;
 mod graphs;
 #[cfg(all(test, feature = "header-check"))]
 pub(crate) mod header_check;
@@ -42,6 +43,8 @@ pub(crate) struct Profile {
     pub(crate) events_read_their_stream: bool,
     /// The first version whose import takes a descriptor in place of a pointer, not through one.
     pub(crate) descriptor_by_value_since: c_int,
+    /// The first version that is known to unmap several adjacent mappings in one call.
+    pub(crate) unmaps_runs_since: c_int,
     /// The kind of a status that the vendors do not share.
     pub(crate) classify: fn(Status) -> ErrorKind,
     pub(crate) format_version: fn(c_int) -> String,
