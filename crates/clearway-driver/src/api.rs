@@ -42,7 +42,12 @@ pub trait Backend: Debug + Send + Sync {
 /// - making a capturing stream wait for an event that was recorded outside its capture;
 /// - using the default stream while a blocking stream captures, or on HIP while any stream does.
 ///
+/// HIP may not notice a launch, a wait for an outside event, or work on the default stream. It then does
+/// them at once, and leaves them out of the graph.
+///
 /// Taking memory stays legal, even if there is none left, and so does using other streams and events.
+/// On HIP, an event that was recorded on a stream before its capture began counts as part of the capture:
+/// waiting for it fails, and querying it may invalidate the capture.
 /// An event recorded in a capture means nothing after it, and must be recorded again before its next use.
 ///
 /// # Safety of handles
@@ -151,11 +156,11 @@ pub trait Device: Debug + Send + Sync {
     /// The handle is live.
     unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>>;
 
-    /// Queues one run of a graph, which also follows its earlier launches on any stream.
+    /// Queues one run of a graph. Except on HIP, it also follows the graph's earlier launches on any stream.
     ///
     /// # Safety
     /// Both handles are live. Until the launch ends, each captured copy and fill has what
-    /// [`Self::copy`] and [`Self::memset`] need.
+    /// [`Self::copy`] and [`Self::memset`] need. On HIP, the caller orders it with those earlier launches.
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()>;
 
     /// Destroys a graph and drops its host functions. It waits for nothing.
