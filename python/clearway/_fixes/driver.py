@@ -95,6 +95,15 @@ class Cuda(Driver):
 class Hip(Driver):
     _create_stream, _synchronize = "hipStreamCreateWithPriority", "hipDeviceSynchronize"
 
+    def _call(self, name: str, *arguments: object, allow: int = 0) -> bool:
+        try:
+            return super()._call(name, *arguments, allow=allow)
+        except DriverError:
+            # ROCm 7 keeps a thread's last error through later calls, and PyTorch would blame its next kernel launch.
+            if take_last_error := getattr(self._library, "hipGetLastError", None):
+                take_last_error()
+            raise
+
     @contextlib.contextmanager
     def _on(self, device: int) -> Iterator[None]:
         before = ctypes.c_int()
