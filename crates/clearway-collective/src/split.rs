@@ -52,15 +52,16 @@ impl Group {
 
         // The libraries' colors are small numbers, and a sub-group's first rank is one that no other has.
         let (color, watch) = (fellows[0] as i32, Watch::start(roster.timeout, station));
+        let fail = |fault| station.fail(roster.error("split", None, fault));
         let transport = match &self.0.transport {
             Transport::Host(carrier) => carrier.split(color, &child, &stream, watch).map(Transport::Host),
             Transport::Nccl(communicator) => {
                 let turn = station.turn();
                 turn.precede(&stream)?;
-                communicator.split(color, &child, &stream, watch).map(Transport::Nccl)
+                communicator.split(color, &child, &stream, watch, fail).map(Transport::Nccl)
             }
         };
-        let transport = transport.map_err(|fault| station.fail(roster.error("split", None, fault)))?;
+        let transport = transport.map_err(fail)?;
         Ok(Self(Rank::new(child, device, station.clone(), self.0.launch_order, transport)))
     }
 }

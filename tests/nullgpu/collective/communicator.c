@@ -8,6 +8,7 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static Clique *cliques;
 static bool aborts_hang;
+static int set_up_status;
 static _Thread_local bool is_caller;
 
 typedef struct { char bytes[128]; } UniqueId;
@@ -31,9 +32,40 @@ API void nullccl_hang_aborts(bool hang) {
     pthread_cond_broadcast(&changed);
 }
 
+/* Makes joining and splitting fail with `status` from now on, once the new handle has been written. */
+API void nullccl_fail_set_ups(int status) {
+    LOCKED;
+    set_up_status = status;
+}
+
+/* From 2.19 to 2.25, and so in the RCCL of ROCm 6.2 to 6.4, a job lives in its caller's thread-local storage.
+ * Only an abort or a later call on its communicator retires it, and asking for the asynchronous error does not. */
+#ifdef NULLCCL_HIP
+static pthread_key_t thread_end;
+
+static void count_stranded(const void *thread) {
+    EACH_COMM(comm) counters.stranded_jobs += comm->job_owner == thread;
+}
+
+static void end_thread(void *thread) {
+    LOCKED;
+    count_stranded(thread);
+}
+
+__attribute__((constructor)) static void watch_threads(void) { pthread_key_create(&thread_end, end_thread); }
+
+static void own_job(Comm *comm) {
+    count_stranded(&is_caller);
+    pthread_setspecific(thread_end, comm->job_owner = &is_caller);
+}
+#else
+static void own_job(Comm *comm) { (void)comm; }
+#endif
+
 /* A communicator takes no call until its last one is known to have succeeded. */
-int enter(const Comm *comm) {
+int enter(Comm *comm) {
     if (!comm || comm->stage != READY || comm->aborted) return misuse(INVALID_ARGUMENT);
+    if (!comm->error) comm->job_owner = NULL;
     return comm->error;
 }
 
@@ -59,7 +91,7 @@ static int join(Comm **out, const char *id, int size, int rank, int device, bool
     clique->member[rank] = *out;
     clique->joined++;
     counters.communicators++;
-    return OK;
+    return (*out)->error = set_up_status;
 }
 
 static int try_split(Comm *comm) {
@@ -97,6 +129,7 @@ static int progress(Comm *comm) {
 
 int begin(Comm *comm, Stage stage) {
     comm->stage = stage, comm->polls = 0;
+    if (!comm->blocking) own_job(comm);
     is_caller = is_caller || stage != FINALIZING;
     int status = IN_PROGRESS;
     while (comm->blocking && (status = progress(comm)) == IN_PROGRESS) {
@@ -149,6 +182,13 @@ API int ncclCommGetAsyncError(Comm *comm, int *status) {
     return *status = progress(comm), OK;
 }
 
+API int ncclCommCount(Comm *comm, int *count) {
+    LOCKED;
+    if (comm && comm->stage == FINALIZED) comm->job_owner = NULL;
+    else TRY(enter(comm));
+    return *count = comm->clique->size, OK;
+}
+
 API int ncclCommFinalize(Comm *comm) {
     LOCKED;
     TRY(enter(comm));
@@ -176,7 +216,7 @@ API int ncclCommAbort(Comm *comm) {
     {
         LOCKED;
         if (!comm || comm->stage == GONE || comm->aborted || comm->blocking) return misuse(INVALID_USAGE);
-        comm->aborted = true;
+        comm->aborted = true, comm->job_owner = NULL;
         pthread_cond_broadcast(&changed);
         while (comm->queued || aborts_hang) pthread_cond_wait(&changed, &lock);
         comm->stage = GONE;

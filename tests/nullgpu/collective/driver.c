@@ -45,7 +45,7 @@ int launch(void *stream, void (*kernel)(void *), void *argument) {
     return status ? DEVICE_ERROR : OK;
 }
 
-API int ncclGetVersion(int *version) { return *version = EITHER(23203, 21803), OK; }
+API int ncclGetVersion(int *version) { return *version = EITHER(23203, 22105), OK; }
 
 API const char *ncclGetErrorString(int status) {
     return status == REMOTE_ERROR ? "a remote process has gone" : status ? "the stand-in refused" : "no error";
@@ -55,7 +55,7 @@ API const char *ncclGetLastError(const Comm *comm) { return (void)comm, ""; }
 
 /* The RCCL of ROCm 6 lacks it. */
 #ifndef NULLCCL_HIP
-API int ncclCommMemStats(const Comm *comm, int stat, uint64_t *value) {
+API int ncclCommMemStats(Comm *comm, int stat, uint64_t *value) {
     LOCKED;
     TRY(enter(comm));
     if (stat != 3) return INVALID_ARGUMENT;

@@ -21,9 +21,10 @@ enum { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, TYPES };
 enum { SUM, PRODUCT, MAXIMUM, MINIMUM, AVERAGE, REDUCTIONS };
 enum { MAX_RANKS = 16, CONNECTION_BYTES = 4 << 20 };
 
-/* `overlaps` counts kernels that began while another communicator's was running on their device. */
+/* `overlaps` counts kernels that began while another communicator's was running on their device.
+ * `stranded_jobs` counts those whose thread ended, or turned to another communicator, before they were retired. */
 #define COUNTERS(X) X(misuses) X(communicators) X(destroys) X(destroys_by_callers) X(aborts) X(kernels) \
-    X(running_kernels) X(overlaps)
+    X(running_kernels) X(overlaps) X(stranded_jobs)
 
 typedef struct {
 #define X(name) _Atomic uint64_t name;
@@ -67,6 +68,7 @@ typedef struct Comm {
     bool blocking, aborted;
     Stage stage;
     int polls;                     /* since the stage began */
+    const void *job_owner;         /* the thread whose storage holds its latest job, until that is retired */
     Kernel *launching, *running;
     int queued;                    /* kernels on a stream */
     bool wants[MAX_RANKS + 1];     /* a connection to each peer, and last the one for collectives */
@@ -90,7 +92,7 @@ int launch(void *stream, void (*kernel)(void *), void *argument);
 /* communicator.c */
 extern pthread_mutex_t lock;
 extern pthread_cond_t changed;
-int enter(const Comm *comm);
+int enter(Comm *comm);
 int begin(Comm *comm, Stage stage);
 bool is_launching_on(int device);
 

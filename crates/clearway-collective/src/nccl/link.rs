@@ -5,6 +5,8 @@
 //! 2. Whoever ends the communicator takes the handle out first, so no thread is inside the library with it, and
 //!    none gets there later.
 //! 3. Operations are issued only during the station's turn, and each has settled before that turn ends.
+//! 4. A thread that begins something stays, and begins nothing else, until it has seen the communicator ready or
+//!    has waited for its abort. Before 2.27 the library keeps that job in the thread's own storage.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::Mutex;
@@ -12,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use clearway::interop::LibraryMemory;
 use clearway::{Device, Error};
-use clearway_vendor::{Function, Library, Vendor};
+use clearway_vendor::{Library, Vendor};
 
 use super::symbols::*;
 use crate::call::{Half, Pattern};
@@ -98,12 +100,17 @@ impl Link {
 
     /// Whether the communicator is ready for a call. It fails on an asynchronous error.
     pub(super) fn is_ready(&self) -> Result<bool, Fault> {
-        let Function { name, pointer } = self.api.functions.async_error;
+        let Functions { async_error, count, .. } = self.api.functions;
         self.with(|handle| {
             let mut status = SUCCESS;
             // SAFETY: the handle is live (rule 2), and it writes a local.
-            self.api.outcome(name, unsafe { pointer(handle, &mut status) })?;
-            self.api.outcome(name, status)
+            self.api.outcome(async_error.name, unsafe { (async_error.pointer)(handle, &mut status) })?;
+            if !self.api.outcome(async_error.name, status)? {
+                return Ok(false);
+            }
+            // Before 2.26 a job that has ended is retired only by the communicator's next call (rule 4).
+            // SAFETY: as above.
+            self.api.outcome(count.name, unsafe { (count.pointer)(handle, &mut 0) })
         })
     }
 

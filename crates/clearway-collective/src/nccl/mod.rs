@@ -26,8 +26,8 @@ use crate::{Element, Reduction};
 
 pub(crate) type UniqueId = [u8; 128];
 
-/// How long a launch that has failed halfway waits for the abort. Until then a thread of the library's may still
-/// queue it, so its stream and buffers must be kept.
+/// How long a call that has failed halfway waits for the abort. Until then a thread of the library's may still
+/// work on it, so its thread, its stream and its buffers must be kept.
 const ABORT_WAIT: Duration = Duration::from_secs(5);
 const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
 
@@ -79,17 +79,19 @@ impl Communicator {
             let (mut handle, mut config) = (0, Config::NON_BLOCKING);
             // SAFETY: it reads the configuration and writes the handle, both before it returns.
             let status = unsafe { (init.pointer)(&mut handle, size, RawId(*id), rank, &mut config) };
-            api.outcome(init.name, status).map(|_| handle)
+            (handle, api.outcome(init.name, status).map(drop))
         })
     }
 
-    /// Like [`Self::join`], for the ranks of this communicator that pass one `color`.
+    /// Like [`Self::join`], for the ranks of this communicator that pass one `color`. `fail` must fail the
+    /// device's groups, and so abort this communicator, which alone can stop a split.
     pub(crate) fn split(
         &self,
         color: c_int,
         child: &Roster,
         stream: &Stream,
         watch: Watch<'_>,
+        fail: impl FnOnce(Fault) -> Error,
     ) -> Result<Self, Fault> {
         let link = &self.watchdog.link;
         let split = link.api.functions.split;
@@ -106,22 +108,24 @@ impl Communicator {
             match begun
                 .and_then(|_| watch.until(|| Ok(link.is_ready()? && handle.load(Ordering::Acquire) != 0)))
             {
-                Ok(()) => Ok(handle.into_inner()),
+                Ok(()) => (handle.into_inner(), Ok(())),
                 Err(fault) => {
-                    Box::leak(handle);
-                    Err(fault)
+                    let error = fail(fault);
+                    self.watchdog.await_abort(ABORT_WAIT);
+                    (Box::leak(handle).load(Ordering::Acquire), Err(error.into()))
                 }
             }
         })
     }
 
+    /// `begin` gives the new handle, or 0. The library can make one and still fail, and then it must be aborted.
     fn set_up(
         api: Api,
         call: &'static str,
         roster: &Roster,
         stream: &Stream,
         watch: Watch<'_>,
-        begin: impl FnOnce() -> Result<Handle, Fault>,
+        begin: impl FnOnce() -> (Handle, Result<(), Fault>),
     ) -> Result<Self, Fault> {
         let device = stream.device();
         let stream = stream.in_category(Category::Collective);
@@ -136,19 +140,23 @@ impl Communicator {
         let before = outside()?;
 
         let (mut communicator, ready) = device.interop().may_wait(call, || {
-            let watchdog = Watchdog::start(Link::new(api, device, begin()?, roster.size()), roster.timeout)?;
-            let ready = watch.until(|| watchdog.link.is_ready());
+            let (handle, begun) = match begin() {
+                (0, Err(fault)) => return Err(fault),
+                made => made,
+            };
+            let watchdog = Watchdog::start(Link::new(api, device, handle, roster.size()), roster.timeout)?;
+            let ready = begun.and_then(|()| watch.until(|| watchdog.link.is_ready()));
             Ok::<_, Fault>((Self { watchdog, compares: false }, ready))
         })??;
         let link = &communicator.watchdog.link;
+        let give_up = |_: &Fault| {
+            communicator.abort();
+            communicator.watchdog.await_abort(ABORT_WAIT);
+        };
         // The first collective also makes the first connections, which the user's would else wait for.
-        let warmed_up = ready.and_then(|()| {
+        let warmed_up = ready.inspect_err(give_up).and_then(|()| {
             let (pattern, output) = (Pattern::AllReduce(Reduction::Max), flag.address());
             let movement = Movement { pattern, element: Type::U8, count: 1, input: 0, output };
-            let give_up = |_: &Fault| {
-                communicator.abort();
-                communicator.watchdog.await_abort(ABORT_WAIT);
-            };
             // SAFETY: it is the station's turn, and the one byte is declared.
             unsafe {
                 stream.launch(&mut flag, |handle, _| {

@@ -86,6 +86,7 @@ table! {
         fn init(*mut Handle, c_int, RawId, c_int, *mut Config) -> Status = ncclCommInitRankConfig;
         fn split(Handle, c_int, c_int, *mut Handle, *mut Config) -> Status = ncclCommSplit;
         fn async_error(Handle, *mut Status) -> Status = ncclCommGetAsyncError;
+        fn count(Handle, *mut c_int) -> Status = ncclCommCount;
         fn finalize(Handle) -> Status = ncclCommFinalize;
         fn destroy(Handle) -> Status = ncclCommDestroy;
         fn abort(Handle) -> Status = ncclCommAbort;

@@ -3,7 +3,7 @@
 //! It sleeps while nothing is queued. An abort can hang, so each communicator has its own.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use clearway::interop::Progress;
@@ -164,10 +164,15 @@ impl Watchdog {
             begun.and_then(|_| Watch::start(self.timeout, &Station::default()).until(|| link.is_ready()));
         let end = if finalized.is_ok() { functions.destroy } else { functions.abort };
         let (Some(handle), memory) = (link.take(), lock(&link.memory).take()) else { return };
+        let (pending, ended) = mpsc::channel::<()>();
         link.device.interop().reaper().when_idle(move || {
             // SAFETY: the handle is ours alone, and none of its work is queued.
             unsafe { (end.pointer)(handle) };
-            drop(memory);
+            drop((memory, pending));
         });
+        if finalized.is_err() {
+            // The finalizing that this thread began lasts until the abort (the link's rule 4).
+            let _ = ended.recv();
+        }
     }
 }

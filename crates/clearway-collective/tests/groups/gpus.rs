@@ -2,7 +2,7 @@
 
 use clearway::CollectiveErrorKind::{Library, Timeout};
 use clearway::check::Use;
-use clearway_collective::{GroupOptions, LaunchOrder, Reduction};
+use clearway_collective::{GroupId, GroupOptions, LaunchOrder, Reduction};
 use clearway_testkit::{Gate, eventually};
 use clearway_vendor::use_library_file;
 
@@ -118,6 +118,60 @@ fn the_librarys_memory_is_in_the_ledger_until_it_is_freed_in_the_background() {
         eventually("the other is too", || rig.library().counter("destroys") == 2 && held().is_none());
         assert_eq!(rig.library().counter("destroys_by_callers"), 0);
     }
+}
+
+/// Has each later join and split fail once its communicator exists.
+fn fail_set_ups(rig: &Rig) {
+    const SYSTEM_ERROR: i32 = 2;
+    // SAFETY: the stand-in is loaded already, and that is its function's signature.
+    unsafe {
+        let library = libloading::Library::new(rig.library().path().as_os_str()).unwrap();
+        library.get::<unsafe extern "C" fn(i32)>("nullccl_fail_set_ups").unwrap()(SYSTEM_ERROR);
+    }
+}
+
+#[test]
+fn a_join_that_fails_at_once_aborts_its_communicator() {
+    for kind in GPUS {
+        let rig = Rig::new(kind, 1);
+        fail_set_ups(&rig);
+        failure(GroupOptions::new().local(&rig.devices), Library);
+        assert_eq!(["communicators", "aborts"].map(|name| rig.library().counter(name)), [1, 1]);
+    }
+}
+
+#[test]
+fn a_split_that_fails_aborts_the_child_as_well_as_the_parent() {
+    for kind in GPUS {
+        let rig = Rig::new(kind, 1);
+        let world = rig.world();
+        fail_set_ups(&rig);
+        failure(world[0].split("half", 0), Library);
+        assert_eq!(["communicators", "aborts"].map(|name| rig.library().counter(name)), [2, 2]);
+    }
+}
+
+#[test]
+fn a_thread_whose_join_timed_out_may_join_again_at_once() {
+    let rig = Rig::new(Kind::Rccl, 1);
+    let device = &rig.devices[0];
+    let join = |options: GroupOptions, size| options.join(device, &GroupId::new(device).unwrap(), 0, size);
+    failure(join(GroupOptions::new().timeout(BRIEF), 2), Timeout);
+    assert_eq!(rig.library().counter("aborts"), 1);
+    join(GroupOptions::new(), 1).unwrap();
+}
+
+#[test]
+fn a_thread_may_turn_to_another_group_or_end_after_any_call() {
+    let rig = Rig::new(Kind::Rccl, 2);
+    each(&rig.world(), |world| {
+        let (child, stream) = (world.split("all", 0).unwrap(), world.device().new_stream().unwrap());
+        for group in [world, &child, world] {
+            assert_eq!(sum(group, &stream).unwrap(), [2]);
+        }
+    });
+    eventually("all are destroyed", || rig.library().counter("destroys") == 4);
+    assert_eq!(rig.library().counter("stranded_jobs"), 0);
 }
 
 #[test]

@@ -77,6 +77,7 @@ impl Drop for Rig {
     fn drop(&mut self) {
         if let (Some((_, library)), false) = (&self.vendor, std::thread::panicking()) {
             assert_eq!(library.counter("misuses"), 0, "a rule of the vendor's was broken");
+            assert_eq!(library.counter("stranded_jobs"), 0, "a thread left a job of the library's behind");
         }
     }
 }
