@@ -16,6 +16,7 @@ use clearway::tune::is_searching;
 use clearway::{Device, Stream};
 
 use crate::Result;
+use crate::library::Vendor;
 
 /// How many free handles a pool keeps beyond its largest warm-up.
 const SLACK: usize = 4;
@@ -137,6 +138,22 @@ pub(crate) struct Lease<'a, H: Handle> {
     spare: Option<Spare<H>>,
 }
 
+/// Creates a handle that any stream may use at once, as a counted wait named `call`.
+fn make<H: Handle>(device: &Device, call: &'static str, create: impl FnOnce() -> Result<H>) -> Result<H> {
+    device.interop().may_wait(call, || {
+        let handle = create()?;
+        // Each of AMD's handles can hold one of hipBLASLt, which clears its memory on the default stream and
+        // returns early. A non-blocking stream's kernels would race with that.
+        if Vendor::of(device) == Some(Vendor::Hip)
+            && let Err(error) = device.default_stream().synchronize()
+        {
+            device.interop().reaper().when_idle(|| handle.destroy());
+            return Err(error.into());
+        }
+        Ok(handle)
+    })?
+}
+
 impl<H: Handle> HandlePool<H> {
     /// The device's pool. It lives as long as the device, so its handles must not hold that.
     pub(crate) fn of(device: &Device) -> Arc<Self> {
@@ -160,7 +177,7 @@ impl<H: Handle> HandlePool<H> {
     ) -> Result<Lease<'a, H>> {
         let spare = match self.take(stream.id()) {
             Some(spare) => spare,
-            None => Spare::new(stream.device().interop().may_wait(call, create)??),
+            None => Spare::new(make(stream.device(), call, create)?),
         };
         Ok(Lease { pool: self, stream, spare: Some(spare) })
     }
@@ -180,7 +197,7 @@ impl<H: Handle> HandlePool<H> {
     ) -> Result<()> {
         self.shelf.warmed.fetch_max(callers, Ordering::Relaxed);
         for _ in self.shelf.count_free()..callers.saturating_add(has_trials.into()) {
-            let handle = device.interop().may_wait(call, &create)??;
+            let handle = make(device, call, &create)?;
             self.shelf.spares().push(Spare::new(handle));
         }
         Ok(())

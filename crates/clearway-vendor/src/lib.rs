@@ -98,6 +98,7 @@ impl Library {
     pub fn load(device: &Device, spec: &'static Spec) -> Result<Self, Missing> {
         let substitutes = device.interop().state(Substitutes::default);
         let substitute = substitutes.0.lock().unwrap_or_else(PoisonError::into_inner).get(spec.name).cloned();
+        let is_substituted = substitute.is_some();
         let files =
             substitute.map_or_else(|| spec.files.iter().map(PathBuf::from).collect(), |file| vec![file]);
         let mut causes = Vec::new();
@@ -111,13 +112,14 @@ impl Library {
                 }
             }
         }
-        Err(Missing(format!(
-            "{} cannot load {} ({}). Install {}, or add its folder to LD_LIBRARY_PATH",
-            device.name(),
-            spec.name,
-            causes.join("; "),
-            spec.product
-        )))
+        let next = match wheel_folder(spec).filter(|_| !is_substituted) {
+            Some(folder) => format!(
+                "A Python wheel has it, where the loader does not look: add {} to LD_LIBRARY_PATH",
+                folder.display()
+            ),
+            None => format!("Install {}, or add its folder to LD_LIBRARY_PATH", spec.product),
+        };
+        Err(Missing(format!("{} cannot load {} ({}). {next}", device.name(), spec.name, causes.join("; "))))
     }
 
     /// Finds a function in the library, or in one that it depends on.
@@ -132,6 +134,23 @@ impl Library {
         })?;
         Ok(Function { name: symbol.trim_end_matches("_v2"), pointer })
     }
+}
+
+/// Where one of NVIDIA's wheels has the library, in a Python whose `bin` is on `PATH`, if the loader has not been
+/// told of that folder. It is only advice: which Python is active must not decide what a program loads.
+fn wheel_folder(spec: &Spec) -> Option<PathBuf> {
+    let listed =
+        |name| std::env::split_paths(&std::env::var_os(name).unwrap_or_default()).collect::<Vec<_>>();
+    let entries =
+        |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    listed("PATH")
+        .iter()
+        .filter_map(|bin| bin.parent())
+        .flat_map(|prefix| entries(prefix.join("lib")))
+        .flat_map(|python| entries(python.join("site-packages/nvidia")))
+        .map(|wheel| wheel.join("lib"))
+        .find(|folder| spec.files.iter().any(|file| folder.join(file).exists()))
+        .filter(|folder| !listed("LD_LIBRARY_PATH").contains(folder))
 }
 
 /// A function's names, parameters and result, as Rust spells them.

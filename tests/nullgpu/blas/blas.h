@@ -48,6 +48,7 @@ typedef struct {
     void *own_memory;    /* device memory that the library allocated */
     void *own_stream;    /* the stream whose work used it last */
     atomic_int pending;  /* how much of that work has yet to run */
+    atomic_bool is_dirty; /* whether hipBLASLt's clearing of that memory has yet to run */
 } Handle;
 
 /* Column-major matrices, as they are stored. */

@@ -1,6 +1,8 @@
 /* The entry points of cuBLASLt or hipBLASLt. */
 #include "blas.h"
 
+#include <unistd.h>
+
 #define LT(name) EITHER(cublasLt##name, hipblasLt##name)
 
 enum { TRANSA = EITHER(3, 0), TRANSB = EITHER(4, 1), EPILOGUE = EITHER(7, 2), BIAS_POINTER = EITHER(8, 3) };
@@ -32,9 +34,18 @@ API int LT(GetVersion)(Handle *handle, int *out) { return *out = version, enter(
 API size_t LT(GetVersion)(void) { return version; }
 #endif
 
+static void clear(void *handle) {
+    usleep(2000);
+    ((Handle *)handle)->is_dirty = false;
+}
+
+/* hipBLASLt clears its memory with a plain memset, which is on the default stream and returns early. */
 API int LT(Create)(Handle **out) {
     TRY(create_status);
-    return create_handle(out, HIP ? HIPBLASLT_OWN_BYTES : 0);
+    TRY(create_handle(out, HIP ? HIPBLASLT_OWN_BYTES : 0));
+    (*out)->is_dirty = HIP;
+    if (HIP && launch(NULL, clear, *out)) (*out)->is_dirty = false;
+    return OK;
 }
 
 API int LT(Destroy)(Handle *handle) { return destroy_handle(handle); }
@@ -105,6 +116,7 @@ API int LT(Matmul)(Handle *handle, Description *description, const void *alpha, 
                    const void *b, Layout *b_layout, const void *beta, const void *c, Layout *c_layout,
                    void *d, Layout *d_layout, const Algorithm *algorithm, void *workspace, size_t bytes, void *stream) {
     TRY(enter(handle));
+    if (handle->is_dirty) return misuse(EXECUTION_FAILED);
     if (c != d || c_layout != d_layout || !algorithm) return misuse(INVALID_VALUE);
     uint64_t rank = algorithm->mark - CHOSEN;
     if (rank >= ALGORITHMS || rank == UNUSABLE) return misuse(INVALID_VALUE);

@@ -69,7 +69,7 @@ impl Classic {
             };
             let (workspaces, through_rocblas) = match Workspaces::find(&library, vendor) {
                 Err(_) if vendor == Vendor::Hip => {
-                    (Workspaces { set: library.function("rocblas_set_workspace")? }, true)
+                    (Workspaces { set: RocblasWorkspaces::find(&library, vendor)?.set }, true)
                 }
                 found => (found?, false),
             };

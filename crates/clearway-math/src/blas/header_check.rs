@@ -8,7 +8,7 @@ use clearway_vendor::headers::{assert_claims, c_type, has_signature};
 
 use super::classic::Classic;
 use super::lt::Lt;
-use super::status::HIP_UNKNOWN;
+use super::status::{HIP_UNKNOWN, from_rocblas};
 use super::symbols::*;
 use crate::library::Vendor;
 
@@ -103,6 +103,33 @@ fn every_signature_layout_and_constant_matches_hipblas() {
         header,
         vec![format!("HIPBLAS_STATUS_UNKNOWN == {HIP_UNKNOWN}")],
     );
+}
+
+#[test]
+fn the_workspace_call_and_its_statuses_match_rocblas_h() {
+    let source = format!(
+        "#include <rocblas/rocblas.h>{PRELUDE}typedef rocblas_status Status; typedef rocblas_handle BlasHandle;\n"
+    );
+    let mut claims = vec![format!("sizeof(Status) == {}", size_of::<Status>())];
+    for (names, parameters, result) in RocblasWorkspaces::SIGNATURES {
+        claims.push(has_signature(names[0], parameters.iter().map(|parameter| c_type(parameter)), result));
+    }
+    for (name, status, meaning) in [
+        ("success", 0, SUCCESS),
+        ("invalid_handle", 1, NOT_INITIALIZED),
+        ("not_implemented", 2, NOT_SUPPORTED),
+        ("invalid_pointer", 3, INVALID_VALUE),
+        ("invalid_size", 4, INVALID_VALUE),
+        ("memory_error", 5, ALLOC_FAILED),
+        ("internal_error", 6, INTERNAL_ERROR),
+        ("size_increased", 9, SUCCESS),
+        ("size_unchanged", 10, SUCCESS),
+        ("invalid_value", 11, INVALID_VALUE),
+    ] {
+        assert_eq!(from_rocblas(status), Vendor::Hip.pick(meaning), "{name}");
+        claims.push(format!("rocblas_status_{name} == {status}"));
+    }
+    assert_claims("ROCBLAS_INCLUDE_PATH", &source, &claims);
 }
 
 #[test]

@@ -127,6 +127,13 @@ table! {
 }
 
 table! {
+    /// What hipBLAS's stands for, and all that ROCm 6 has. Its statuses are rocBLAS's.
+    RocblasWorkspaces {
+        fn set(BlasHandle, *mut c_void, usize) -> Status = rocblas_set_workspace;
+    }
+}
+
+table! {
     /// Before ROCm 7, hipBLAS has these signatures under names that end in `_v2`.
     Products {
         fn single(

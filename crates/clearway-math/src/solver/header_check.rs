@@ -88,6 +88,12 @@ fn every_signature_and_constant_matches_hipsolver_h() {
 }
 
 #[test]
+fn the_version_call_matches_rocblas_h() {
+    let source = "#include <rocblas/rocblas.h>\ntypedef rocblas_status Status; typedef char c_char; typedef size_t usize;\n";
+    assert_claims("ROCBLAS_INCLUDE_PATH", source, &claims(RocblasVersion::SIGNATURES, 0, ""));
+}
+
+#[test]
 fn every_signature_and_constant_matches_magma_v2_h() {
     let types = [
         ("Status", "magma_int_t"),

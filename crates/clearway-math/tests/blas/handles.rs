@@ -5,7 +5,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::thread;
 
 use clearway::check::Use;
-use clearway_math::Gemm;
+use clearway_math::{BlasProvider, Gemm};
 use clearway_testkit::{BlasRelease, PATIENCE, eventually};
 
 use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, everywhere_with, hold, on_gpus};
@@ -90,6 +90,20 @@ fn handles_are_destroyed_by_no_caller_and_only_once_the_device_is_idle() {
         eventually("all handles are destroyed", || library.counter("destroys") == 4);
         assert_eq!((library.counter("destroys_by_callers"), library.counter("misuses")), (0, 0));
     }
+}
+
+#[test]
+fn new_hipblaslt_handle_serves_no_stream_before_the_default_stream_has_cleared_its_memory() {
+    Rig::on(BlasRelease::Rocm7).run(|rig| {
+        let (stream, blas) = (rig.stream(), rig.through(BlasProvider::Lt));
+        let mut square = Square::new(&stream, 2);
+        for handles in 1..=5 {
+            square.queue(&blas, &stream).unwrap();
+            square.check(&stream);
+            eventually("the handle is given up", || blas.release_handles() == 1);
+            assert_eq!(rig.counter("creates"), handles);
+        }
+    });
 }
 
 #[test]
