@@ -1,4 +1,7 @@
-/* Clearway's C ABI. Generated from crates/clearway-ffi: `UPDATE_HEADER=1 cargo test -p clearway-ffi`. */
+/* Clearway's C ABI. Generated from crates/clearway-ffi: `UPDATE_HEADER=1 cargo test -p clearway-ffi`.
+ *
+ * A later release may add functions and values of enums. It may add fields at the end of the structs whose size a
+ * caller passes, and of those that Clearway only lends. Nothing else changes. */
 
 #ifndef CLEARWAY_H
 #define CLEARWAY_H
