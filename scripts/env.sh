@@ -37,6 +37,10 @@ install_mpi() {
     fi
 }
 
+install_chromium() {
+    command -v chromium >/dev/null || install_system_packages chromium fonts-dejavu-core
+}
+
 if ! cmp -s tests/python/requirements.txt "$CLEARWAY_VENV/requirements.txt"; then
     python3 -m venv "$CLEARWAY_VENV"
     "$CLEARWAY_VENV/bin/pip" install --quiet --no-compile --requirement tests/python/requirements.txt
