@@ -15,6 +15,9 @@ use crate::station::{Latest, Station};
 use crate::tuning::Choices;
 use crate::{Element, LaunchOrder, lock};
 
+/// The vendors' handle for the calling thread's own stream.
+const PER_THREAD_STREAM: usize = 2;
+
 /// What moves data between host devices. It is given one call at a time.
 pub(crate) trait Carrier: Send + Sync {
     /// Meets the call's partners, checks their calls against it, and moves the data. Once it has returned,
@@ -170,6 +173,12 @@ impl Rank {
         if stream.is_capturing() {
             let problem = "cannot be captured, since a replay would have no timeout: call it between graphs";
             return Err(self.refusal(operation, problem));
+        }
+        // Another thread makes the library's calls, and there the handle names that thread's stream.
+        if matches!(self.transport, Transport::Nccl(_)) && stream.handle().addr() == PER_THREAD_STREAM {
+            return Err(
+                self.refusal(operation, "cannot run on a thread's own stream on a GPU: make a stream")
+            );
         }
         Ok(())
     }

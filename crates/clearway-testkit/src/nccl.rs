@@ -50,6 +50,12 @@ impl NcclStandIn {
         }
     }
 
+    /// Sets what `ncclGetVersion` gives.
+    pub fn set_version(&self, version: i32) {
+        // SAFETY: that is its signature.
+        unsafe { self.0.symbol::<unsafe extern "C" fn(c_int)>("nullccl_set_version")(version) }
+    }
+
     /// While this is on, an abort does not return.
     pub fn hang_aborts(&self, hang: bool) {
         // SAFETY: that is its signature.

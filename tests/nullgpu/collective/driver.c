@@ -45,7 +45,11 @@ int launch(void *stream, void (*kernel)(void *), void *argument) {
     return status ? DEVICE_ERROR : OK;
 }
 
-API int ncclGetVersion(int *version) { return *version = EITHER(23203, 22105), OK; }
+static _Atomic int release_number = EITHER(23203, 22105);
+
+API void nullccl_set_version(int version) { release_number = version; }
+
+API int ncclGetVersion(int *version) { return *version = release_number, OK; }
 
 API const char *ncclGetErrorString(int status) {
     return status == REMOTE_ERROR ? "a remote process has gone" : status ? "the stand-in refused" : "no error";

@@ -42,6 +42,29 @@ impl Api {
         Ok(Self { name: spec.name, functions, statistics: statistics.ok() })
     }
 
+    /// Fails if the library would block a call until other ranks arrive, where no timeout reaches it.
+    pub(super) fn check_keeps_timeouts(&self, vendor: Vendor) -> Result<(), Fault> {
+        let refuse = |message: String| Err(Error::InvalidArgument(message).into());
+        let blocking = std::env::var_os("NCCL_COMM_BLOCKING");
+        if let Some(value) = blocking.filter(|value| !value.is_empty() && value != "0") {
+            return refuse(format!(
+                "NCCL_COMM_BLOCKING is {value:?}, with which no timeout can be kept: unset it"
+            ));
+        }
+        let (call, mut version) = (self.functions.version, 0);
+        // SAFETY: it writes one integer.
+        self.outcome(call.name, unsafe { (call.pointer)(&mut version) })?;
+        let connects_late = std::env::var_os("NCCL_RUNTIME_CONNECT").is_none_or(|value| value != "0");
+        if vendor == Vendor::Cuda && version / 100 == 222 && connects_late {
+            return refuse(format!(
+                "NCCL 2.22.{} blocks while it connects at a collective's first use, so no timeout can be kept: \
+                 set NCCL_RUNTIME_CONNECT=0, or use another release",
+                version % 100
+            ));
+        }
+        Ok(())
+    }
+
     /// Whether what `call` began has ended.
     pub(super) fn outcome(&self, call: &str, status: Status) -> Result<bool, Fault> {
         if matches!(status, SUCCESS | IN_PROGRESS) {

@@ -66,14 +66,8 @@ impl Communicator {
         stream: &Stream,
         watch: Watch<'_>,
     ) -> Result<Self, Fault> {
-        if let Some(value) =
-            std::env::var_os("NCCL_COMM_BLOCKING").filter(|value| !value.is_empty() && value != "0")
-        {
-            let message =
-                format!("NCCL_COMM_BLOCKING is {value:?}, with which no timeout can be kept: unset it");
-            return Err(Error::InvalidArgument(message).into());
-        }
         let api = Api::load(stream.device(), vendor)?;
+        api.check_keeps_timeouts(vendor)?;
         let (init, size, rank) = (api.functions.init, roster.size() as c_int, roster.rank as c_int);
         Self::set_up(api, init.name, roster, stream, watch, || {
             let (mut handle, mut config) = (0, Config::NON_BLOCKING);

@@ -82,6 +82,7 @@ pub(super) fn operator(how: Reduction) -> (Operator, &'static str) {
 table! {
     /// What both have had since 2.18.
     Functions {
+        fn version(*mut c_int) -> Status = ncclGetVersion;
         fn unique_id(*mut RawId) -> Status = ncclGetUniqueId;
         fn init(*mut Handle, c_int, RawId, c_int, *mut Config) -> Status = ncclCommInitRankConfig;
         fn split(Handle, c_int, c_int, *mut Handle, *mut Config) -> Status = ncclCommSplit;

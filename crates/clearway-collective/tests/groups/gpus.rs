@@ -32,6 +32,26 @@ fn groups_on_a_device_run_one_at_a_time_unless_told_otherwise() {
 }
 
 #[test]
+fn a_threads_own_stream_is_refused_since_another_thread_would_mistake_it() {
+    for kind in GPUS {
+        let rig = Rig::new(kind, 1);
+        let world = rig.world();
+        // SAFETY: the handle 2 is this thread's stream, and the thread outlives the rig.
+        let stream = unsafe { rig.devices[0].adopt_stream(std::ptr::without_provenance_mut(2)) }.unwrap();
+        assert_refused(world[0].barrier(&stream), "a thread's own stream");
+    }
+}
+
+#[test]
+fn the_one_release_of_nccl_that_blocks_at_a_first_use_is_refused() {
+    let rig = Rig::new(Kind::Nccl, 1);
+    rig.library().set_version(22203);
+    assert_refused(GroupOptions::new().local(&rig.devices), "NCCL 2.22.3 blocks");
+    rig.library().set_version(22304);
+    assert_eq!(rig.world().len(), 1);
+}
+
+#[test]
 fn threads_of_one_device_never_issue_at_once() {
     let rig = Rig::new(Kind::Nccl, 2);
     let options = GroupOptions::new().launch_order(LaunchOrder::Concurrent);
