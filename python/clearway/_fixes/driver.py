@@ -4,7 +4,7 @@ import abc
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -49,9 +49,13 @@ class Driver(abc.ABC):
             self._call(self._create_stream, ctypes.byref(stream), _STREAM_NON_BLOCKING, _DEFAULT_PRIORITY)
         return stream.value or 0
 
-    def synchronize(self, device: int) -> None:
-        """Wait for the whole device. A daemon thread may be in this at exit, where PyTorch's own call would abort."""
+    def synchronize(self, device: int, entering: Callable[[], None]) -> None:
+        """Wait for the whole device. A daemon thread may be in this at exit, where PyTorch's own call would abort.
+
+        `entering` is called once the device is current, which on a new thread can take longer than an idle wait.
+        """
         with self._on(device):
+            entering()
             self._call(self._synchronize)
 
 

@@ -49,7 +49,9 @@ class Idleness:
             waiter.join()
 
     def _wait(self, device: int, calling: threading.Event) -> None:
-        calling.set()
-        # A device that has failed is idle, and the program's next call on it reports the failure.
-        with contextlib.suppress(driver.DriverError):
-            self._driver.synchronize(device)
+        try:
+            # A device that has failed is idle, and the program's next call on it reports the failure.
+            with contextlib.suppress(driver.DriverError):
+                self._driver.synchronize(device, calling.set)
+        finally:
+            calling.set()
