@@ -145,7 +145,7 @@ fn make<H: Handle>(device: &Device, call: &'static str, create: impl FnOnce() ->
         // Each of AMD's handles can hold one of hipBLASLt, which clears its memory on the default stream and
         // returns early. A non-blocking stream's kernels would race with that.
         if Vendor::of(device) == Some(Vendor::Hip)
-            && let Err(error) = device.default_stream().synchronize()
+            && let Err(error) = device.interop().wait_for_default_stream()
         {
             device.interop().reaper().when_idle(|| handle.destroy());
             return Err(error.into());

@@ -192,6 +192,16 @@ impl Call<'_> {
         query: Function<F>,
         ask: impl FnOnce(F, RawHandle, &mut c_int) -> Status,
     ) -> Result<(Buffer<T>, c_int)> {
+        self.workspace_and_more(query, 0, ask)
+    }
+
+    /// Like [`Self::workspace`], in a buffer that is `more` elements longer than the size says.
+    fn workspace_and_more<T: Real, F>(
+        &self,
+        query: Function<F>,
+        more: usize,
+        ask: impl FnOnce(F, RawHandle, &mut c_int) -> Status,
+    ) -> Result<(Buffer<T>, c_int)> {
         let (device, mut size) = (self.stream.device(), 0);
         let status = device.interop().while_current(|| ask(query.pointer, self.handle.raw, &mut size))?;
         self.dense.check(device, query.name, status)?;
@@ -204,7 +214,7 @@ impl Call<'_> {
         let size = size.max(1);
         let len = (size as usize).div_ceil(if self.dense.counts_bytes { size_of::<T>() } else { 1 });
         // SAFETY: only the library sees it, and assumes nothing of its contents.
-        Ok((unsafe { scratch(self.stream, len) }?, size))
+        Ok((unsafe { scratch(self.stream, len + more) }?, size))
     }
 
     /// # Safety
@@ -352,12 +362,15 @@ where
         info: &mut Buffer<i32>,
     ) -> Result<()> {
         let (shared, mut call) = (&self.table().shared, self.begin(stream)?.waiting());
+        // hipSOLVER keeps `n` numbers of its own in the workspace, and can write that far past the size it is given.
+        let more = if call.dense.vendor == Vendor::Hip { n } else { 0 };
         let (n, job, lower) = (n as c_int, self.constant(symbols::VECTORS), self.constant(symbols::LOWER));
         // SAFETY: the call rule.
         unsafe {
-            let (mut work, size) = call.workspace::<T, _>(shared.syevd_size, |f, h, size| {
-                f(h, job, lower, n, at(a), n, at(values), size)
-            })?;
+            let (mut work, size) =
+                call.workspace_and_more::<T, _>(shared.syevd_size, more, |f, h, size| {
+                    f(h, job, lower, n, at(a), n, at(values), size)
+                })?;
             call.launch(shared.syevd, (a, values, &mut work, info), |f, h, (a, values, work, info)| {
                 f(h, job, lower, n, a, n, values, work, size, info)
             })

@@ -93,6 +93,13 @@ impl Interop<'_> {
         while_current(self.0.driver(), work)
     }
 
+    /// **Blocks** until the work queued so far on the default stream has ended. It is for a library that clears
+    /// memory there. Call it within [`Self::may_wait`], which counts the wait. Unlike
+    /// [`Stream::synchronize`](crate::Stream::synchronize), it leaves a collective's failure for the stream's user.
+    pub fn wait_for_default_stream(self) -> Result<()> {
+        self.0.default_stream().mark(false)?.block(None).map(drop)
+    }
+
     /// The way to the thread that makes the device's blocking calls.
     pub fn reaper(self) -> Reaper {
         Reaper(self.0.memory().clone())
