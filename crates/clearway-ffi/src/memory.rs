@@ -27,6 +27,7 @@ pub(crate) unsafe fn live<'a>(stream: *const ClearwayStream) -> Result<&'a Strea
 ///
 /// # Safety
 /// The handle is a stream of that device, and is not destroyed before `clearway_stream_release`.
+/// On ROCm the stream, or for the handle 2 its thread, outlives every later call of Clearway.
 /// `out` is writable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_stream_adopt(
@@ -43,6 +44,7 @@ pub unsafe extern "C" fn clearway_stream_adopt(
 ///
 /// # Safety
 /// The handle is live during each call that names the stream, and at the free of a block recorded for it.
+/// On ROCm it outlives every later call of Clearway if a block was recorded for it.
 /// `out` is writable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_stream_adopt_transient(

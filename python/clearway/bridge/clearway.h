@@ -269,6 +269,7 @@ enum ClearwayStatus clearway_enable_peer_access(uint32_t device, uint32_t owner)
 //
 // # Safety
 // The handle is a stream of that device, and is not destroyed before `clearway_stream_release`.
+// On ROCm the stream, or for the handle 2 its thread, outlives every later call of Clearway.
 // `out` is writable.
 enum ClearwayStatus clearway_stream_adopt(uint32_t device, void *handle, struct ClearwayStream **out);
 
@@ -277,6 +278,7 @@ enum ClearwayStatus clearway_stream_adopt(uint32_t device, void *handle, struct 
 //
 // # Safety
 // The handle is live during each call that names the stream, and at the free of a block recorded for it.
+// On ROCm it outlives every later call of Clearway if a block was recorded for it.
 // `out` is writable.
 enum ClearwayStatus clearway_stream_adopt_transient(uint32_t device,
                                                     void *handle,

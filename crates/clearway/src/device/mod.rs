@@ -263,8 +263,9 @@ impl Device {
         ))
     }
 
-    /// Lets work on this device use the memory of `owner` directly. Copies between devices need none
-    /// of this. From here on, `owner` releases memory only when both devices are idle.
+    /// Lets work on this device use the memory of `owner` directly. Copies between devices need this
+    /// only in a capture, and in mapped mode on ROCm. From here on, `owner` releases memory only when both
+    /// devices are idle.
     ///
     /// It sets the access of each of `owner`'s mappings, after any release that is in progress there.
     pub fn enable_peer_access(&self, owner: &Self) -> Result<()> {

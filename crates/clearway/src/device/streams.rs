@@ -48,7 +48,8 @@ impl Device {
     /// # Safety
     /// The handle is a stream of this device, and is not destroyed until the returned stream, its
     /// clones and its buffers have been dropped. Work queued on it from outside declares no buffers,
-    /// so the caller orders that work with Clearway's.
+    /// so the caller orders that work with Clearway's. ROCm's events keep a pointer to their stream, so
+    /// there the stream, or for the handle 2 its thread, outlives the device.
     pub unsafe fn adopt_stream(&self, handle: *mut c_void) -> Result<Stream> {
         let raw = RawStream(handle.addr());
         let thread = match raw {

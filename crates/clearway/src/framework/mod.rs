@@ -79,6 +79,7 @@ pub fn reclaim(runtime: &Runtime) {
 ///
 /// # Safety
 /// The handle is live during each call that names the stream, and at the free of a block recorded for it.
+/// On ROCm it outlives the device if a block was recorded for it.
 pub unsafe fn adopt_transient(device: &Device, handle: *mut std::ffi::c_void) -> Result<Stream> {
     // SAFETY: the only other use of an adopted handle is by fences, and those are kept from it below.
     let stream = unsafe { device.adopt_stream(handle) }?;

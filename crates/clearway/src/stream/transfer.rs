@@ -84,6 +84,9 @@ impl Stream {
     }
 
     /// Copies one buffer into another of the same length. Either may be on another device.
+    ///
+    /// In a capture, and in mapped mode on ROCm, the stream's device needs
+    /// [peer access](crate::Device::enable_peer_access) to that other device.
     #[track_caller]
     pub fn copy<T: Pod>(&self, from: &Buffer<T>, to: &mut Buffer<T>) -> Result<()> {
         let transfer = if from.device() == self.device() && to.device() == self.device() {
