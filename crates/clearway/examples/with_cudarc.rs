@@ -39,7 +39,8 @@ pub(crate) fn square(device: &Device, matrix: &[f32; 4]) -> Result<[Vec<f32>; 2]
     let blas = CudaBlas::new(cuda.clone())?;
     let kernel = context.load_module(Ptx::from_src(KERNEL))?.load_function("copy")?;
 
-    let stream = CudarcStream::new(device, &cuda)?;
+    // SAFETY: `cuda` is never captured.
+    let stream = unsafe { CudarcStream::new(device, &cuda) }?;
     let (mut a, mut product, mut copy) = (stream.zeros::<f32>(4)?, stream.zeros(4)?, stream.zeros::<f32>(4)?);
     let mut workspace = stream.in_category(Category::Workspace).zeros::<u8>(4 << 20)?;
 

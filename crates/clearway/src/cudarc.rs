@@ -31,7 +31,11 @@ impl CudarcStream {
     ///
     /// The device keeps the stream alive for its buffers. Once they and the result are gone, it lets go at the
     /// next call of this function, or when it is dropped.
-    pub fn new(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
+    ///
+    /// # Safety
+    /// Nothing is queued through the result, or through its [`Stream`], while cudarc captures `stream`. Clearway
+    /// would not know of that graph, whose launches could outlive the buffers. [`Device::capture`] is safe.
+    pub unsafe fn new(device: &Device, stream: &Arc<CudaStream>) -> Result<Self> {
         let (name, ordinal) = (device.name(), stream.context().ordinal());
         if device.interop().backend() != Backend::Cuda || device.ordinal() != ordinal {
             return Err(Error::InvalidArgument(format!(

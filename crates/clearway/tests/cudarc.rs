@@ -12,7 +12,7 @@ use clearway::cudarc::CudarcStream;
 use clearway::{Backend, Builder, Device, MemoryMode};
 use clearway_driver::RawStream;
 use clearway_testkit::{BlasRelease, BlasStandIn, Gate, StandIn};
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream};
 
 /// Runs `test` in a process of its own, since cudarc loads its libraries once, from the loader's path.
 fn on_stand_in(test: impl FnOnce(&StandIn, &Device)) {
@@ -36,6 +36,11 @@ fn on_stand_in(test: impl FnOnce(&StandIn, &Device)) {
     assert_eq!((driver.counter(0, "misuses"), blas.counter("misuses")), (0, 0));
 }
 
+fn adopt(device: &Device, stream: &Arc<CudaStream>) -> clearway::Result<CudarcStream> {
+    // SAFETY: no test captures a stream.
+    unsafe { CudarcStream::new(device, stream) }
+}
+
 #[test]
 fn buffers_go_into_a_copy_a_product_and_a_launch_and_reach_no_driver_free() {
     on_stand_in(|driver, device| {
@@ -50,7 +55,7 @@ fn buffers_go_into_a_copy_a_product_and_a_launch_and_reach_no_driver_free() {
 fn lent_work_follows_another_streams_write_and_the_host_does_not_wait() {
     on_stand_in(|driver, device| {
         let cuda = CudaContext::new(0).unwrap().new_stream().unwrap();
-        let (stream, writer) = (CudarcStream::new(device, &cuda).unwrap(), device.new_stream().unwrap());
+        let (stream, writer) = (adopt(device, &cuda).unwrap(), device.new_stream().unwrap());
         let (mut from, mut to) = (writer.zeros::<u8>(3).unwrap(), stream.zeros::<u8>(3).unwrap());
         device.synchronize().unwrap();
         let raw = driver.backend().open(0).unwrap();
@@ -73,10 +78,10 @@ fn cudarcs_stream_lives_as_long_as_its_buffers_and_is_let_go_afterwards() {
     on_stand_in(|_, device| {
         let context = CudaContext::new(0).unwrap();
         let cuda = context.new_stream().unwrap();
-        let numbers = CudarcStream::new(device, &cuda).unwrap().upload(&[1u32, 2]).unwrap();
+        let numbers = adopt(device, &cuda).unwrap().upload(&[1u32, 2]).unwrap();
         let watched = Arc::downgrade(&cuda);
         drop(cuda);
-        let other = || CudarcStream::new(device, &context.default_stream()).unwrap();
+        let other = || adopt(device, &context.default_stream()).unwrap();
         assert_eq!(other().download(&numbers).unwrap(), [1, 2]);
         assert_eq!(watched.strong_count(), 1);
         drop(numbers);
@@ -90,7 +95,7 @@ fn a_stream_of_another_device_or_backend_is_refused() {
     on_stand_in(|_, device| {
         let host = Builder::default().backend(Backend::Host).build().unwrap().device(0).unwrap();
         for (device, ordinal) in [(device, 1), (&host, 0)] {
-            let error = CudarcStream::new(device, &CudaContext::new(ordinal).unwrap().default_stream());
+            let error = adopt(device, &CudaContext::new(ordinal).unwrap().default_stream());
             assert!(error.unwrap_err().to_string().contains(&format!("is on cuda:{ordinal}")));
         }
     });
