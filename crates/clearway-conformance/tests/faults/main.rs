@@ -107,6 +107,7 @@ macro_rules! on_each_platform {
 on_each_platform! {
     in_the_runtime_on_cuda: Cuda, Mapped, |part| !part.needs_libraries;
     in_the_runtime_on_rocm: Rocm7, Segment, |part| !part.needs_libraries;
+    in_the_runtime_on_rocm_with_mapping: Rocm7, Mapped, |part| !part.needs_libraries;
     in_the_libraries_on_cuda: Cuda, Mapped, |part| part.needs_libraries;
     in_the_libraries_on_rocm: Rocm7, Segment, |part| part.needs_libraries;
 }
@@ -186,6 +187,8 @@ fn the_device_fails_at_each_function(release: BlasRelease, mode: MemoryMode) {
                 (part.run)(&rig).unwrap();
             }
             (PARTS[0].run)(&rig).unwrap();
+            drop((rig, buffer, event, stream));
+            machine.check_no_misuse();
         }));
     }
     assert_eq!(failures, [""; 0]);

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use clearway::{Buffer, Category, Device, Error, MemoryMode, PoolOptions, Runtime};
+use clearway::{Buffer, Category, Device, Error, MemoryMode, PoolOptions, Runtime, framework};
 use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
@@ -31,6 +31,8 @@ pub(crate) struct Machine {
     opened: RefCell<Vec<Weak<dyn clearway_driver::Device>>>,
     /// Another process's buffer.
     foreign: OnceLock<(StandIn, Buffer<u32>)>,
+    /// Another process, and its handle to a raw block of several pages.
+    foreign_pages: OnceLock<(StandIn, Runtime, Vec<u8>)>,
 }
 
 fn driver(is_rocm: bool) -> StandIn {
@@ -62,6 +64,7 @@ impl Machine {
             fronts,
             opened: RefCell::default(),
             foreign: OnceLock::new(),
+            foreign_pages: OnceLock::new(),
         }
     }
 
@@ -75,6 +78,17 @@ impl Machine {
             stream.synchronize().map(|()| (stand_in, buffer))
         };
         &self.foreign.get_or_init(|| make().unwrap()).1
+    }
+
+    pub(crate) fn foreign_pages(&self) -> &[u8] {
+        let make = || {
+            let stand_in = driver(self.is_rocm);
+            let runtime =
+                Runtime::builder().driver(stand_in.backend()).memory_mode(MemoryMode::Mapped).build()?;
+            let address = runtime.device(0)?.default_stream().alloc_raw(22 * MIB as u64)?;
+            framework::export(&runtime, address).map(|(handle, _)| (stand_in, runtime, handle))
+        };
+        &self.foreign_pages.get_or_init(|| make().unwrap()).2
     }
 
     /// Waits until the vendors have everything back, and checks that none of their rules was broken.
@@ -92,6 +106,10 @@ impl Machine {
             left => panic!("{left:?} are left"),
         }
         self.saboteur.write_off();
+        self.check_no_misuse();
+    }
+
+    pub(crate) fn check_no_misuse(&self) {
         let misuses = [
             self.driver.counter(0, "misuses"),
             self.driver.counter(1, "misuses"),

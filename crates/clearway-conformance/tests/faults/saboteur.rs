@@ -39,7 +39,7 @@ fn resource(function: &str) -> Option<(String, i64)> {
         .iter()
         .fold(function, |name, end| name.trim_end_matches(end));
     let (kind, change) = match name.trim_start_matches("cu").trim_start_matches("hip") {
-        "MemAlloc" | "Malloc" | "MemCreate" => ("memory", 1),
+        "MemAlloc" | "Malloc" | "MemCreate" | "MemImportFromShareableHandle" => ("memory", 1),
         "MemFree" | "Free" | "MemRelease" => ("memory", -1),
         "MemHostAlloc" | "HostMalloc" => ("pinned memory", 1),
         "MemFreeHost" | "HostFree" => ("pinned memory", -1),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clearway::{Guard, PoolOptions, Stream, StreamOptions};
+use clearway::{Guard, PoolOptions, Stream, StreamOptions, framework};
 use clearway_collective::{Group, GroupOptions, Reduction};
 use clearway_driver::{RawStream, StreamOrdering};
 use clearway_math::conv::{Conv2d, Convolver};
@@ -36,6 +36,7 @@ pub(crate) const PARTS: &[Part] = &[
     part!(peers, needs_both_devices),
     part!(graphs),
     part!(sharing),
+    part!(sharing_raw_blocks),
     part!(foreign_streams),
     part!(products, needs_libraries),
     part!(tuned_products, needs_libraries),
@@ -148,6 +149,17 @@ fn sharing(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn sharing_raw_blocks(rig: &Rig) -> Outcome {
+    let address = rig.device.new_stream()?.alloc_raw(6 * MIB as u64)?;
+    let exported = framework::export(&rig.runtime, address);
+    // SAFETY: no work uses it, and nobody imports it.
+    unsafe { rig.runtime.free_raw(address) }?;
+    exported?;
+    assert_ne!(framework::import(&rig.device, rig.machine.foreign_pages())?.address, 0);
+    rig.device.trim_timeout(PATIENCE)?;
+    Ok(())
+}
+
 fn foreign_streams(rig: &Rig) -> Outcome {
     let stream = rig.device.new_stream()?;
     let behind_the_front = rig.machine.driver.backend().open(rig.device.ordinal()).unwrap();
@@ -239,6 +251,9 @@ fn as_one_rank(group: &Group) -> clearway::Result<()> {
     let mut theirs = stream.zeros(1)?;
     group.exchange(&stream, &one, 1 - group.rank(), &mut theirs, 1 - group.rank())?;
     assert_eq!(stream.download(&theirs)?, [8]);
+    let mut swapped = stream.zeros(2)?;
+    group.split("both", 0)?.all_to_all(&stream, &two, &mut swapped).and_then(|()| stream.synchronize())?;
+    assert_eq!(stream.download(&swapped)?, [2 * rank + 2; 2]);
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use clearway_driver::{IpcHandle, RawPage};
 
 use super::courier::{self, Connection, Ticket};
 use crate::memory::{Chore, Exported, Memory};
-use crate::order::Fence;
+use crate::order::{Fence, twice};
 use crate::sync::Backoff;
 use crate::{Device, Error, Result, Runtime};
 
@@ -128,11 +128,17 @@ impl Drop for Import {
             if reserved_bytes == 0 {
                 return device.close_import(address);
             }
-            // Each unmap may wait for the device, so one takes them all.
-            let mapped = pages.iter().filter(|(.., is_mapped)| *is_mapped).map(|(_, bytes, _)| bytes).sum();
-            (mapped > 0).then(|| device.unmap(address, mapped)).transpose()?;
-            pages.into_iter().try_for_each(|(page, ..)| device.release_page(page))?;
-            device.free_addresses(address, reserved_bytes)
+            // Each unmap may wait for the device, so one takes them all. If that is refused, it may have done a part.
+            let mapped = || pages.iter().filter(|(.., is_mapped)| *is_mapped).map(|(_, bytes, _)| *bytes);
+            if mapped().next().is_some() && device.unmap(address, mapped().sum()).is_err() {
+                mapped().fold(address, |at, bytes| {
+                    let _ = device.unmap(at, bytes);
+                    at + bytes
+                });
+            }
+            // Each page holds the exporter's memory, so one that is refused must not strand the rest.
+            pages.iter().for_each(|&(page, ..)| _ = twice(|| device.release_page(page)));
+            twice(|| device.free_addresses(address, reserved_bytes))
         });
         // Its exporter must not free a segment that is still open, and pages hold the exporter's memory. So
         // only a few pages wait for an idle device.
