@@ -66,11 +66,21 @@ fn soak(operations: u64, seed: u64) -> Result<Vec<&'static str>> {
             peak as f64 * 100.0 / CAPACITY as f64,
             stats.waits
         );
+        assert!(peak >= CAPACITY / 10 * 9, "the load did not come near the capacity");
         let is_empty =
             || device.trim_timeout(PATIENCE).is_ok() && host.counters(device.ordinal()).bytes_in_use == 0;
         clearway_testkit::eventually("the driver has all memory back", is_empty);
         assert_eq!(host.counters(device.ordinal()).misuses, 0);
     }
+    // A slow leak hides in the gauges' noise, but not from an exact count.
+    drop(runtime);
+    let handles = || {
+        let counters = (0..DEVICES).map(|device| host.counters(device));
+        counters
+            .map(|live| live.live_streams + live.live_events + live.live_graphs + live.live_mappings)
+            .sum::<u64>()
+    };
+    clearway_testkit::eventually("the driver has every handle back", || handles() == 0);
     println!("{tally:#?}");
     assert_eq!(tally.wrong_words.load(Relaxed), 0, "words that were overwritten");
     assert!(
