@@ -59,7 +59,7 @@ class Check:
 
     def allocators(self) -> list[str]:
         is_cuda = self.needs_pytorch().is_cuda
-        return [*(peer for peer in self.peers if is_cuda or peer != "cudaMallocAsync"), "clearway"]
+        return ["clearway", *(peer for peer in self.peers if is_cuda or peer != "cudaMallocAsync")]
 
 
 def under(allocator: str, deadline: float, script: str, *arguments: str) -> list[str]:
@@ -120,13 +120,23 @@ def judge_training(runs: dict[str, Any], computes: bool) -> None:
 
 def training(check: Check, deadline: float) -> None:
     runs = {}
-    allocators = list(dict.fromkeys(["native", *check.allocators()]))
     print(f"{'':16}{'median step':>14}{'all but first':>16}{'peak reserved':>16}{'by the driver':>16}")
-    for allocator, run in each_under(allocators, deadline, "tests/hardware/training.py"):
-        runs[allocator] = run
-        times = f"{run['step_ms']:11.2f} ms{run['later_steps_ms']:13.0f} ms"
-        print(f"{allocator:16}{times}{run['reserved_bytes'] >> 20:12} MiB{run['driver_bytes'] >> 20:12} MiB")
-    judge_training(runs, check.needs_pytorch().computes)
+
+    def measure(allocators: Sequence[str]) -> None:
+        for allocator, run in each_under(allocators, deadline, "tests/hardware/training.py"):
+            runs[allocator] = run
+            times = f"{run['step_ms']:11.2f} ms{run['later_steps_ms']:13.0f} ms"
+            print(f"{allocator:16}{times}{run['reserved_bytes'] >> 20:12} MiB{run['driver_bytes'] >> 20:12} MiB")
+
+    # The verdict needs only these two, so another that fails or hangs must not cost it.
+    others = [allocator for allocator in check.allocators() if allocator not in ("native", "clearway")]
+    measure(["native", "clearway"])
+    try:
+        judge_training(runs, check.needs_pytorch().computes)
+    except Skipped:
+        measure(others)
+        raise
+    measure(others)
 
 
 def ratio(check: Check, deadline: float) -> None:

@@ -78,8 +78,10 @@ class Program:
         except RuntimeError as error:
             raised = type(error).__name__
         # Both look for ended cross-stream frees when they allocate. Only Clearway may also do so in between.
-        torch.cuda.synchronize()
-        torch.empty(1, device="cuda")
+        # PyTorch records the events of frees within a pool only at the first look, and a GPU needs time to pass them.
+        for _ in range(2):
+            torch.cuda.synchronize()
+            torch.empty(1, device="cuda")
         stats = torch.cuda.memory_stats()
         figures = {key: stats[key] for key in KEYS}
         return {"action": action.__name__, "raised": raised, "uses": [p.use_count() for p in self.pools], **figures}

@@ -4,8 +4,7 @@ use std::io::{self, Read};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
-
-use clearway_testkit::PATIENCE;
+use std::time::Duration;
 
 /// Tells this executable to run the one case that is named next, on the vendor named after it.
 pub(crate) const FLAG: &str = "--only";
@@ -30,7 +29,7 @@ pub(crate) enum Outcome {
 }
 
 /// How the case ended, and all that it printed.
-pub(crate) fn run(name: &str, vendor: &str) -> io::Result<(Outcome, String)> {
+pub(crate) fn run(name: &str, vendor: &str, deadline: Duration) -> io::Result<(Outcome, String)> {
     let (mut reader, writer) = io::pipe()?;
     let mut child = Command::new(std::env::current_exe()?)
         .args([FLAG, name, vendor])
@@ -43,8 +42,6 @@ pub(crate) fn run(name: &str, vendor: &str) -> io::Result<(Outcome, String)> {
         let mut output = Vec::new();
         sender.send(reader.read_to_end(&mut output).map(|_| String::from_utf8_lossy(&output).into_owned()))
     });
-    // Longer than the case's own patience, which gives the better message.
-    let deadline = 2 * PATIENCE;
     let Ok(output) = receiver.recv_timeout(deadline) else {
         // A process that is stuck inside the driver may not even die, so it is not waited for.
         child.kill()?;

@@ -10,17 +10,25 @@ mod probe;
 mod solver;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clearway_conformance::{CASES, Case};
 use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
+use clearway_testkit::PATIENCE;
 
 use self::blas::BLAS_CASES;
 use self::child::Outcome;
 use self::conv::CONV_CASES;
 use self::probe::PROBES;
 use self::solver::SOLVER_CASES;
+
+/// A conformance case needs a second or two. One that waits behind a gate must not take the time of all the rest.
+const CASE_DEADLINE: Duration = Duration::from_secs(20);
+
+/// In place of a case's name, it has a child describe the devices.
+const DEVICES: &str = "devices";
 
 const USAGE: &str = "\
 Usage: gpu-check [--cuda | --hip] [WORD...]
@@ -39,6 +47,9 @@ fn main() -> ExitCode {
             println!("{USAGE}");
             Ok(ExitCode::SUCCESS)
         }
+        [child::FLAG, DEVICES, vendor] => load(Some(vendor)).and_then(|backend| {
+            describe_devices(&*backend).map(|()| ExitCode::SUCCESS).map_err(|error| error.to_string())
+        }),
         [child::FLAG, name, vendor] => run_here(name, vendor),
         [vendor @ ("--cuda" | "--hip"), ref words @ ..] => run_all(Some(&vendor[2..]), words),
         ref words => run_all(None, words),
@@ -49,9 +60,9 @@ fn main() -> ExitCode {
     })
 }
 
-/// The probes come before the libraries' cases, which are the slowest, in case time runs out.
+/// The probes come first and the libraries' cases, which are the slowest, last, in case time runs out.
 fn cases() -> impl Iterator<Item = &'static Case> {
-    [CASES, PROBES, BLAS_CASES, SOLVER_CASES, CONV_CASES].into_iter().flatten()
+    [PROBES, CASES, BLAS_CASES, SOLVER_CASES, CONV_CASES].into_iter().flatten()
 }
 
 /// The runtime's name for a loaded backend.
@@ -96,12 +107,18 @@ fn run_all(vendor: Option<&str>, words: &[&str]) -> Result<ExitCode, String> {
         return Err(format!("no case or probe has any of {words:?} in its name. Give no word to run all"));
     }
     let backend = load(vendor)?;
-    describe_devices(&*backend).map_err(|error| error.to_string())?;
+    // A context here would stay, and in exclusive-process mode would keep every child from the device.
+    match child::run(DEVICES, backend.name(), PATIENCE).map_err(|error| error.to_string())? {
+        (Outcome::Passed, description) => print!("{description}"),
+        (_, cause) => return Err(format!("the devices could not be opened: {}", cause.trim())),
+    }
 
     let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     for name in names {
-        let (outcome, output) =
-            child::run(name, backend.name()).map_err(|error| format!("{name} could not be run: {error}"))?;
+        let is_of_the_suite = CASES.iter().any(|case| case.name == name);
+        let deadline = if is_of_the_suite { CASE_DEADLINE } else { 2 * PATIENCE };
+        let (outcome, output) = child::run(name, backend.name(), deadline)
+            .map_err(|error| format!("{name} could not be run: {error}"))?;
         let (label, count) = match outcome {
             Outcome::Passed => ("ok", &mut passed),
             Outcome::Skipped => ("skipped", &mut skipped),
