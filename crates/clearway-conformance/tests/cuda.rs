@@ -69,7 +69,7 @@ fn the_first_sticky_error_is_latched() {
     assert_eq!((fault.kind, fault.code), (ErrorKind::Sticky, Some(700)));
     assert!(fault.message.contains("512 bytes on cuda:0 gave CUDA_ERROR_ILLEGAL_ADDRESS"), "{fault}");
     stand_in.inject_status(0, 719);
-    assert_eq!((device.synchronize(), device.fault()), (Err(fault.clone()), Some(fault)));
+    assert_eq!((device.synchronize(), device.fault()), (Err(fault.clone()), Some(&fault)));
     exercise(&other);
 }
 

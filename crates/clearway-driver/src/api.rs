@@ -60,7 +60,7 @@ pub trait Device: Debug + Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
     /// The sticky error that this device has reported, if any. It makes no vendor call.
-    fn fault(&self) -> Option<Error>;
+    fn fault(&self) -> Option<&Error>;
 
     /// Calls `work` once with this device current and the thread's capture mode relaxed, as a vendor's
     /// other libraries need, and then restores both. `work` must not unwind.

@@ -4,8 +4,10 @@
 //! far as [`WALK`] steps reach. So the choice is exact best fit, and does not depend on the order of
 //! past frees, unless one class is crowded; and its cost is bounded even then.
 
+use std::hint::select_unpredictable;
+
 use crate::GRAIN;
-use crate::node::{NONE, NodeId, Nodes};
+use crate::node::{Links, NONE, Node, NodeId};
 
 const CLASS_BITS: u32 = 5;
 const CLASSES: usize = 1 << CLASS_BITS;
@@ -34,22 +36,26 @@ impl Bins {
     }
 
     #[inline(always)]
-    pub(crate) fn insert<T>(&mut self, nodes: &mut Nodes<T>, id: NodeId) {
+    pub(crate) fn insert<T>(&mut self, nodes: &mut [Node<T>], id: NodeId) {
+        self.insert_in(nodes, id, bin_of(nodes[id].bytes));
+    }
+
+    #[inline(always)]
+    fn insert_in<T>(&mut self, nodes: &mut [Node<T>], id: NodeId, bin: usize) {
         let key = (nodes[id].bytes, nodes[id].address);
-        let bin = bin_of(key.0);
         let (mut previous, mut next) = (NONE, self.heads[bin]);
         for _ in 0..WALK {
-            match nodes.get(next) {
+            match nodes.node(next) {
                 Some(node) if (node.bytes, node.address) < key => (previous, next) = (next, node.next),
                 _ => break,
             }
         }
         let node = &mut nodes[id];
         (node.previous, node.next, node.bin) = (previous, next, bin as u16);
-        if let Some(node) = nodes.get_mut(next) {
+        if let Some(node) = nodes.node_mut(next) {
             node.previous = id;
         }
-        match nodes.get_mut(previous) {
+        match nodes.node_mut(previous) {
             Some(node) => node.next = id,
             None => self.heads[bin] = id,
         }
@@ -58,13 +64,12 @@ impl Bins {
     }
 
     #[inline(always)]
-    pub(crate) fn remove<T>(&mut self, nodes: &mut Nodes<T>, id: NodeId) {
+    pub(crate) fn remove<T>(&mut self, nodes: &mut [Node<T>], id: NodeId) {
         let node = &nodes[id];
         let (previous, next, bin) = (node.previous, node.next, node.bin as usize % (OCTAVES * CLASSES));
-        if let Some(node) = nodes.get_mut(next) {
-            node.previous = previous;
-        }
-        if let Some(node) = nodes.get_mut(previous) {
+        // With no next hole this writes what is there, which costs less than a branch that cannot be predicted.
+        nodes[select_unpredictable(next == NONE, id, next)].previous = previous;
+        if let Some(node) = nodes.node_mut(previous) {
             node.next = next;
             return;
         }
@@ -76,21 +81,22 @@ impl Bins {
 
     /// Puts a hole whose size has changed where it now belongs.
     #[inline(always)]
-    pub(crate) fn resized<T>(&mut self, nodes: &mut Nodes<T>, id: NodeId) {
+    pub(crate) fn resized<T>(&mut self, nodes: &mut [Node<T>], id: NodeId) {
         let node = &nodes[id];
-        if node.bin as usize != bin_of(node.bytes) || node.previous & node.next != NONE {
+        let bin = bin_of(node.bytes);
+        if node.bin as usize != bin || node.previous != NONE || node.next != NONE {
             self.remove(nodes, id);
-            self.insert(nodes, id);
+            self.insert_in(nodes, id, bin);
         }
     }
 
     /// The hole that best fits `bytes`. It is `None` only if no hole is long enough.
     #[inline(always)]
-    pub(crate) fn best_fit<T>(&self, nodes: &Nodes<T>, bytes: u64) -> Option<NodeId> {
+    pub(crate) fn best_fit<T>(&self, nodes: &[Node<T>], bytes: u64) -> Option<NodeId> {
         let bin = bin_of(bytes);
         let mut id = self.heads[bin];
         for _ in 0..WALK {
-            match nodes.get(id) {
+            match nodes.node(id) {
                 Some(node) if node.bytes >= bytes => return Some(id),
                 Some(node) => id = node.next,
                 None => break,
@@ -106,28 +112,27 @@ impl Bins {
     fn first_above(&self, bin: usize) -> Option<usize> {
         let octave = bin / CLASSES % OCTAVES;
         let classes = self.classes[octave] & (!1 << (bin % CLASSES));
-        if classes != 0 {
-            return Some(octave * CLASSES + classes.trailing_zeros() as usize);
-        }
-        let octave = (self.octaves & (!1 << octave)).trailing_zeros() as usize;
-        self.classes.get(octave).map(|classes| octave * CLASSES + classes.trailing_zeros() as usize)
+        let higher = (self.octaves & (!1 << octave)).trailing_zeros() as usize;
+        let (octave, classes) =
+            select_unpredictable(classes != 0, (octave, classes), (higher, self.classes[higher % OCTAVES]));
+        (octave < OCTAVES).then(|| octave * CLASSES + classes.trailing_zeros() as usize)
     }
 
     /// The holes of at least `bytes`, from the smallest class up.
-    pub(crate) fn at_least<T>(&self, nodes: &Nodes<T>, bytes: u64) -> impl Iterator<Item = NodeId> {
+    pub(crate) fn at_least<T>(&self, nodes: &[Node<T>], bytes: u64) -> impl Iterator<Item = NodeId> {
         std::iter::successors(Some(bin_of(bytes)), |&bin| self.first_above(bin))
             .flat_map(|bin| nodes.list(self.heads[bin]))
             .filter(move |&id| nodes[id].bytes >= bytes)
     }
 
-    pub(crate) fn largest<T>(&self, nodes: &Nodes<T>) -> u64 {
+    pub(crate) fn largest<T>(&self, nodes: &[Node<T>]) -> u64 {
         let Some(octave) = self.octaves.checked_ilog2() else { return 0 };
         let bin = octave as usize * CLASSES + self.classes[octave as usize].ilog2() as usize;
         nodes.list(self.heads[bin]).map(|id| nodes[id].bytes).max().unwrap_or(0)
     }
 
     /// Whether the bitmaps and the links agree with the lists.
-    pub(crate) fn is_consistent<T>(&self, nodes: &Nodes<T>) -> bool {
+    pub(crate) fn is_consistent<T>(&self, nodes: &[Node<T>]) -> bool {
         self.heads.chunks(CLASSES).enumerate().all(|(octave, heads)| {
             let in_use = heads.iter().rev().fold(0, |bits, &head| bits << 1 | u32::from(head != NONE));
             self.classes[octave] == in_use && (self.octaves >> octave & 1 == 1) == (in_use != 0)

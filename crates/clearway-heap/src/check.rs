@@ -1,6 +1,6 @@
 //! The heap's self-check.
 
-use crate::node::State;
+use crate::node::{Links, State};
 use crate::{GRAIN, Heap};
 
 /// Returns the message as an error unless the condition holds.
@@ -28,7 +28,7 @@ impl<T: Copy + Default> Heap<T> {
             end = start;
             while before != edges.last {
                 let id = self.nodes[before].after;
-                let Some(node) = self.nodes.get(id) else { return Err(format!("no node at {end:#x}")) };
+                let Some(node) = self.nodes.node(id) else { return Err(format!("no node at {end:#x}")) };
                 ensure!(node.before == before && node.address == end, "the chain breaks at {end:#x}");
                 ensure!(node.bytes.is_multiple_of(GRAIN), "{} bytes at {end:#x}", node.bytes);
                 ensure!((node.bytes == 0) == (id == edges.last), "an empty node at {end:#x}");

@@ -1,10 +1,11 @@
 //! Best fit with splitting and merging, in constant time.
 
 use std::collections::BTreeMap;
+use std::hint::select_unpredictable;
 
 use crate::bins::Bins;
 use crate::index::Index;
-use crate::node::{Node, NodeId, Nodes, State};
+use crate::node::{Links, Node, NodeId, Nodes, State};
 use crate::spans::Edges;
 use crate::{Address, Range};
 
@@ -62,23 +63,25 @@ impl<T: Copy + Default> Heap<T> {
     #[inline(always)]
     pub fn allocate(&mut self, bytes: u64, tag: T) -> Option<Address> {
         debug_assert!(bytes > 0 && bytes.is_multiple_of(GRAIN));
-        let hole = self.bins.best_fit(&self.nodes, bytes)?;
-        let node = &mut self.nodes[hole];
+        let nodes = &mut *self.nodes;
+        let hole = self.bins.best_fit(nodes, bytes)?;
+        let node = &mut nodes[hole];
         let address = node.address;
         let block = if node.bytes == bytes {
             node.state = State::Block;
-            self.bins.remove(&mut self.nodes, hole);
+            self.bins.remove(nodes, hole);
             self.hole_count -= 1;
             hole
         } else {
             node.address += bytes;
             node.bytes -= bytes;
             let before = node.before;
-            self.bins.resized(&mut self.nodes, hole);
+            self.bins.resized(nodes, hole);
             self.nodes.insert(State::Block, address..address + bytes, before, hole)
         };
-        self.nodes[block].tag = tag;
-        self.index.insert(&mut self.nodes, block);
+        let nodes = &mut *self.nodes;
+        nodes[block].tag = tag;
+        self.index.insert(nodes, block);
         self.free_bytes -= bytes;
         Some(address)
     }
@@ -116,8 +119,8 @@ impl<T: Copy + Default> Heap<T> {
 
     /// Every node, edges included, in address order.
     fn walk(&self) -> impl Iterator<Item = &Node<T>> {
-        let first = self.spans.values().map(|edges| self.nodes.get(edges.first));
-        first.flat_map(|first| std::iter::successors(first, |node| self.nodes.get(node.after)))
+        let first = self.spans.values().map(|edges| self.nodes.node(edges.first));
+        first.flat_map(|first| std::iter::successors(first, |node| self.nodes.node(node.after)))
     }
 
     /// The live blocks, in address order.
@@ -163,30 +166,30 @@ impl<T: Copy + Default> Heap<T> {
     /// Frees a node that is in no bin and not in the index.
     #[inline(always)]
     pub(crate) fn make_hole(&mut self, id: NodeId) {
-        let node = &self.nodes[id];
+        let nodes = &mut *self.nodes;
+        let node = &nodes[id];
         let (address, mut bytes, before, after) = (node.address, node.bytes, node.before, node.after);
         self.free_bytes += bytes;
-        let hole_after = self.nodes[after].state == State::Hole;
-        let hole = if self.nodes[before].state == State::Hole {
-            if hole_after {
-                bytes += self.nodes[after].bytes;
-                self.bins.remove(&mut self.nodes, after);
-                self.nodes.remove(after);
-                self.hole_count -= 1;
-            }
-            before
-        } else if hole_after {
-            self.nodes[after].address = address;
-            after
-        } else {
-            self.nodes[id].state = State::Hole;
-            self.bins.insert(&mut self.nodes, id);
+        let (hole_before, hole_after) =
+            (nodes[before].state == State::Hole, nodes[after].state == State::Hole);
+        if !(hole_before | hole_after) {
+            nodes[id].state = State::Hole;
+            self.bins.insert(nodes, id);
             self.hole_count += 1;
             return;
-        };
+        }
+        let hole = select_unpredictable(hole_before, before, after);
+        if hole_before & hole_after {
+            bytes += nodes[after].bytes;
+            self.bins.remove(nodes, after);
+            self.nodes.remove(after);
+            self.hole_count -= 1;
+        }
         self.nodes.remove(id);
-        self.nodes[hole].bytes += bytes;
-        self.bins.resized(&mut self.nodes, hole);
+        let nodes = &mut *self.nodes;
+        let node = &mut nodes[hole];
+        (node.address, node.bytes) = (node.address.min(address), node.bytes + bytes);
+        self.bins.resized(nodes, hole);
     }
 
     /// The holes of at least `bytes`, roughly from the smallest up.

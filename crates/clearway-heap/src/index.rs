@@ -1,7 +1,7 @@
 //! Finds a block by its address. The chains run through the nodes, so an entry allocates nothing.
 
 use crate::Address;
-use crate::node::{NONE, NodeId, Nodes};
+use crate::node::{Links, NONE, Node, NodeId};
 
 #[derive(Debug)]
 pub(crate) struct Index {
@@ -31,7 +31,7 @@ impl Index {
     }
 
     #[inline(always)]
-    pub(crate) fn insert<T>(&mut self, nodes: &mut Nodes<T>, id: NodeId) {
+    pub(crate) fn insert<T>(&mut self, nodes: &mut [Node<T>], id: NodeId) {
         if self.len * 2 >= self.buckets.len() {
             self.grow(nodes);
         }
@@ -43,10 +43,10 @@ impl Index {
 
     #[cold]
     #[inline(never)]
-    fn grow<T>(&mut self, nodes: &mut Nodes<T>) {
+    fn grow<T>(&mut self, nodes: &mut [Node<T>]) {
         let old = std::mem::replace(self, Self::with_buckets(self.buckets.len() * 2));
         for mut id in old.buckets {
-            while let Some(next) = nodes.get(id).map(|node| node.next) {
+            while let Some(next) = nodes.node(id).map(|node| node.next) {
                 self.insert(nodes, id);
                 id = next;
             }
@@ -54,10 +54,10 @@ impl Index {
     }
 
     #[inline(always)]
-    pub(crate) fn find<T>(&self, nodes: &Nodes<T>, address: Address) -> Option<NodeId> {
+    pub(crate) fn find<T>(&self, nodes: &[Node<T>], address: Address) -> Option<NodeId> {
         let mut id = self.buckets[self.bucket(address)];
         loop {
-            let node = nodes.get(id)?;
+            let node = nodes.node(id)?;
             if node.address == address {
                 return Some(id);
             }
@@ -66,7 +66,7 @@ impl Index {
     }
 
     #[inline(always)]
-    pub(crate) fn remove<T>(&mut self, nodes: &mut Nodes<T>, id: NodeId) {
+    pub(crate) fn remove<T>(&mut self, nodes: &mut [Node<T>], id: NodeId) {
         let (bucket, next) = (self.bucket(nodes[id].address), nodes[id].next);
         let mut link = &mut self.buckets[bucket];
         while *link != id {

@@ -1,13 +1,14 @@
 //! The records of a heap, kept apart from the memory that they describe.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 use crate::{Address, Range};
 
-pub(crate) type NodeId = u32;
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct NodeId(u32);
 
 /// The end of a list.
-pub(crate) const NONE: NodeId = NodeId::MAX;
+pub(crate) const NONE: NodeId = NodeId(u32::MAX);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum State {
@@ -40,6 +41,8 @@ impl<T> Node<T> {
     }
 }
 
+/// It dereferences to a slice, and the hot paths hold that: a vector's start and length would be read again after
+/// each write to a node.
 #[derive(Debug)]
 pub(crate) struct Nodes<T> {
     all: Vec<Node<T>>,
@@ -57,39 +60,30 @@ impl<T: Copy + Default> Nodes<T> {
         if self.unused == NONE {
             self.grow();
         }
-        let id = self.unused;
-        let node = &mut self.all[id as usize];
+        let (id, all) = (self.unused, &mut self.all[..]);
+        let node = &mut all[id];
         self.unused = node.next;
         (node.address, node.bytes) = (range.start, range.end - range.start);
         (node.before, node.after, node.state) = (before, after, state);
-        self.link(before, id, id, after);
+        link(all, before, id, id, after);
         id
     }
 
     /// Drops a node and joins its neighbours.
     #[inline(always)]
     pub(crate) fn remove(&mut self, id: NodeId) {
-        let node = &mut self.all[id as usize];
+        let all = &mut self.all[..];
+        let node = &mut all[id];
         node.state = State::Unused;
         node.next = std::mem::replace(&mut self.unused, id);
         let (before, after) = (node.before, node.after);
-        self.link(before, after, before, after);
-    }
-
-    #[inline(always)]
-    fn link(&mut self, left: NodeId, after_left: NodeId, before_right: NodeId, right: NodeId) {
-        if let Some(node) = self.all.get_mut(left as usize) {
-            node.after = after_left;
-        }
-        if let Some(node) = self.all.get_mut(right as usize) {
-            node.before = before_right;
-        }
+        link(all, before, after, before, after);
     }
 
     #[cold]
     fn grow(&mut self) {
         // Blocks are at least 512 bytes long, so the ids last for a terabyte of the smallest.
-        self.unused = self.all.len() as NodeId;
+        self.unused = NodeId(self.all.len() as u32);
         self.all.push(Node {
             address: 0,
             bytes: 0,
@@ -105,40 +99,76 @@ impl<T: Copy + Default> Nodes<T> {
 }
 
 impl<T> Nodes<T> {
-    /// The node, or `None` for [`NONE`].
-    #[inline(always)]
-    pub(crate) fn get(&self, id: NodeId) -> Option<&Node<T>> {
-        self.all.get(id as usize)
-    }
-
-    #[inline(always)]
-    pub(crate) fn get_mut(&mut self, id: NodeId) -> Option<&mut Node<T>> {
-        self.all.get_mut(id as usize)
-    }
-
-    /// The nodes of the list that starts at `first` and runs through `next`.
-    pub(crate) fn list(&self, first: NodeId) -> impl Iterator<Item = NodeId> {
-        let some = |id| (id != NONE).then_some(id);
-        std::iter::successors(some(first), move |&id| some(self[id].next))
-    }
-
     pub(crate) fn in_use(&self) -> usize {
         self.all.len() - self.list(self.unused).count()
     }
 }
 
-impl<T> Index<NodeId> for Nodes<T> {
+#[inline(always)]
+fn link<T>(all: &mut [Node<T>], left: NodeId, after_left: NodeId, before_right: NodeId, right: NodeId) {
+    if let Some(node) = all.node_mut(left) {
+        node.after = after_left;
+    }
+    if let Some(node) = all.node_mut(right) {
+        node.before = before_right;
+    }
+}
+
+/// Following links, any of which may be [`NONE`].
+pub(crate) trait Links<T> {
+    fn node(&self, id: NodeId) -> Option<&Node<T>>;
+
+    fn node_mut(&mut self, id: NodeId) -> Option<&mut Node<T>>;
+
+    /// The nodes of the list that starts at `first` and runs through `next`.
+    fn list(&self, first: NodeId) -> impl Iterator<Item = NodeId>;
+}
+
+impl<T> Links<T> for [Node<T>] {
+    #[inline(always)]
+    fn node(&self, id: NodeId) -> Option<&Node<T>> {
+        self.get(id.0 as usize)
+    }
+
+    #[inline(always)]
+    fn node_mut(&mut self, id: NodeId) -> Option<&mut Node<T>> {
+        self.get_mut(id.0 as usize)
+    }
+
+    fn list(&self, first: NodeId) -> impl Iterator<Item = NodeId> {
+        let some = |id| (id != NONE).then_some(id);
+        std::iter::successors(some(first), move |&id| some(self[id].next))
+    }
+}
+
+impl<T> Deref for Nodes<T> {
+    type Target = [Node<T>];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Node<T>] {
+        &self.all
+    }
+}
+
+impl<T> DerefMut for Nodes<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [Node<T>] {
+        &mut self.all
+    }
+}
+
+impl<T> Index<NodeId> for [Node<T>] {
     type Output = Node<T>;
 
     #[inline(always)]
     fn index(&self, id: NodeId) -> &Node<T> {
-        &self.all[id as usize]
+        &self[id.0 as usize]
     }
 }
 
-impl<T> IndexMut<NodeId> for Nodes<T> {
+impl<T> IndexMut<NodeId> for [Node<T>] {
     #[inline(always)]
     fn index_mut(&mut self, id: NodeId) -> &mut Node<T> {
-        &mut self.all[id as usize]
+        &mut self[id.0 as usize]
     }
 }

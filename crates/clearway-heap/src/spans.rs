@@ -24,7 +24,9 @@ pub struct Span {
 impl<T: Copy + Default> Heap<T> {
     /// The spans, in address order.
     pub fn spans(&self) -> impl Iterator<Item = Span> {
-        let free = |id| Some(&self.nodes[id]).filter(|node| node.state == State::Hole).map_or(0, |n| n.bytes);
+        let free = |id: NodeId| {
+            Some(&self.nodes[id]).filter(|node| node.state == State::Hole).map_or(0, |n| n.bytes)
+        };
         self.spans.values().map(move |edges| {
             let (first, last) = (&self.nodes[edges.first], &self.nodes[edges.last]);
             Span {

@@ -75,7 +75,7 @@ pub fn a_panicking_host_function_fails_the_device_for_good(backend: &dyn Backend
     let fault = event.wait(None).unwrap_err();
     assert_eq!(fault.kind, ErrorKind::Sticky);
     assert!(fault.message.contains("a planned failure"), "{fault}");
-    assert_eq!(device.fault().as_ref(), Some(&fault));
+    assert_eq!(device.fault(), Some(&fault));
     // SAFETY: the handles and the memory are the rig's.
     let results = unsafe {
         [

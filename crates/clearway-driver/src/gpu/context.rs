@@ -38,14 +38,14 @@ impl Context {
         Ok(Self { raw: driver.retain_context(ordinal)?, driver, health: Arc::new(health) })
     }
 
-    pub(super) fn fault(&self) -> Option<Error> {
-        self.health.fault.get().cloned()
+    pub(super) fn fault(&self) -> Option<&Error> {
+        self.health.fault.get()
     }
 
     /// Fails inside a host function, or once the device has failed.
     pub(super) fn admit(&self, call: &'static str) -> Result<()> {
         host_function::refuse_inside(call)?;
-        self.fault().map_or(Ok(()), Err)
+        self.fault().cloned().map_or(Ok(()), Err)
     }
 
     /// Admits a call that needs an optional table. `feature` is what the table is for.
@@ -125,7 +125,7 @@ impl Context {
     pub(super) fn ask<F>(&self, entry: Function<F>, what: Arguments<'_>, body: impl Body<F>) -> Result<bool> {
         let ended = self.call_allowing(NOT_READY, entry, what, body)?;
         // The driver cannot know that a host function panicked, and reports such work as done.
-        self.fault().map_or(Ok(ended), Err)
+        self.fault().cloned().map_or(Ok(ended), Err)
     }
 
     /// Runs `body` with this context current, then restores the thread's own.

@@ -139,7 +139,7 @@ impl Device for GpuDevice {
         &self.info
     }
 
-    fn fault(&self) -> Option<Error> {
+    fn fault(&self) -> Option<&Error> {
         self.context.fault()
     }
 

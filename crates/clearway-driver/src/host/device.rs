@@ -181,8 +181,8 @@ impl Device for HostDevice {
         &self.info
     }
 
-    fn fault(&self) -> Option<Error> {
-        self.status.fault().cloned()
+    fn fault(&self) -> Option<&Error> {
+        self.status.fault()
     }
 
     fn synchronize(&self) -> Result<()> {

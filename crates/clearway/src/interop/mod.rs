@@ -96,6 +96,7 @@ impl Interop<'_> {
     /// **Blocks** until the work queued so far on the default stream has ended. It is for a library that clears
     /// memory there. Call it within [`Self::may_wait`], which counts the wait. Unlike
     /// [`Stream::synchronize`](crate::Stream::synchronize), it leaves a collective's failure for the stream's user.
+    #[doc(hidden)]
     pub fn wait_for_default_stream(self) -> Result<()> {
         self.0.default_stream().mark(false)?.block(None).map(drop)
     }

@@ -65,7 +65,13 @@ impl Label {
     /// The label for an allocation that this thread makes now.
     #[inline(always)]
     pub(crate) fn here(category: Category) -> Self {
-        Self { category, scope: if ANY_SCOPE.load(Ordering::Relaxed) { INNERMOST.get() } else { 0 } }
+        Self { category, scope: if ANY_SCOPE.load(Ordering::Relaxed) { Self::innermost() } else { 0 } }
+    }
+
+    /// Inlined, the lookup would be made before the test that spares it.
+    #[inline(never)]
+    fn innermost() -> u32 {
+        INNERMOST.get()
     }
 
     pub(crate) fn scope(self) -> Option<Arc<str>> {

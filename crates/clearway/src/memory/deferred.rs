@@ -168,7 +168,7 @@ impl Memory {
         let block = local.heaps[class as usize].block(address).filter(|block| block.tag.kind == kind)?;
         block.tag.kind = Kind::Deferred;
         let (bytes, tag) = (block.bytes, *block.tag);
-        local.gauges.remove(class, gauges::split(tag.row(bytes)).0);
+        local.gauges.remove_part(class, gauges::split(tag.row(bytes)).0);
         store.watch.block(Action::FreeRequested, address, bytes, tag, local);
         Some((bytes, local.users.remove(&address).unwrap_or_default()))
     }

@@ -31,42 +31,70 @@ pub(super) fn split(row: Row) -> (Row, Row) {
     ([row[0], row[1], 0, 0, 0], [0, 0, row[2], row[3], row[4]])
 }
 
+/// A whole block moves the figures of a group alike: the two counts, the two sizes, and the request.
+const GROUP: [usize; FIGURES] = [0, 1, 0, 1, 2];
+const FIRST_OF_GROUP: [usize; 3] = [ALLOCATIONS, ALLOCATED_BYTES, REQUESTED_BYTES];
+
+/// A figure's *room* is its share less its current value. A cache hit and a free update only `least_room`.
 #[derive(Debug, Default)]
 pub(super) struct Gauges {
-    /// The share less the current value.
-    room: Table,
-    /// Everything ever added, per class. It wraps.
-    added: [Row; 2],
+    /// For each row, the least room in each group.
+    least_room: [[i64; 3]; 3],
+    /// Everything ever added, per class and group. It wraps.
+    added: [[i64; 3]; 2],
+    /// Each figure's room beyond the least of its group.
+    more_room: Table,
     share: Table,
 }
 
 impl Gauges {
-    /// Counts a block, and returns whether that overdraws a share.
+    /// Counts a whole block, and returns whether that overdraws a share.
     #[inline(always)]
     pub(super) fn add(&mut self, class: Class, row: Row) -> bool {
         let mut signs = 0;
-        for (figure, amount) in row.into_iter().enumerate() {
-            self.room[class as usize][figure] -= amount;
-            self.room[ALL][figure] -= amount;
-            signs |= self.room[class as usize][figure] | self.room[ALL][figure];
-        }
-        for figure in [ALLOCATIONS, ALLOCATED_BYTES, REQUESTED_BYTES] {
-            let added = &mut self.added[class as usize][figure];
-            *added = added.wrapping_add(row[figure]);
+        for (group, amount) in FIRST_OF_GROUP.map(|figure| row[figure]).into_iter().enumerate() {
+            self.least_room[class as usize][group] -= amount;
+            self.least_room[ALL][group] -= amount;
+            signs |= self.least_room[class as usize][group] | self.least_room[ALL][group];
+            let added = &mut self.added[class as usize][group];
+            *added = added.wrapping_add(amount);
         }
         signs < 0
     }
 
+    /// Takes away a whole block.
     #[inline(always)]
     pub(super) fn remove(&mut self, class: Class, row: Row) {
-        for (figure, amount) in row.into_iter().enumerate() {
-            self.room[class as usize][figure] += amount;
-            self.room[ALL][figure] += amount;
+        for (group, amount) in FIRST_OF_GROUP.map(|figure| row[figure]).into_iter().enumerate() {
+            self.least_room[class as usize][group] += amount;
+            self.least_room[ALL][group] += amount;
         }
     }
 
+    /// Takes away one of the parts that [`split`] gives.
+    pub(super) fn remove_part(&mut self, class: Class, part: Row) {
+        for row in [class as usize, ALL] {
+            self.set_rooms(row, std::array::from_fn(|figure| self.room(row, figure) + part[figure]));
+        }
+    }
+
+    #[inline(always)]
+    fn room(&self, row: usize, figure: usize) -> i64 {
+        self.least_room[row][GROUP[figure]] + self.more_room[row][figure]
+    }
+
+    fn set_rooms(&mut self, row: usize, rooms: Row) {
+        let mut least = [i64::MAX; 3];
+        for (group, room) in GROUP.into_iter().zip(rooms) {
+            least[group] = least[group].min(room);
+        }
+        self.least_room[row] = least;
+        self.more_room[row] = std::array::from_fn(|figure| rooms[figure] - least[GROUP[figure]]);
+    }
+
+    #[inline(always)]
     pub(super) fn current(&self, row: usize, figure: usize) -> u64 {
-        (self.share[row][figure] - self.room[row][figure]) as u64
+        (self.share[row][figure] - self.room(row, figure)) as u64
     }
 
     /// This stream's part of the peak, once the shares are settled.
@@ -75,18 +103,14 @@ impl Gauges {
     }
 
     pub(super) fn added(&self, row: usize, figure: usize) -> u64 {
-        let figure = match figure {
-            ACTIVE_BLOCKS => ALLOCATIONS,
-            ACTIVE_BYTES => ALLOCATED_BYTES,
-            other => other,
-        };
         let rows = if row == ALL { &self.added[..] } else { &self.added[row..=row] };
-        rows.iter().fold(0u64, |sum, row| sum.wrapping_add(row[figure] as u64))
+        rows.iter().fold(0u64, |sum, row| sum.wrapping_add(row[GROUP[figure]] as u64))
     }
 
     fn set_room(&mut self, row: usize, figure: usize, room: i64) {
-        self.share[row][figure] += room - self.room[row][figure];
-        self.room[row][figure] = room;
+        let mut rooms: Row = std::array::from_fn(|figure| self.room(row, figure));
+        self.share[row][figure] += room - std::mem::replace(&mut rooms[figure], room);
+        self.set_rooms(row, rooms);
     }
 
     /// Makes the share the current value.
@@ -105,12 +129,12 @@ fn cells() -> impl Iterator<Item = (usize, usize)> {
 /// overdrew, so an idle stream's room dwindles and a busy one's grows.
 pub(super) fn settle(all: &mut [&mut Gauges]) {
     for (row, figure) in cells() {
-        let Some(debtor) = all.iter().position(|gauges| gauges.room[row][figure] < 0) else { continue };
-        let rooms = || all.iter().map(|gauges| gauges.room[row][figure]);
+        let Some(debtor) = all.iter().position(|gauges| gauges.room(row, figure) < 0) else { continue };
+        let rooms = || all.iter().map(|gauges| gauges.room(row, figure));
         let (spare, mut left) = (rooms().map(|room| room.max(0)).sum::<i64>(), rooms().sum::<i64>().max(0));
         let kept = (left / 2) as f64 / spare.max(1) as f64;
         for gauges in all.iter_mut() {
-            let room = ((gauges.room[row][figure].max(0) as f64 * kept) as i64).min(left);
+            let room = ((gauges.room(row, figure).max(0) as f64 * kept) as i64).min(left);
             gauges.set_room(row, figure, room);
             left -= room;
         }

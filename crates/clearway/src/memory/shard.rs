@@ -183,7 +183,10 @@ impl Local {
         let (id, bytes, tag) = (block.id, block.bytes, *block.tag);
         heap.free(id);
         let row = tag.row(bytes);
-        self.gauges.remove(class, if kind == Kind::Deferred { gauges::split(row).1 } else { row });
+        match kind {
+            Kind::Deferred => self.gauges.remove_part(class, gauges::split(row).1),
+            _ => self.gauges.remove(class, row),
+        }
         Some((bytes, tag))
     }
 

@@ -94,7 +94,7 @@ impl Driver {
     /// Fails if the device has. It makes no vendor call.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.device.fault().map_or(Ok(()), |error| Err(self.error(error)))
+        self.device.fault().map_or(Ok(()), |error| Err(self.error(error.clone())))
     }
 
     pub(crate) fn event(self: &Arc<Self>, timing: bool) -> Result<PooledEvent> {
