@@ -65,3 +65,16 @@ def test_the_losses_repeat_and_one_changed_bit_fails_the_training():
         parts.judge_training(runs, computes=True)
     with pytest.raises(parts.Failed, match="the allocator was native"):
         parts.judge_training(runs | {"clearway": {"allocator": "native"}}, computes=True)
+
+
+def test_the_packed_check_runs_elsewhere_with_no_rust_and_no_installed_clearway(tmp_path):
+    command(ROOT / "scripts/gpu-check", "--pack", tmp_path / "check.tar.gz")
+    command("tar", "-xzf", "check.tar.gz", cwd=tmp_path)
+    bundle = tmp_path / "clearway-gpu-check"
+    main = bundle / "packages/clearway/__main__.py"
+    main.write_text(f"print('from the archive')\n{main.read_text()}")
+    chosen = ["--part", "suite", "--part", "doctor", "--part", "programs", "bytes_survive"]
+    path = os.pathsep.join([str(Path(sys.executable).parent), "/usr/bin", "/bin"])
+    report = command(bundle / "gpu-check", *chosen, cwd=tmp_path, PATH=path, NULLGPU_REAL_MEMORY="1")
+    assert re.findall(r"^(\w+) +ok \(\d+ s\)$", report, re.M) == ["suite", "doctor", "programs"], report
+    assert "from the archive" in report and "1 passed, 0 failed" in report, report
