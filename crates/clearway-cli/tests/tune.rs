@@ -103,6 +103,20 @@ fn an_export_that_an_editor_or_a_shell_has_saved_again_is_imported_whole() {
 }
 
 #[test]
+fn nothing_is_added_to_a_file_in_utf16_even_if_part_of_it_is_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    tune_both(&folder.join("a"));
+    let text = fs::read_to_string(folder.join("a")).unwrap();
+    let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let mixed = [&utf16, text.as_bytes()].concat();
+    fs::write(folder.join("mixed"), &mixed).unwrap();
+    let (status, _, message) = tune(folder, &["import", "a", "--file", "mixed"]);
+    assert!(status == 2 && message.contains("UTF-16"), "{status}: {message}");
+    assert_eq!(fs::read(folder.join("mixed")).unwrap(), mixed);
+}
+
+#[test]
 fn damage_is_reported_and_other_files_are_refused_and_left_as_they_are() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();

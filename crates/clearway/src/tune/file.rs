@@ -183,11 +183,10 @@ impl File {
     /// Somebody's other file must be neither added to nor cleared.
     pub(super) fn check_kind(&self, text: &[u8]) -> Result<()> {
         let has_entries = || records(text).any(|(record, _)| !matches!(record, Record::Damaged));
-        if Record::is_begun_by(without_padding(text)) || has_entries() {
-            return Ok(());
-        }
+        // Whatever follows the mark of UTF-16, a reader would not find what is added to it.
         let next = match from_utf16(text) {
             Some(_) => "it is in UTF-16, so import it into another",
+            None if Record::is_begun_by(without_padding(text)) || has_entries() => return Ok(()),
             None => "it was left as it is, so name another",
         };
         Err(Error::InvalidArgument(format!("{} is no tuning file: {next}", self.0.display())))
