@@ -37,7 +37,8 @@ int wait_for_device(void) { return DRIVER(cuCtxSynchronize, hipDeviceSynchronize
 int create_handle(Handle **out, size_t own_bytes) {
     is_caller = true;
     int device = current_device();
-    if (device < 0 || wait_for_device()) return misuse(NOT_INITIALIZED);
+    if (device < 0) return misuse(NOT_INITIALIZED);
+    if (wait_for_device()) return NOT_INITIALIZED;
     void *own_memory = NULL;
     if (own_bytes && DRIVER(cuMemAlloc_v2, hipMalloc, void **, size_t)(&own_memory, own_bytes)) return ALLOC_FAILED;
     if (!(*out = calloc(1, sizeof **out))) return ALLOC_FAILED;
@@ -47,7 +48,8 @@ int create_handle(Handle **out, size_t own_bytes) {
 }
 
 int destroy_handle(Handle *handle) {
-    if (current_device() != handle->device || wait_for_device()) return misuse(NOT_INITIALIZED);
+    if (current_device() != handle->device) return misuse(NOT_INITIALIZED);
+    if (wait_for_device()) return NOT_INITIALIZED;
     free_own_memory(handle);
     free(handle);
     counters.destroys_by_callers += is_caller;

@@ -37,8 +37,10 @@ int allocate(void **out, size_t bytes) {
     return DRIVER(cuMemAlloc_v2, hipMalloc, void **, size_t)(out, bytes) ? DEVICE_ERROR : OK;
 }
 
-/* It waits for the device. */
-void release(void *memory) { DRIVER(cuMemFree_v2, hipFree, void *)(memory); }
+/* It waits for the device. An abort on one that has failed comes with none current, and can free nothing. */
+void release(void *memory) {
+    if (current_device() >= 0) DRIVER(cuMemFree_v2, hipFree, void *)(memory);
+}
 
 int launch(void *stream, void (*kernel)(void *), void *argument) {
     int status = DRIVER(cuLaunchHostFunc, hipLaunchHostFunc, void *, void (*)(void *), void *)(stream, kernel, argument);

@@ -98,7 +98,7 @@ static int compile(Session *session, const Problem *p, uint64_t id) {
     if (!applies(p, id)) return misuse(BAD_PARAM);
     if (is_compiled(session, p, id)) return OK;
     Kernel *kernel = wait_for_device() ? NULL : malloc(sizeof *kernel);
-    if (!kernel) return misuse(BROKEN);
+    if (!kernel) return BROKEN;
     *kernel = (Kernel){session->kernels, *p, id - FIRST_ID};
     compiles++;
     return session->kernels = kernel, OK;

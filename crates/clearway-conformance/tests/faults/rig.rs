@@ -1,6 +1,6 @@
 //! Stand-ins behind fronts, and a runtime on them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -29,6 +29,7 @@ pub(crate) struct Machine {
     fronts: [(Front, &'static [&'static str]); 4],
     /// The backends' devices, which outlive a runtime until its memory has been released.
     opened: RefCell<Vec<Weak<dyn clearway_driver::Device>>>,
+    stranded_communicators: Cell<u64>,
     /// Another process's buffer.
     foreign: OnceLock<(StandIn, Buffer<u32>)>,
     /// Another process, and its handle to a raw block of several pages.
@@ -63,6 +64,7 @@ impl Machine {
             nccl,
             fronts,
             opened: RefCell::default(),
+            stranded_communicators: Cell::new(0),
             foreign: OnceLock::new(),
             foreign_pages: OnceLock::new(),
         }
@@ -99,7 +101,12 @@ impl Machine {
             assert!(start.elapsed() < PATIENCE, "a device stays open, with {:?}", self.saboteur.held());
             std::thread::sleep(Duration::from_micros(100));
         }
-        match &self.saboteur.held()[..] {
+        let live =
+            self.nccl.counter("communicators") - self.nccl.counter("aborts") - self.nccl.counter("destroys");
+        let (mut held, communicators) =
+            (self.saboteur.held(), live - self.stranded_communicators.replace(live));
+        held.extend((communicators > 0).then(|| ("ncclComm".to_owned(), communicators as i64)));
+        match &held[..] {
             [] => {}
             [(kind, 1)]
                 if self.saboteur.has_struck() && fault.is_some_and(|fault| fault.may_strand(kind)) => {}

@@ -49,7 +49,6 @@ fn resource(function: &str) -> Option<(String, i64)> {
         "IpcCloseMemHandle" => ("import", -1),
         "StreamEndCapture" => ("Graph", 1),
         "GraphInstantiate" => ("GraphExec", 1),
-        "ncclCommInitRankConfig" | "ncclCommSplit" => ("ncclComm", 1),
         "ncclCommAbort" => ("ncclComm", -1),
         other if other.contains("Create") => return Some((other.replace("Create", ""), 1)),
         other if other.contains("Destroy") => return Some((other.replace("Destroy", ""), -1)),
@@ -149,9 +148,10 @@ impl Watcher for Saboteur {
     }
 
     fn after(&self, function: &'static str, status: i32) {
-        const NCCL_IN_PROGRESS: i32 = 7;
+        // A split that has begun may never make its communicator, so the stand-in counts those.
         if !selects_a_device(function)
-            && (status == 0 || function.starts_with("nccl") && status == NCCL_IN_PROGRESS)
+            && !function.starts_with("nccl")
+            && status == 0
             && let Some((kind, change)) = resource(function)
         {
             *self.record().held.entry(kind).or_default() += change;
