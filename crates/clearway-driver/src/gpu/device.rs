@@ -285,9 +285,9 @@ impl Device for GpuDevice {
 
     unsafe fn record_event(&self, RawEvent(event): RawEvent, stream: RawStream) -> Result<()> {
         let what = format_args!("recording event {event:#x} in stream {:#x}", stream.0);
+        let entry = self.core().record_event;
         // SAFETY: the caller's handles are live.
-        self.context
-            .call(self.core().record_event, what, |record| unsafe { record(event, handle(stream)) })?;
+        self.context.call(entry, what, |record| unsafe { record(event, handle(stream)) })?;
         self.sources().note_record(event, stream.0);
         Ok(())
     }
