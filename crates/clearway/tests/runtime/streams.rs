@@ -120,7 +120,10 @@ fn after_a_panic_in_a_closure_its_device_says_so_and_the_other_keeps_working() {
         let [failing, sound] = [0, 1].map(|device| rig.device(device).new_stream().unwrap());
         let block = sound.alloc_raw(16 * MIB).unwrap();
         rig.runtime.record_stream(block, &failing).unwrap();
+        // A closure that panics before `run` has returned makes `run` itself fail.
+        let gate = hold(&failing);
         failing.run((), |()| panic!("a test's own panic")).unwrap();
+        drop(gate);
         for outcome in
             [failing.synchronize(), failing.zeros::<u8>(1).map(drop), rig.device(0).trim().map(drop)]
         {
