@@ -151,6 +151,18 @@ def test_the_configuration_is_honoured_where_it_has_a_meaning_and_the_rest_is_na
     assert re.findall(r"ignores them: ([\w, ]*\w)", output) == ["max_split_size_mb, roundup_power2_divisions"]
 
 
+@pytest.mark.parametrize(("backend", "ignored"), [("native", []), ("cudaMallocAsync", ["backend"])])
+def test_settings_that_name_one_of_pytorchs_backends_still_run_on_clearway(run, backend, ignored):
+    output = run(
+        """
+        kept = block(MIB)
+        assert torch.cuda.get_allocator_backend() == "clearway" and torch.cuda.memory_allocated() == MIB
+        """,
+        PYTORCH_CUDA_ALLOC_CONF=f"backend:{backend}",
+    )
+    assert re.findall(r"ignores them: ([\w, ]*\w)", output) == ignored
+
+
 def test_with_caching_turned_off_a_freed_tensor_goes_back_by_itself(run):
     run("""
         cached = block(4096)

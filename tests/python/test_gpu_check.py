@@ -72,9 +72,9 @@ def test_the_packed_check_runs_elsewhere_with_no_rust_and_no_installed_clearway(
     command("tar", "-xzf", "check.tar.gz", cwd=tmp_path)
     bundle = tmp_path / "clearway-gpu-check"
     main = bundle / "packages/clearway/__main__.py"
-    main.write_text(f"print('from the archive')\n{main.read_text()}")
+    main.write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n{main.read_text()}")
     chosen = ["--part", "suite", "--part", "doctor", "--part", "programs", "bytes_survive"]
     path = os.pathsep.join([str(Path(sys.executable).parent), "/usr/bin", "/bin"])
     report = command(bundle / "gpu-check", *chosen, cwd=tmp_path, PATH=path, NULLGPU_REAL_MEMORY="1")
     assert re.findall(r"^(\w+) +ok \(\d+ s\)$", report, re.M) == ["suite", "doctor", "programs"], report
-    assert "from the archive" in report and "1 passed, 0 failed" in report, report
+    assert (tmp_path / "ran").exists() and "1 passed, 0 failed" in report, report

@@ -45,7 +45,7 @@ std::vector<void*> blocks_of(const ClearwayPool* pool) {
 
 class Allocator final : public CUDAAllocator {
  public:
-  std::string name() override { return "clearway"; }
+  std::string name() override { return borrowed_name ? *borrowed_name : "clearway"; }
   bool initialized() override { return started; }
   void init(int) override { start(); }
 

@@ -1,6 +1,7 @@
 // PYTORCH_ALLOC_CONF and its older names, as PyTorch has parsed them.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
 #include <string>
@@ -11,10 +12,22 @@ namespace clearway {
 
 using c10::CachingAllocator::AcceleratorAllocatorConfig;
 
+// What the allocator is called on this thread. PyTorch asserts, as it parses the key `backend`, that the allocator
+// in use has that name, so for that moment it has.
+inline thread_local const std::string* borrowed_name = nullptr;
+
+// It raises PyTorch's own error for a bad value.
+inline void let_pytorch_parse(const c10::CachingAllocator::ConfigTokenizer& tokens) {
+  const auto give_back = c10::make_scope_exit([] { borrowed_name = nullptr; });
+  for (size_t at = 0; at + 2 < tokens.size(); at = tokens.skipKey(at) + 2)
+    if (tokens[at] == "backend") borrowed_name = &tokens[at + 2];
+  CUDAAllocatorConfig::instance();
+}
+
 // The memory mode that the program's settings ask for, or null. It warns of the keys that mean nothing here.
 inline const char* read_config() {
-  CUDAAllocatorConfig::instance(); // which raises PyTorch's own error for a bad value
   const c10::CachingAllocator::ConfigTokenizer tokens(AcceleratorAllocatorConfig::last_allocator_settings());
+  let_pytorch_parse(tokens);
   const char* mode = nullptr;
   std::string ignored;
   for (size_t at = 0; at + 2 < tokens.size(); at = tokens.skipKey(at) + 2) {
