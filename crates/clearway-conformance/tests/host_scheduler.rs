@@ -318,7 +318,7 @@ fn a_panic_whose_payload_panics_still_only_fails_the_device() {
     struct Payload;
     impl Drop for Payload {
         fn drop(&mut self) {
-            fail();
+            std::panic::resume_unwind(Box::new(Payload));
         }
     }
     let rig = Rig::open(&host(None, None), 0);
