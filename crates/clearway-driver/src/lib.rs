@@ -10,6 +10,7 @@ mod api;
 mod capture;
 pub mod cuda;
 mod error;
+mod fault;
 mod gpu;
 pub mod hip;
 pub mod host;
@@ -18,6 +19,7 @@ mod types;
 
 pub use api::{Backend, Device};
 pub use error::{Error, ErrorKind, Result};
+pub use fault::any_device_has_failed;
 pub use host_function::in_host_function;
 pub use types::{
     Address, DeviceInfo, HostFunction, IpcHandle, Library, MemoryInfo, RawEvent, RawGraph, RawPage,

@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 use std::fmt::{self, Arguments};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::driver::{Body, Driver, Optional};
 use super::symbols::*;
 use super::unsupported;
+use crate::fault::Fault;
 use crate::{Error, ErrorKind, HostFunction, Result, host_function};
 
 /// It prints as its device's name.
@@ -19,7 +20,7 @@ pub(crate) struct Context {
 /// What a queued host function needs of its device.
 pub(super) struct Health {
     name: String,
-    fault: OnceLock<Error>,
+    fault: Fault,
 }
 
 impl Health {
@@ -34,7 +35,7 @@ impl Health {
 
 impl Context {
     pub(super) fn retain(driver: Arc<Driver>, ordinal: usize) -> Result<Self> {
-        let health = Health { name: format!("{}:{ordinal}", driver.profile.name), fault: OnceLock::new() };
+        let health = Health { name: format!("{}:{ordinal}", driver.profile.name), fault: Fault::default() };
         Ok(Self { raw: driver.retain_context(ordinal)?, driver, health: Arc::new(health) })
     }
 

@@ -1,9 +1,10 @@
 //! What is known about one device: its counters, its capacity and whether it has failed.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Mutex, MutexGuard};
 
 use super::lock;
+use crate::fault::Fault;
 use crate::{Error, ErrorKind, Result, host_function};
 
 /// What a host device has been asked to do. A named call counts once it has succeeded; the two kinds
@@ -87,13 +88,13 @@ pub(super) struct Status {
     pub(super) ordinal: usize,
     pub(super) capacity: u64,
     opened: AtomicBool,
-    fault: OnceLock<Error>,
+    fault: Fault,
     counters: Mutex<Counters>,
 }
 
 impl Status {
     pub(super) fn new(ordinal: usize, capacity: u64) -> Self {
-        Self { ordinal, capacity, opened: false.into(), fault: OnceLock::new(), counters: Mutex::default() }
+        Self { ordinal, capacity, opened: false.into(), fault: Fault::default(), counters: Mutex::default() }
     }
 
     pub(super) fn counters(&self) -> MutexGuard<'_, Counters> {
@@ -118,7 +119,12 @@ impl Status {
 
     /// Fails the device for good, and tells whether it was sound until now.
     pub(super) fn fail(&self, cause: &str) -> bool {
-        self.fault.set(host_function::sticky("queued work", &format!("host:{}", self.ordinal), cause)).is_ok()
+        let mut is_first = false;
+        self.fault.get_or_init(|| {
+            is_first = true;
+            host_function::sticky("queued work", &format!("host:{}", self.ordinal), cause)
+        });
+        is_first
     }
 
     /// Takes bytes from the capacity.

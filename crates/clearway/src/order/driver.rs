@@ -92,8 +92,14 @@ impl Driver {
     }
 
     /// Fails if the device has. It makes no vendor call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self) -> Result<()> {
+        if clearway_driver::any_device_has_failed() { self.check_own() } else { Ok(()) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_own(&self) -> Result<()> {
         self.device.fault().map_or(Ok(()), |error| Err(self.error(error.clone())))
     }
 
