@@ -163,6 +163,21 @@ def test_settings_that_name_one_of_pytorchs_backends_still_run_on_clearway(run, 
     assert re.findall(r"ignores them: ([\w, ]*\w)", output) == ignored
 
 
+@pytest.mark.parametrize("variable", ["backend:native", "backend:cudaMallocAsync"])
+def test_a_program_can_change_pytorchs_settings_whichever_backend_they_name(run, variable):
+    run(
+        """
+        change = torch._C._accelerator_setAllocatorSettings
+        change("expandable_segments:False")
+        kept = block(MIB)
+        assert nullgpu.counters()["allocs"] == 1, "the earlier change did not choose segment mode"
+        change("backend:native")
+        assert torch.cuda.get_allocator_backend() == "clearway"
+        """,
+        PYTORCH_CUDA_ALLOC_CONF=variable,
+    )
+
+
 def test_with_caching_turned_off_a_freed_tensor_goes_back_by_itself(run):
     run("""
         cached = block(4096)

@@ -325,7 +325,10 @@ void start() {
 extern "C" [[gnu::visibility("default")]] int clearway_bridge_install() {
   namespace torch = c10::cuda::CUDACachingAllocator;
   auto* const ours = &clearway::the<clearway::Allocator>();
-  if (torch::get() != ours && torch::get()->initialized()) return 1;
+  if (torch::get() != ours) {
+    if (torch::get()->initialized()) return 1;
+    clearway::wrap_pytorchs_parser();
+  }
   torch::allocator.store(ours);
   c10::SetAllocator(c10::kCUDA, ours, /*priority=*/2); // what torch.accelerator asks; the native one has 1
   return 0;

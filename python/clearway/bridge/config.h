@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
+#include <optional>
 #include <string>
 
 #include "common.h"
@@ -16,18 +17,39 @@ using c10::CachingAllocator::AcceleratorAllocatorConfig;
 // in use has that name, so for that moment it has.
 inline thread_local const std::string* borrowed_name = nullptr;
 
-// It raises PyTorch's own error for a bad value.
-inline void let_pytorch_parse(const c10::CachingAllocator::ConfigTokenizer& tokens) {
+template <class Parse>
+void under_the_name_in(const std::string& settings, Parse parse) {
+  const c10::CachingAllocator::ConfigTokenizer tokens(settings);
   const auto give_back = c10::make_scope_exit([] { borrowed_name = nullptr; });
   for (size_t at = 0; at + 2 < tokens.size(); at = tokens.skipKey(at) + 2)
     if (tokens[at] == "backend") borrowed_name = &tokens[at + 2];
-  CUDAAllocatorConfig::instance();
+  parse();
+}
+
+// PyTorch parses the variable at the first use of its settings, and raises its own error for a bad value.
+inline void let_pytorch_parse_the_variable() {
+  std::optional<std::string> settings = c10::utils::get_env("PYTORCH_CUDA_ALLOC_CONF");
+#ifdef USE_ROCM
+  if (!settings) settings = c10::utils::get_env("PYTORCH_HIP_ALLOC_CONF");
+#endif
+  if (!settings) settings = c10::utils::get_env("PYTORCH_ALLOC_CONF");
+  under_the_name_in(settings.value_or(""), [] { CUDAAllocatorConfig::instance(); });
+}
+
+// For the settings that a program changes with `_set_allocator_settings`.
+inline void wrap_pytorchs_parser() {
+  auto& hook = AcceleratorAllocatorConfig::getConfigParserHook();
+  if (!hook) return;
+  hook = [parse = hook](const std::string& settings) {
+    let_pytorch_parse_the_variable();
+    under_the_name_in(settings, [&] { parse(settings); });
+  };
 }
 
 // The memory mode that the program's settings ask for, or null. It warns of the keys that mean nothing here.
 inline const char* read_config() {
   const c10::CachingAllocator::ConfigTokenizer tokens(AcceleratorAllocatorConfig::last_allocator_settings());
-  let_pytorch_parse(tokens);
+  let_pytorch_parse_the_variable();
   const char* mode = nullptr;
   std::string ignored;
   for (size_t at = 0; at + 2 < tokens.size(); at = tokens.skipKey(at) + 2) {
