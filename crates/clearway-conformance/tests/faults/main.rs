@@ -84,7 +84,7 @@ fn each_call_fails_in_turn(release: BlasRelease, mode: MemoryMode, takes: impl F
         failures.extend(try_each(part.name, &faults, |fault| {
             let machine = spare.take().unwrap_or_else(|| Machine::new(release));
             errors += usize::from(survives(&machine, mode, part, Some(fault)));
-            spare = Some(machine);
+            spare = Some(machine).filter(Machine::is_as_new);
         }));
         println!("{}: {} faults, of which {errors} became errors", part.name, faults.len());
         assert!(errors > 0, "{} hid every fault", part.name);
@@ -115,11 +115,14 @@ on_each_platform! {
 #[test]
 fn a_call_that_is_refused_while_the_driver_starts_can_be_tried_again() {
     for release in [BlasRelease::Cuda, BlasRelease::Rocm7] {
-        let machine = Machine::new(release);
+        let mut machine = Machine::new(release);
         machine.saboteur.arm(None);
         drop(Rig::open(&machine, MemoryMode::Mapped).unwrap());
         machine.check_nothing_is_left(None);
         let failures = try_each("opening", &faults(&machine.saboteur.calls()), |fault| {
+            if !machine.is_as_new() {
+                machine = Machine::new(release);
+            }
             machine.saboteur.arm(Some(fault));
             let rig = Rig::open(&machine, MemoryMode::Mapped).unwrap_or_else(|error| {
                 assert!(fault.explains(&error), "this does not name the cause: {error}");

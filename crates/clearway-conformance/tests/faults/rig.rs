@@ -29,7 +29,7 @@ pub(crate) struct Machine {
     fronts: [(Front, &'static [&'static str]); 4],
     /// The backends' devices, which outlive a runtime until its memory has been released.
     opened: RefCell<Vec<Weak<dyn clearway_driver::Device>>>,
-    stranded_communicators: Cell<u64>,
+    has_stranded: Cell<bool>,
     /// Another process's buffer.
     foreign: OnceLock<(StandIn, Buffer<u32>)>,
     /// Another process, and its handle to a raw block of several pages.
@@ -64,7 +64,7 @@ impl Machine {
             nccl,
             fronts,
             opened: RefCell::default(),
-            stranded_communicators: Cell::new(0),
+            has_stranded: Cell::new(false),
             foreign: OnceLock::new(),
             foreign_pages: OnceLock::new(),
         }
@@ -103,17 +103,21 @@ impl Machine {
         }
         let live =
             self.nccl.counter("communicators") - self.nccl.counter("aborts") - self.nccl.counter("destroys");
-        let (mut held, communicators) =
-            (self.saboteur.held(), live - self.stranded_communicators.replace(live));
-        held.extend((communicators > 0).then(|| ("ncclComm".to_owned(), communicators as i64)));
+        let mut held = self.saboteur.held();
+        held.extend((live > 0).then(|| ("ncclComm".to_owned(), live as i64)));
+        let may_strand = |kind| self.saboteur.has_struck() && fault.is_some_and(|one| one.may_strand(kind));
         match &held[..] {
-            [] => {}
-            [(kind, 1)]
-                if self.saboteur.has_struck() && fault.is_some_and(|fault| fault.may_strand(kind)) => {}
+            [] => assert_eq!([0, 1].map(|at| self.driver.counter(at, "bytes_in_use")), [0, 0], "bytes left"),
+            [(kind, 1)] if may_strand(kind) => self.has_stranded.set(true),
             left => panic!("{left:?} are left"),
         }
         self.saboteur.write_off();
         self.check_no_misuse();
+    }
+
+    /// Whether it can serve another run. A stranded handle keeps its library's memory on the device.
+    pub(crate) fn is_as_new(&self) -> bool {
+        !self.has_stranded.get()
     }
 
     pub(crate) fn check_no_misuse(&self) {
