@@ -149,10 +149,12 @@ impl<T: Copy + Default> Heap<T> {
         Some(Block { id: BlockId(id), bytes: node.bytes, tag: &mut node.tag })
     }
 
-    /// What its owner keeps with a live block.
+    /// Replaces what its owner keeps with a live block, and returns its address.
     #[inline(always)]
-    pub fn tag_mut(&mut self, BlockId(id): BlockId) -> &mut T {
-        &mut self.nodes[id].tag
+    pub fn retag(&mut self, BlockId(id): BlockId, tag: T) -> Address {
+        let node = &mut self.nodes[id];
+        node.tag = tag;
+        node.address
     }
 
     /// Turns a block into a hole, merged with the holes on either side.

@@ -31,6 +31,7 @@ mod reaper;
 mod rewind;
 mod shard;
 mod shortage;
+mod spares;
 mod stats;
 mod store;
 mod supply;
@@ -96,6 +97,8 @@ pub(crate) enum Kind {
     Shared,
     /// Nobody, but queued work may still use it.
     Deferred,
+    /// Nobody: it is among its shard's spares.
+    Spare,
 }
 
 impl Kind {
@@ -207,7 +210,7 @@ impl Memory {
     pub(crate) fn new_shard(&self, pool: &Arc<PoolCore>, lane: Option<Arc<Lane>>) -> Arc<Shard> {
         let ordinal = self.timeline.driver.info().ordinal;
         let shard = self.store.lock().admit(pool, lane, ordinal);
-        shard.lock().keeps_spare = !self.config.deterministic && !pool.is_retained();
+        shard.lock().keeps_spares = !self.config.deterministic && !pool.is_retained();
         shard
     }
 

@@ -7,6 +7,11 @@ pub(super) const MIB: u64 = 1 << 20;
 /// Blocks up to this size have a heap of their own, so that they do not pin large pages.
 pub(super) const SMALL_BYTES: u64 = MIB;
 
+/// Freed blocks up to this size are kept whole, and this many of each size. Together they fill about one page:
+/// more would push other blocks into pages that could have stayed idle.
+pub(super) const SPARE_BYTES: u64 = 16 << 10;
+pub(super) const SPARES_PER_SIZE: usize = 8;
+
 /// The smallest page, and the unit of segments.
 pub(super) const GRANULE: u64 = 2 * MIB;
 

@@ -1,13 +1,14 @@
 //! One stream's heaps, under that stream's own lock: all that a cache hit and a free touch.
 
 use std::collections::HashMap;
-use std::ops::DerefMut;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use clearway_heap::{Address, BlockId, GRAIN, Heap};
+use clearway_heap::{Address, GRAIN, Heap};
 
 use super::gauges::{self, Gauges};
 use super::policy::SMALL_BYTES;
+use super::spares::Spares;
 use super::{Class, Kind, PoolLabel, Request};
 use crate::ledger::Label;
 use crate::order::{Fence, Lane, LaneId};
@@ -36,11 +37,9 @@ pub(crate) struct Shard {
 pub(super) struct Local {
     pub heaps: [Heap<Tag>; 2],
     pub gauges: Gauges,
-    /// The small block that was freed last, which its heap still holds. A request of the same size gets it
-    /// with no merge and no split. Any other use of the shard first gives it back.
-    spare: Option<Spare>,
-    /// Whether there may be one. Another thread's look at the shard then decides where a block goes.
-    pub keeps_spare: bool,
+    spares: Spares,
+    /// Whether there may be any. Another thread's look at the shard then decides where a block goes.
+    pub keeps_spares: bool,
     /// Whether allocating and freeing must go through the store.
     watched: bool,
     /// Whether they must even when nobody watches.
@@ -56,13 +55,6 @@ pub(super) struct Local {
     pub users: HashMap<Address, Vec<User>>,
     /// `None` where the holders of blocks see to the order of their uses.
     pub lane: Option<Arc<Lane>>,
-}
-
-#[derive(Debug, Clone, Copy)]
-struct Spare {
-    id: BlockId,
-    address: Address,
-    bytes: u64,
 }
 
 /// A stream that was recorded for a block.
@@ -92,8 +84,13 @@ impl Shard {
 
     pub(super) fn lock(&self) -> impl DerefMut<Target = Local> {
         let mut local = self.local.lock();
-        local.return_spare();
+        local.return_spares();
         local
+    }
+
+    /// Leaves the spares where they are, since the gauges do not count them.
+    pub(super) fn lock_gauges(&self) -> impl DerefMut<Target = Gauges> {
+        OnlyGauges(self.local.lock())
     }
 
     /// A cache hit, unless the store must hear of it.
@@ -103,11 +100,10 @@ impl Shard {
         if local.watched || local.is_due_to_rewind() {
             return None;
         }
-        if let Some(Spare { id, address, .. }) = local.spare.take_if(|spare| spare.bytes == request.bytes) {
-            *local.heaps[Class::Small as usize].tag_mut(id) = Tag::of(request);
+        if let Some(id) = local.spares.take(request.bytes) {
+            let address = local.heaps[Class::Small as usize].retag(id, Tag::of(request));
             return Some(local.count(Request { class: Class::Small, ..request }, address));
         }
-        local.return_spare();
         local.place(request)
     }
 
@@ -115,17 +111,35 @@ impl Shard {
     #[inline(always)]
     pub(crate) fn try_free(&self, class: Class, address: Address, kind: Kind) -> bool {
         let local = &mut *self.local.lock();
-        local.return_spare();
-        if local.watched || class == Class::Large || !local.keeps_spare {
-            return !local.watched && local.free(class, address, kind).is_some();
-        }
-        let block = local.heaps[Class::Small as usize].block(address).filter(|block| block.tag.kind == kind);
-        let Some((id, bytes, tag)) = block.map(|block| (block.id, block.bytes, *block.tag)) else {
+        let heap = &mut local.heaps[class as usize];
+        let Some(block) = heap.block(address).filter(|block| block.tag.kind == kind && !local.watched) else {
             return false;
         };
-        local.gauges.remove(Class::Small, tag.row(bytes));
-        local.spare = Some(Spare { id, address, bytes });
+        local.gauges.remove(class, block.tag.row(block.bytes));
+        let id = block.id;
+        if local.keeps_spares && local.spares.keep(id, block.bytes).is_some() {
+            debug_assert_eq!(class, Class::Small);
+            block.tag.kind = Kind::Spare;
+        } else {
+            heap.free(id);
+        }
         true
+    }
+}
+
+struct OnlyGauges<G>(G);
+
+impl<G: Deref<Target = Local>> Deref for OnlyGauges<G> {
+    type Target = Gauges;
+
+    fn deref(&self) -> &Gauges {
+        &self.0.gauges
+    }
+}
+
+impl<G: DerefMut<Target = Local>> DerefMut for OnlyGauges<G> {
+    fn deref_mut(&mut self) -> &mut Gauges {
+        &mut self.0.gauges
     }
 }
 
@@ -149,10 +163,9 @@ impl Tag {
 }
 
 impl Local {
-    #[inline(always)]
-    fn return_spare(&mut self) {
-        if let Some(spare) = self.spare.take() {
-            self.heaps[Class::Small as usize].free(spare.id);
+    fn return_spares(&mut self) {
+        while let Some(id) = self.spares.take_any() {
+            self.heaps[Class::Small as usize].free(id);
         }
     }
 

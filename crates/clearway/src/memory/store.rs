@@ -216,8 +216,8 @@ impl Store {
 
     /// Runs `read` on every shard's gauges at one instant, with the shares settled.
     pub(super) fn with_gauges<T>(&self, read: impl FnOnce(&mut [&mut Gauges]) -> T) -> T {
-        let mut locals: Vec<_> = self.tenants.iter().map(|tenant| tenant.shard.lock()).collect();
-        let mut all: Vec<_> = locals.iter_mut().map(|local| &mut local.gauges).collect();
+        let mut guards: Vec<_> = self.tenants.iter().map(|tenant| tenant.shard.lock_gauges()).collect();
+        let mut all: Vec<_> = guards.iter_mut().map(|gauges| &mut **gauges).collect();
         gauges::settle(&mut all);
         read(&mut all)
     }

@@ -3,7 +3,7 @@
 use clearway::MemoryMode;
 use clearway_testkit::{PATIENCE, StandIn, Switches};
 
-use crate::rig::{Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold, mapped};
+use crate::rig::{Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold, mapped, refusal};
 
 #[test]
 fn a_cache_hit_and_a_free_make_no_driver_call_even_on_a_busy_stream() {
@@ -32,6 +32,33 @@ fn holes_are_split_and_merged() {
         assert_eq!(parts, [0, 20, 40].map(|offset| whole + offset * MIB));
         [0, 2, 1].into_iter().for_each(|index| rig.free(parts[index]));
         assert_eq!((stream.alloc_raw(60 * MIB).unwrap(), rig.reserved(0)), (whole, 60 * MIB));
+    });
+}
+
+#[test]
+fn tiny_blocks_that_are_kept_whole_count_as_free_and_are_merged_before_the_heap_grows() {
+    everywhere(|rig| {
+        let [stream] = rig.streams();
+        let churn = || {
+            let sizes = (1..=40).step_by(6).flat_map(|grains| [grains * 512; 10]);
+            let blocks: Vec<_> = sizes.map(|bytes| stream.alloc_raw(bytes).unwrap()).collect();
+            blocks.iter().for_each(|&block| rig.free(block));
+            blocks
+        };
+        let half = stream.alloc_raw(MIB).unwrap();
+        churn();
+        let halves = [half, stream.alloc_raw(MIB).unwrap()];
+        assert_eq!(rig.reserved(0), 2 * MIB);
+        halves.into_iter().for_each(|block| rig.free(block));
+
+        let first = churn()[0];
+        // SAFETY: no work uses it.
+        assert!(refusal(unsafe { rig.runtime.free_raw(first) }).contains(&format!("{first:#x}")));
+        churn();
+        let stats = rig.device(0).stats();
+        assert_eq!((stats.active_bytes.all.current, stats.inactive_split_blocks.all.current), (0, 0));
+        churn();
+        assert_eq!(rig.device(0).trim_timeout(PATIENCE).unwrap().released_bytes, 2 * MIB);
     });
 }
 
