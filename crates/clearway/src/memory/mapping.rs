@@ -24,20 +24,19 @@ impl Memory {
     pub(super) fn map(&self, shard: &Arc<Shard>, request: Request, mut order: Order) -> Result<Outcome> {
         let mut progress = Progress::default();
         let made = self.make_pages(&order, &mut progress);
-        let refused = made.as_ref().is_err_and(|error| error.kind == ErrorKind::OutOfMemory).then(|| {
-            let gaps = order.claim.parts.iter().filter(|part| part.source == Source::Gap);
-            gaps.take(progress.made.len()).map(|part| part.bytes).sum()
-        });
-        if made.is_err() {
-            // A request that fails must not leave the device's free memory in our cache.
-            while let Some(&page) = progress.made.last()
-                // SAFETY: we have just made the page and never mapped it. It is dropped from the list.
-                && self.timeline.driver.try_call(|device| unsafe { device.release_page(page) }).is_ok()
-            {
-                progress.made.pop();
-            }
-        }
+        let gaps = || order.claim.parts.iter().filter(|part| part.source == Source::Gap);
+        let is_refused = made.as_ref().is_err_and(|error| error.kind == ErrorKind::OutOfMemory);
+        let refused = is_refused.then(|| gaps().take(progress.made.len()).map(|part| part.bytes).sum());
         let mut result = made.and_then(|()| self.map_pages(&order, &mut progress));
+        // A request that fails must not leave the device's free memory in our cache. Nor is there an address
+        // at which a snapshot could show a page that was never mapped.
+        let mapped = gaps().take_while(|part| part.address < progress.mapped_until).count();
+        while let Some(&page) = progress.made[mapped..].last()
+            // SAFETY: we have just made the page and never mapped it. It is dropped from the list.
+            && self.timeline.driver.try_call(|device| unsafe { device.release_page(page) }).is_ok()
+        {
+            progress.made.pop();
+        }
         let is_new = |part: &&Part| result.is_ok() && matches!(part.source, Source::Gap | Source::Move(_));
         for part in order.claim.parts.iter().filter(is_new) {
             self.hooks.range(&self.notice(Action::SegmentMap, part.address, part.bytes, shard));

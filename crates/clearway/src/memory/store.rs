@@ -296,7 +296,8 @@ impl Store {
             self.accounts.move_page(old, class, self.table.bytes(page));
         }
         let (from, bytes) = (self.table.payload(page).shown.address, self.table.bytes(page));
-        if from != address {
+        // After a refused call, the place where it is shown may be another page's.
+        if from != address && self.table.old_places(page).iter().any(|place| place.address == from) {
             self.tell_checker(page, |shadow, page| shadow.move_page(page, from..from + bytes, address));
         }
         if self.table.payload(page).shown != (Shown { address, stream }) {
