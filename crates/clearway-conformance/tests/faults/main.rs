@@ -10,11 +10,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use clearway::CollectiveErrorKind::Timeout;
 use clearway::Error::{Collective, DeviceFailed};
-use clearway::MemoryMode;
 use clearway_math::Error::Runtime;
 use clearway_testkit::{BlasRelease, PATIENCE};
 
-use rig::{Machine, Rig};
+use rig::{CHECKED, MAPPED, Machine, Rig, SEGMENT, SetUp};
 use saboteur::{Effect, Fault, selects_a_device};
 use scenario::{PARTS, Part};
 
@@ -40,8 +39,8 @@ fn faults(calls: &[(&'static str, usize)]) -> Vec<Fault> {
 
 /// Runs a part with a fault and again without, and then lets go of everything. Tells whether the fault
 /// became an error.
-fn survives(machine: &Machine, mode: MemoryMode, part: &Part, fault: Option<Fault>) -> bool {
-    let (rig, mut failed) = (Rig::open(machine, mode).unwrap(), false);
+fn survives(machine: &Machine, set_up: SetUp, part: &Part, fault: Option<Fault>) -> bool {
+    let (rig, mut failed) = (Rig::open(machine, set_up).unwrap(), false);
     machine.saboteur.arm(fault);
     if let Err(error) = (part.run)(&rig) {
         let fault = fault.unwrap_or_else(|| panic!("{error}"));
@@ -75,15 +74,15 @@ fn try_each(what: &str, faults: &[Fault], mut test: impl FnMut(Fault)) -> Vec<St
     failures.iter().map(|fault| format!("{} in {what}", fault.function)).collect()
 }
 
-fn each_call_fails_in_turn(release: BlasRelease, mode: MemoryMode, takes: impl Fn(&Part) -> bool) {
+fn each_call_fails_in_turn(release: BlasRelease, set_up: SetUp, takes: impl Fn(&Part) -> bool) {
     let (mut spare, mut failures) = (None, Vec::new());
     for part in PARTS.iter().filter(|part| takes(part)) {
         let machine = spare.get_or_insert_with(|| Machine::new(release));
-        survives(machine, mode, part, None);
+        survives(machine, set_up, part, None);
         let (faults, mut errors) = (faults(&machine.saboteur.calls()), 0);
         failures.extend(try_each(part.name, &faults, |fault| {
             let machine = spare.take().unwrap_or_else(|| Machine::new(release));
-            errors += usize::from(survives(&machine, mode, part, Some(fault)));
+            errors += usize::from(survives(&machine, set_up, part, Some(fault)));
             spare = Some(machine).filter(Machine::is_as_new);
         }));
         println!("{}: {} faults, of which {errors} became errors", part.name, faults.len());
@@ -93,23 +92,25 @@ fn each_call_fails_in_turn(release: BlasRelease, mode: MemoryMode, takes: impl F
 }
 
 macro_rules! on_each_platform {
-    ($($test:ident: $release:ident, $mode:ident, $takes:expr;)*) => {
+    ($($test:ident: $release:ident, $set_up:ident, $takes:expr;)*) => {
         mod a_refused_call_is_an_error_that_leaks_nothing_and_leaves_the_device_usable {
             use super::*;
             $(#[test]
             fn $test() {
-                each_call_fails_in_turn(BlasRelease::$release, MemoryMode::$mode, $takes);
+                each_call_fails_in_turn(BlasRelease::$release, $set_up, $takes);
             })*
         }
     };
 }
 
 on_each_platform! {
-    in_the_runtime_on_cuda: Cuda, Mapped, |part| !part.needs_libraries;
-    in_the_runtime_on_rocm: Rocm7, Segment, |part| !part.needs_libraries;
-    in_the_runtime_on_rocm_with_mapping: Rocm7, Mapped, |part| !part.needs_libraries;
-    in_the_libraries_on_cuda: Cuda, Mapped, |part| part.needs_libraries;
-    in_the_libraries_on_rocm: Rocm7, Segment, |part| part.needs_libraries;
+    in_the_runtime_on_cuda: Cuda, MAPPED, |part| !part.needs_libraries;
+    in_the_runtime_on_rocm: Rocm7, SEGMENT, |part| !part.needs_libraries;
+    in_the_runtime_on_rocm_with_mapping: Rocm7, MAPPED, |part| !part.needs_libraries;
+    in_the_runtime_with_the_checker_on: Cuda, CHECKED, |part| !part.needs_libraries;
+    in_the_libraries_on_cuda: Cuda, MAPPED, |part| part.needs_libraries;
+    in_the_libraries_on_rocm: Rocm7, SEGMENT, |part| part.needs_libraries;
+    in_the_products_on_rocm_6: Rocm6, SEGMENT, |part| part.name == "products";
 }
 
 #[test]
@@ -117,16 +118,16 @@ fn a_call_that_is_refused_while_the_driver_starts_can_be_tried_again() {
     for release in [BlasRelease::Cuda, BlasRelease::Rocm7] {
         let mut machine = Machine::new(release);
         machine.saboteur.arm(None);
-        drop(Rig::open(&machine, MemoryMode::Mapped).unwrap());
+        drop(Rig::open(&machine, MAPPED).unwrap());
         machine.check_nothing_is_left(None);
         let failures = try_each("opening", &faults(&machine.saboteur.calls()), |fault| {
             if !machine.is_as_new() {
                 machine = Machine::new(release);
             }
             machine.saboteur.arm(Some(fault));
-            let rig = Rig::open(&machine, MemoryMode::Mapped).unwrap_or_else(|error| {
+            let rig = Rig::open(&machine, MAPPED).unwrap_or_else(|error| {
                 assert!(fault.explains(&error), "this does not name the cause: {error}");
-                Rig::open(&machine, MemoryMode::Mapped).unwrap()
+                Rig::open(&machine, MAPPED).unwrap()
             });
             if machine.saboteur.has_struck() {
                 (PARTS[0].run)(&rig).unwrap();
@@ -142,17 +143,17 @@ fn has_failed<T>(result: Result<T, impl Into<clearway_math::Error>>) -> bool {
     matches!(result.map_err(Into::into), Err(Runtime(DeviceFailed(_))))
 }
 
-fn the_device_fails_at_each_function(release: BlasRelease, mode: MemoryMode) {
+fn the_device_fails_at_each_function(release: BlasRelease, set_up: SetUp) {
     let (mut tried, mut failures) = (std::collections::HashSet::new(), Vec::new());
     for part in PARTS {
         let machine = Machine::new(release);
-        survives(&machine, mode, part, None);
+        survives(&machine, set_up, part, None);
         let new = machine.saboteur.calls().into_iter().filter(|call| tried.insert(call.0));
         let faults: Vec<_> =
             new.map(|(function, _)| Fault { function, nth: 1, effect: Effect::FailDevice }).collect();
         failures.extend(try_each(part.name, &faults, |fault| {
             let machine = Machine::new(release);
-            let rig = Rig::open(&machine, mode).unwrap();
+            let rig = Rig::open(&machine, set_up).unwrap();
             let (device, stream) = (&rig.device, rig.device.new_stream().unwrap());
             let mut buffer = stream.zeros::<u8>(512).unwrap();
             let event = stream.record().unwrap();
@@ -199,10 +200,10 @@ fn the_device_fails_at_each_function(release: BlasRelease, mode: MemoryMode) {
 
 #[test]
 fn after_a_sticky_error_every_call_says_so_and_the_other_cuda_device_works() {
-    the_device_fails_at_each_function(BlasRelease::Cuda, MemoryMode::Mapped);
+    the_device_fails_at_each_function(BlasRelease::Cuda, MAPPED);
 }
 
 #[test]
 fn after_a_sticky_error_every_call_says_so_and_the_other_rocm_device_works() {
-    the_device_fails_at_each_function(BlasRelease::Rocm7, MemoryMode::Segment);
+    the_device_fails_at_each_function(BlasRelease::Rocm7, SEGMENT);
 }

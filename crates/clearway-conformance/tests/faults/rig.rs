@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use clearway::{Buffer, Category, Device, Error, MemoryMode, PoolOptions, Runtime, framework};
+use clearway::{Buffer, Builder, Category, Device, Error, MemoryMode, PoolOptions, Runtime, framework};
 use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
@@ -17,6 +17,11 @@ use crate::saboteur::{Fault, Saboteur};
 
 pub(crate) const MIB: usize = 1 << 20;
 pub(crate) const CAPACITY: usize = 256 * MIB;
+
+pub(crate) type SetUp = fn(Builder) -> Builder;
+pub(crate) const MAPPED: SetUp = |builder| builder.memory_mode(MemoryMode::Mapped);
+pub(crate) const SEGMENT: SetUp = |builder| builder.memory_mode(MemoryMode::Segment);
+pub(crate) const CHECKED: SetUp = |builder| MAPPED(builder).check(true);
 
 pub(crate) struct Machine {
     pub saboteur: Arc<Saboteur>,
@@ -140,7 +145,7 @@ pub(crate) struct Rig<'a> {
 }
 
 impl<'a> Rig<'a> {
-    pub(crate) fn open(machine: &'a Machine, mode: MemoryMode) -> clearway::Result<Self> {
+    pub(crate) fn open(machine: &'a Machine, set_up: SetUp) -> clearway::Result<Self> {
         let path = machine.fronts[0].0.path();
         let backend = match machine.is_rocm {
             true => Hip::load_from(path).map(|hip| Arc::new(hip) as Arc<dyn Backend>),
@@ -148,7 +153,7 @@ impl<'a> Rig<'a> {
         };
         let backend = backend.map_err(|error| Error::System(error.to_string()))?;
         let builder = Runtime::builder().driver(backend.clone());
-        let builder = builder.memory_mode(mode).oom_wait(PATIENCE).tuning_time(PATIENCE).tuning_file(None);
+        let builder = set_up(builder).oom_wait(PATIENCE).tuning_time(PATIENCE).tuning_file(None);
         let runtime = builder.build()?;
         let open = |ordinal| {
             let device = runtime.device(ordinal)?;
@@ -171,7 +176,9 @@ impl<'a> Rig<'a> {
     }
 
     /// With every buffer dropped, none may count as live, and a trim must give all memory back.
+    /// A call that failed must not look like a race.
     pub(crate) fn check_accounts(&self) {
+        assert_eq!(self.runtime.checker().races(), []);
         for device in [&self.device, &self.other] {
             assert_eq!(device.check_invariants(), Ok(()));
             clearway_testkit::eventually("the ledger is empty", || {
