@@ -59,7 +59,8 @@ pub trait Device: Debug + Send + Sync {
     /// What never changes about the device.
     fn info(&self) -> &DeviceInfo;
 
-    /// The sticky error that this device has reported, if any. It makes no vendor call.
+    /// The sticky error that this device has reported, if any. It makes no vendor call. A backend keeps it
+    /// in this crate's `Fault`, since callers first ask [`any_device_has_failed`](crate::any_device_has_failed).
     fn fault(&self) -> Option<&Error>;
 
     /// Calls `work` once with this device current and the thread's capture mode relaxed, as a vendor's

@@ -43,4 +43,5 @@ pub use snapshot::{
     Action, Allocation, Event, History, Level, Recorder, Segment, Site, SiteId, Snapshot, Timeline,
     write_snapshot,
 };
+#[doc(hidden)]
 pub use text::{duration, printable, rank_list};

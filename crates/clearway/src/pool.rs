@@ -233,7 +233,9 @@ impl PoolState {
                     (Users::Streams(_), None) => {}
                 }
             }
-            made = Some(self.device.memory().new_shard(&self.core, None));
+            let shard = self.device.memory().new_shard(&self.core, None);
+            shard.keep_no_spares();
+            made = Some(shard);
         }
     }
 }

@@ -145,7 +145,8 @@ impl Memory {
         for (index, tenant) in
             store.tenants.iter().enumerate().filter(|(_, tenant)| tenant.pool.id == pool.id)
         {
-            let local = tenant.shard.lock();
+            let mut local = tenant.shard.lock();
+            local.keeps_spares &= !retain;
             for class in Class::BOTH {
                 let blocks =
                     local.heaps[class as usize].blocks().filter(|(_, tag)| tag.kind != Kind::Deferred);

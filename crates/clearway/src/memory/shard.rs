@@ -88,6 +88,11 @@ impl Shard {
         local
     }
 
+    /// Makes where a block goes independent of other threads' looks at the shard.
+    pub(crate) fn keep_no_spares(&self) {
+        self.lock().keeps_spares = false;
+    }
+
     /// Leaves the spares where they are, since the gauges do not count them.
     pub(super) fn lock_gauges(&self) -> impl DerefMut<Target = Gauges> {
         OnlyGauges(self.local.lock())

@@ -247,3 +247,22 @@ fn a_destructor_that_panics_in_a_graphs_closure_does_not_end_the_releases() {
         assert_eq!(rig.device(0).trim_timeout(PATIENCE).unwrap().released_bytes, 64 * MIB);
     });
 }
+
+#[test]
+fn where_a_capture_puts_a_block_does_not_depend_on_a_look_at_the_statistics() {
+    everywhere(|rig| {
+        let device = rig.device(0);
+        let offset_after = |look: &dyn Fn()| {
+            let record = |stream: &Stream| {
+                let [first, second] = [(); 2].map(|()| stream.alloc_raw(512).unwrap());
+                [first, second].into_iter().for_each(|block| rig.free(block));
+                look();
+                let third = stream.alloc_raw(512)?;
+                rig.free(third);
+                Ok::<_, clearway::Error>(third - first)
+            };
+            device.capture(record).unwrap().1
+        };
+        assert_eq!(offset_after(&|| ()), offset_after(&|| _ = device.stats()));
+    });
+}
