@@ -7,6 +7,7 @@ mod saboteur;
 mod scenario;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
 
 use clearway::CollectiveErrorKind::Timeout;
 use clearway::Error::{Collective, DeviceFailed};
@@ -80,12 +81,14 @@ fn each_call_fails_in_turn(release: BlasRelease, set_up: SetUp, takes: impl Fn(&
         let machine = spare.get_or_insert_with(|| Machine::new(release));
         survives(machine, set_up, part, None);
         let (faults, mut errors) = (faults(&machine.saboteur.calls()), 0);
+        let start = Instant::now();
         failures.extend(try_each(part.name, &faults, |fault| {
             let machine = spare.take().unwrap_or_else(|| Machine::new(release));
             errors += usize::from(survives(&machine, set_up, part, Some(fault)));
             spare = Some(machine).filter(Machine::is_as_new);
         }));
-        println!("{}: {} faults, of which {errors} became errors", part.name, faults.len());
+        let (name, count, time) = (part.name, faults.len(), start.elapsed());
+        println!("{release:?}, {name}: {count} faults in {time:.0?}, of which {errors} became errors");
         assert!(errors > 0, "{} hid every fault", part.name);
     }
     assert_eq!(failures, [""; 0]);
