@@ -1,25 +1,13 @@
-//! Reads and replays PyTorch memory snapshots, and [writes](write_snapshot) Clearway's own in their layout.
-//! A [`Workload`] compares Clearway with models of PyTorch's allocators, on a device of any capacity.
-//! [`check`] finds stalls in profiler traces, and the cause of a hang in its dumps.
+//! [Writes](write_snapshot) Clearway's memory snapshots in PyTorch's layout.
 //!
-//! **Only [`write_snapshot`] is supported.** The rest serves the `clearway` command, and any release may
-//! change it. For results that keep their form, run `clearway replay --json` or `clearway check --json`.
-//!
-//! ```no_run
-//! use clearway_trace::{Snapshot, replay};
-//!
-//! let snapshot = Snapshot::open("snapshot.pickle")?;
-//! for timeline in snapshot.devices() {
-//!     let pytorch = timeline.recorded_peak_reserved_bytes();
-//!     let clearway = replay(timeline, clearway::Runtime::builder())?.peak_reserved_bytes;
-//!     println!("device {}: PyTorch {pytorch}, Clearway {clearway}", timeline.device());
-//! }
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
+//! The hidden items serve the `clearway` command, and any release may change them. They read snapshots, profiler
+//! traces and hang dumps, replay the first and find the stalls and hangs in the others. For results that keep
+//! their form, run `clearway replay --json` or `clearway check --json`.
 //!
 //! Files are untrusted. Reading one runs no code from it, never panics, and takes time and memory
 //! in proportion to its size.
 
+#[doc(hidden)]
 pub mod check;
 mod error;
 mod explain;
@@ -34,14 +22,16 @@ mod replay;
 mod snapshot;
 mod text;
 
-pub use error::ReadError;
-pub use explain::{Breakdown, Cause, Holder, Layout, OutOfMemory, Placed, Region};
-pub use kind::FileKind;
-pub use pytorch::{OptionsError, PyTorchOptions};
-pub use replay::{Fit, Outcome, Policy, Refusal, Replay, ReplayError, Workload, replay};
-pub use snapshot::{
-    Action, Allocation, Event, History, Level, Recorder, Segment, Site, SiteId, Snapshot, Timeline,
-    write_snapshot,
-};
+pub use snapshot::write_snapshot;
 #[doc(hidden)]
-pub use text::{duration, printable, rank_list};
+pub use {
+    error::ReadError,
+    explain::{Breakdown, Cause, Holder, Layout, OutOfMemory, Placed, Region},
+    kind::FileKind,
+    pytorch::{OptionsError, PyTorchOptions},
+    replay::{Fit, Outcome, Policy, Refusal, Replay, ReplayError, Workload, replay},
+    snapshot::{
+        Action, Allocation, Event, History, Level, Recorder, Segment, Site, SiteId, Snapshot, Timeline,
+    },
+    text::{duration, printable, rank_list},
+};

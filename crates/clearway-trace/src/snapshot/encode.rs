@@ -16,9 +16,9 @@ type Writer<'a, W> = crate::pickle::Writer<'a, W, Label<'a>>;
 /// Writes the snapshots of one or more devices as one pickle, in the layout of
 /// `torch.cuda.memory._dump_snapshot()`. `out` needs no buffering, and is flushed.
 ///
-/// [`Snapshot::read`](crate::Snapshot::read), `clearway replay` and `torch.cuda._memory_viz` all read the
-/// file. In place of a stack, a block has a frame `<category>` that names its category, and inside
-/// that a frame `<scope>` if it has a scope. The key `clearway_format_version` is 1.
+/// `clearway replay` and `torch.cuda._memory_viz` both read the file. In place of a stack, a block has a frame
+/// `<category>` that names its category, and inside that a frame `<scope>` if it has a scope. The key
+/// `clearway_format_version` is 1.
 ///
 /// ```
 /// let device = clearway::Device::open(0)?;
@@ -27,8 +27,8 @@ type Writer<'a, W> = crate::pickle::Writer<'a, W, Label<'a>>;
 ///
 /// let mut file = Vec::new();
 /// clearway_trace::write_snapshot(&[device.snapshot()], &mut file)?;
-/// let read = clearway_trace::Snapshot::read(&file[..])?;
-/// assert_eq!(read.devices()[0].peak_requested_bytes(), 4 << 20);
+/// # let read = clearway_trace::Snapshot::read(&file[..])?;
+/// # assert_eq!(read.devices()[0].peak_requested_bytes(), 4 << 20);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
