@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use clearway::Error;
 use clearway::framework::{self, Notice, Observer};
 use clearway::history::{Action, Block, BlockState};
 
@@ -51,22 +52,33 @@ pub struct ClearwayEvent {
     pub pool: ClearwayLabel,
 }
 
-/// Callbacks that any thread may call, Clearway's own included. None may throw.
+/// Callbacks that any thread may call, Clearway's own included. Each may be null, and none may throw.
 #[repr(C)]
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct ClearwayObserver {
+    /// The first argument of each function.
+    pub context: *mut c_void,
     /// Each snapshot, and each event while `clearway_report_events` is on, in one order per device. A page
     /// or segment that changes place or stream leaves and arrives. It is called **under the device's lock**,
     /// so it only takes notes.
-    pub event: unsafe extern "C" fn(event: *const ClearwayEvent),
-    /// A segment or a mapping, before its first use and again before its release. It may call the driver.
-    pub range: unsafe extern "C" fn(event: *const ClearwayEvent),
+    pub event: Option<unsafe extern "C" fn(context: *mut c_void, event: *const ClearwayEvent)>,
+    /// A segment or a mapping, before its first use and again before each try to release it. It may call the
+    /// driver.
+    pub range: Option<unsafe extern "C" fn(context: *mut c_void, event: *const ClearwayEvent)>,
     /// A chance to free blocks when a request misses the cache, and again if the device is full. It may
     /// call Clearway, and returns whether it gave any memory back.
-    pub reclaim: unsafe extern "C" fn(is_full: bool) -> bool,
+    pub reclaim: Option<unsafe extern "C" fn(context: *mut c_void, is_full: bool) -> bool>,
 }
 
-fn tell(callback: unsafe extern "C" fn(*const ClearwayEvent), notice: &Notice) {
+#[derive(Debug)]
+struct Callbacks(ClearwayObserver);
+
+// SAFETY: the caller of `clearway_observe` says that any thread may call the functions.
+unsafe impl Send for Callbacks {}
+// SAFETY: likewise.
+unsafe impl Sync for Callbacks {}
+
+fn event_of(notice: &Notice) -> Option<ClearwayEvent> {
     let &Notice { device, action, address, bytes, stream, pool } = notice;
     let action = match action {
         Action::Alloc => ClearwayAction::Alloc,
@@ -77,45 +89,65 @@ fn tell(callback: unsafe extern "C" fn(*const ClearwayEvent), notice: &Notice) {
         Action::SegmentMap => ClearwayAction::SegmentMap,
         Action::SegmentUnmap => ClearwayAction::SegmentUnmap,
         Action::OutOfMemory => ClearwayAction::OutOfMemory,
-        _ => return,
+        _ => return None,
     };
-    // SAFETY: the caller of `clearway_observe` vouches for the callback.
-    unsafe {
-        callback(&ClearwayEvent { action, device: device as u32, address, bytes, stream, pool: pool.into() })
+    Some(ClearwayEvent { action, device: device as u32, address, bytes, stream, pool: pool.into() })
+}
+
+impl Callbacks {
+    fn tell(
+        &self,
+        callback: Option<unsafe extern "C" fn(*mut c_void, *const ClearwayEvent)>,
+        event: Option<ClearwayEvent>,
+    ) {
+        if let Some((callback, event)) = callback.zip(event) {
+            // SAFETY: the caller of `clearway_observe` vouches for the callback.
+            unsafe { callback(self.0.context, &event) }
+        }
     }
 }
 
-impl Observer for ClearwayObserver {
+impl Observer for Callbacks {
     fn event(&self, notice: &Notice) {
-        tell(self.event, notice);
+        self.tell(self.0.event, event_of(notice));
     }
 
     fn snapshot(&self, device: usize) {
         let (action, device, pool) = (ClearwayAction::Snapshot, device as u32, ClearwayLabel::default());
-        // SAFETY: the caller of `clearway_observe` vouches for the callback.
-        unsafe { (self.event)(&ClearwayEvent { action, device, address: 0, bytes: 0, stream: 0, pool }) }
+        self.tell(
+            self.0.event,
+            Some(ClearwayEvent { action, device, address: 0, bytes: 0, stream: 0, pool }),
+        );
     }
 
     fn range(&self, notice: &Notice) {
-        tell(self.range, notice);
+        self.tell(self.0.range, event_of(notice));
     }
 
     fn reclaim(&self, is_full: bool) -> bool {
         // SAFETY: the caller of `clearway_observe` vouches for the callback.
-        unsafe { (self.reclaim)(is_full) }
+        self.0.reclaim.is_some_and(|reclaim| unsafe { reclaim(self.0.context, is_full) })
     }
 }
 
-/// Sets the process's one observer.
+/// Sets the process's one observer. `size` is `sizeof(ClearwayObserver)`.
 ///
 /// # Safety
-/// Its functions are as its fields say, for as long as the process lives.
+/// `size` bytes at `observer` are readable. Its functions are as its fields say, for as long as the process
+/// lives.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn clearway_observe(observer: *const ClearwayObserver) -> ClearwayStatus {
+pub unsafe extern "C" fn clearway_observe(observer: *const ClearwayObserver, size: usize) -> ClearwayStatus {
     guard(|| {
-        // SAFETY: the caller says that it is an observer.
-        let observer = unsafe { observer.as_ref() }.ok_or_else(|| null("observer"))?;
-        framework::observe(runtime()?, Box::new(*observer))
+        if observer.is_null() {
+            return Err(null("observer"));
+        }
+        if size == 0 || !size.is_multiple_of(size_of::<usize>()) {
+            return Err(Error::InvalidArgument(format!("`size` is {size}: pass sizeof(ClearwayObserver)")));
+        }
+        let mut known = ClearwayObserver::default();
+        // SAFETY: it copies whole fields, of those that both the caller's version and ours have.
+        unsafe { (&raw mut known).cast::<u8>().copy_from(observer.cast(), size.min(size_of_val(&known))) };
+        framework::observe(runtime()?, Box::new(Callbacks(known)))
     })
 }
 
@@ -169,14 +201,17 @@ pub struct ClearwayBlock {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_snapshot(
     device: u32,
-    visit: unsafe extern "C" fn(
-        context: *mut c_void,
-        segment: *const ClearwaySegment,
-        block: *const ClearwayBlock,
-    ),
+    visit: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            segment: *const ClearwaySegment,
+            block: *const ClearwayBlock,
+        ),
+    >,
     context: *mut c_void,
 ) -> ClearwayStatus {
     guard(|| {
+        let visit = visit.ok_or_else(|| null("visit"))?;
         for segment in if_in_use(device)?.iter().flat_map(|device| device.snapshot().segments) {
             let clearway::history::Segment { address, bytes, stream, serial, is_large, is_mapped, .. } =
                 segment;

@@ -44,11 +44,11 @@ pub struct ClearwaySource {
     /// The first argument of each function.
     pub context: *mut c_void,
     /// Gives device memory that is aligned to 256 bytes, or null. It runs on the thread that allocates.
-    pub allocate: unsafe extern "C" fn(context: *mut c_void, bytes: u64) -> *mut c_void,
+    pub allocate: Option<unsafe extern "C" fn(context: *mut c_void, bytes: u64) -> *mut c_void>,
     /// Takes back one allocation, on which all work has ended. It runs on a thread of Clearway's.
-    pub free: unsafe extern "C" fn(context: *mut c_void, address: *mut c_void, bytes: u64),
-    /// The last call, on any thread.
-    pub release: unsafe extern "C" fn(context: *mut c_void),
+    pub free: Option<unsafe extern "C" fn(context: *mut c_void, address: *mut c_void, bytes: u64)>,
+    /// The last call, on any thread. It alone may be null.
+    pub release: Option<unsafe extern "C" fn(context: *mut c_void)>,
 }
 
 struct Source(ClearwaySource);
@@ -62,22 +62,24 @@ unsafe impl Sync for Source {}
 unsafe impl PoolSource for Source {
     fn allocate(&self, bytes: u64) -> Option<u64> {
         // SAFETY: the context is live until `release`.
-        Some(unsafe { (self.0.allocate)(self.0.context, bytes) }.expose_provenance() as u64)
+        Some(unsafe { self.0.allocate?(self.0.context, bytes) }.expose_provenance() as u64)
             .filter(|&at| at != 0)
     }
 
     fn free(&self, address: u64, bytes: u64) {
-        // SAFETY: the context is live until `release`, and the memory came from `allocate`.
-        unsafe {
-            (self.0.free)(self.0.context, std::ptr::with_exposed_provenance_mut(address as usize), bytes)
+        if let Some(free) = self.0.free {
+            // SAFETY: the context is live until `release`, and the memory came from `allocate`.
+            unsafe { free(self.0.context, std::ptr::with_exposed_provenance_mut(address as usize), bytes) }
         }
     }
 }
 
 impl Drop for Source {
     fn drop(&mut self) {
-        // SAFETY: this is the last call.
-        unsafe { (self.0.release)(self.0.context) }
+        if let Some(release) = self.0.release {
+            // SAFETY: this is the last call.
+            unsafe { release(self.0.context) }
+        }
     }
 }
 
@@ -103,6 +105,10 @@ pub unsafe extern "C" fn clearway_pool_new(
     guard(|| {
         // SAFETY: the caller says that it is null or a source.
         let source = unsafe { source.as_ref() }.copied().map(Source);
+        if let Some(Source(source)) = &source {
+            source.allocate.ok_or_else(|| null("source->allocate"))?;
+            source.free.ok_or_else(|| null("source->free"))?;
+        }
         let options = source.into_iter().fold(PoolOptions::new(), PoolOptions::source);
         let pool = framework::new_pool(&open(device)?, options, [label.first, label.second])?;
         // SAFETY: the caller says that it is writable.
@@ -188,11 +194,12 @@ pub unsafe extern "C" fn clearway_stream_in_pool(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_pool_blocks(
     pool: *const ClearwayPool,
-    visit: unsafe extern "C" fn(context: *mut c_void, block: *mut c_void),
+    visit: Option<unsafe extern "C" fn(context: *mut c_void, block: *mut c_void)>,
     context: *mut c_void,
 ) -> ClearwayStatus {
     // SAFETY: the caller vouches for the pool and for `visit`.
     guard(|| unsafe {
+        let visit = visit.ok_or_else(|| null("visit"))?;
         let blocks = framework::pool_blocks(live_pool(pool)?)?;
         blocks.into_iter().for_each(|at| visit(context, std::ptr::with_exposed_provenance_mut(at as usize)));
         Ok(())
@@ -206,10 +213,13 @@ pub unsafe extern "C" fn clearway_pool_blocks(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_pool_stats(
     device: u32,
-    visit: unsafe extern "C" fn(context: *mut c_void, label: ClearwayLabel, reserved: *const ClearwayBySize),
+    visit: Option<
+        unsafe extern "C" fn(context: *mut c_void, label: ClearwayLabel, reserved: *const ClearwayBySize),
+    >,
     context: *mut c_void,
 ) -> ClearwayStatus {
     guard(|| {
+        let visit = visit.ok_or_else(|| null("visit"))?;
         for (label, reserved) in if_in_use(device)?.iter().flat_map(framework::reserved_by_pool) {
             // SAFETY: the caller vouches for `visit`.
             unsafe { visit(context, label.into(), &reserved.into()) };
@@ -243,7 +253,8 @@ pub unsafe extern "C" fn clearway_checkpoint_new(
     guard(|| unsafe { give(ClearwayCheckpoint(live_pool(pool)?.checkpoint()?), out) })
 }
 
-/// Frees a pool's blocks, and allocates those of its checkpoint at their old addresses.
+/// Frees a pool's blocks, and allocates those of its checkpoint at their old addresses. It stops halfway, with
+/// `FAILED`, if a recorded stream still uses memory that it needs. `clearway_pool_blocks` then tells what is live.
 ///
 /// # Safety
 /// Both are live, and each block that is not in the checkpoint may be passed to `clearway_free`.

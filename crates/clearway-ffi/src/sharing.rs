@@ -40,10 +40,11 @@ pub unsafe extern "C" fn clearway_base(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_export(
     address: *const c_void,
-    take: unsafe extern "C" fn(context: *mut c_void, handle: *const u8, size: usize, offset: u64),
+    take: Option<unsafe extern "C" fn(context: *mut c_void, handle: *const u8, size: usize, offset: u64)>,
     context: *mut c_void,
 ) -> ClearwayStatus {
     guard(|| {
+        let take = take.ok_or_else(|| null("take"))?;
         let (handle, offset) = framework::export(runtime()?, address.addr() as u64)?;
         // SAFETY: the caller vouches for `take`.
         unsafe { take(context, handle.as_ptr(), handle.len(), offset) };

@@ -11,7 +11,7 @@ namespace {
 std::atomic<bool> started = false;
 
 // PyTorch frees the tensors that other processes have done with only when it is asked to.
-bool reclaim(bool is_full) noexcept {
+bool reclaim(void*, bool is_full) noexcept {
   bool any = false;
   try {
     // PyTorch's cudaMalloc gives a new thread its context, and cuBLAS warns in a thread that has none.
@@ -312,8 +312,8 @@ void start() {
   const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
   for (DeviceIndex device = 0; fraction < 1 && device < c10::cuda::device_count(); device++)
     check(clearway_set_memory_fraction(device, fraction));
-  const ClearwayObserver observer{History::on_event, History::on_range, reclaim};
-  check(clearway_observe(&observer));
+  const ClearwayObserver observer{nullptr, History::on_event, History::on_range, reclaim};
+  check(clearway_observe(&observer, sizeof observer));
   pthread_atfork(nullptr, nullptr, [] { set_detour(kForked, true); });
   started = true;
 }

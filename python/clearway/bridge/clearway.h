@@ -157,17 +157,20 @@ typedef struct ClearwayEvent {
   struct ClearwayLabel pool;
 } ClearwayEvent;
 
-// Callbacks that any thread may call, Clearway's own included. None may throw.
+// Callbacks that any thread may call, Clearway's own included. Each may be null, and none may throw.
 typedef struct ClearwayObserver {
+  // The first argument of each function.
+  void *context;
   // Each snapshot, and each event while `clearway_report_events` is on, in one order per device. A page
   // or segment that changes place or stream leaves and arrives. It is called **under the device's lock**,
   // so it only takes notes.
-  void (*event)(const struct ClearwayEvent *event);
-  // A segment or a mapping, before its first use and again before its release. It may call the driver.
-  void (*range)(const struct ClearwayEvent *event);
+  void (*event)(void *context, const struct ClearwayEvent *event);
+  // A segment or a mapping, before its first use and again before each try to release it. It may call the
+  // driver.
+  void (*range)(void *context, const struct ClearwayEvent *event);
   // A chance to free blocks when a request misses the cache, and again if the device is full. It may
   // call Clearway, and returns whether it gave any memory back.
-  bool (*reclaim)(bool is_full);
+  bool (*reclaim)(void *context, bool is_full);
 } ClearwayObserver;
 
 // A plain allocation, or a run of adjacent pages.
@@ -210,7 +213,7 @@ typedef struct ClearwaySource {
   void *(*allocate)(void *context, uint64_t bytes);
   // Takes back one allocation, on which all work has ended. It runs on a thread of Clearway's.
   void (*free)(void *context, void *address, uint64_t bytes);
-  // The last call, on any thread.
+  // The last call, on any thread. It alone may be null.
   void (*release)(void *context);
 } ClearwaySource;
 
@@ -328,11 +331,12 @@ enum ClearwayStatus clearway_record_stream(void *address, const struct ClearwayS
 // `CLEARWAY_EMPTY_CACHE_WAIT` to become idle, and never waits for another busy device.
 enum ClearwayStatus clearway_empty_cache(int32_t own_device);
 
-// Sets the process's one observer.
+// Sets the process's one observer. `size` is `sizeof(ClearwayObserver)`.
 //
 // # Safety
-// Its functions are as its fields say, for as long as the process lives.
-enum ClearwayStatus clearway_observe(const struct ClearwayObserver *observer);
+// `size` bytes at `observer` are readable. Its functions are as its fields say, for as long as the process
+// lives.
+enum ClearwayStatus clearway_observe(const struct ClearwayObserver *observer, size_t size);
 
 // Sets whether the observer hears of each event. While it does, allocations and frees take one lock per device.
 enum ClearwayStatus clearway_report_events(bool on);
@@ -424,7 +428,8 @@ enum ClearwayStatus clearway_empty_pool(struct ClearwayLabel label, int32_t own_
 // `pool` is live, and `out` is writable.
 enum ClearwayStatus clearway_checkpoint_new(const struct ClearwayPool *pool, struct ClearwayCheckpoint **out);
 
-// Frees a pool's blocks, and allocates those of its checkpoint at their old addresses.
+// Frees a pool's blocks, and allocates those of its checkpoint at their old addresses. It stops halfway, with
+// `FAILED`, if a recorded stream still uses memory that it needs. `clearway_pool_blocks` then tells what is live.
 //
 // # Safety
 // Both are live, and each block that is not in the checkpoint may be passed to `clearway_free`.

@@ -120,9 +120,9 @@ class History {
     return known == records_.blocks.end() ? nullptr : known->second.context;
   }
 
-  static void on_event(const ClearwayEvent* event) noexcept { the<History>().note(*event); }
+  static void on_event(void*, const ClearwayEvent* event) noexcept { the<History>().note(*event); }
 
-  static void on_range(const ClearwayEvent* event) noexcept {
+  static void on_range(void*, const ClearwayEvent* event) noexcept {
     if (the<Trackers>().any()) the<Trackers>().announce(entry_of(*event, nullptr));
   }
 
