@@ -11,9 +11,9 @@
 //! # Ok::<(), clearway::Error>(())
 //! ```
 //!
-//! - **No hidden waits.** A call blocks only if its documentation says so, and each such call has a
-//!   form with a deadline. Memory goes back to the driver on a thread of its own, when the device is
-//!   idle: see [`Device::trim`].
+//! - **No hidden waits.** A call blocks only if its documentation says so, and each that waits for
+//!   queued work has a form with a deadline. Memory goes back to the driver on a thread of its own, when
+//!   the device is idle: see [`Device::trim`].
 //! - **No hidden memory.** [`Device::ledger`] accounts for every byte, [`Device::track`] follows a stretch
 //!   of code, and an [`OutOfMemory`] error says where the memory is.
 //! - **No silent races.** Work declares the [`Buffer`]s that it reads and writes, and streams order
