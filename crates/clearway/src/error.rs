@@ -16,7 +16,7 @@ pub enum Error {
     #[error(transparent)]
     OutOfMemory(Box<OutOfMemory>),
 
-    /// The device has failed for good, and every later call on it says so.
+    /// The device has failed for good, and every later call on it that can fail says so, except a free.
     #[error("{0}. The device cannot be used again: restart the process")]
     DeviceFailed(Box<DriverError>),
 
@@ -76,6 +76,18 @@ pub enum Error {
         call: &'static str,
         /// Where it was made.
         site: &'static std::panic::Location<'static>,
+    },
+
+    /// [`Pool::restore`](crate::Pool::restore) has freed the blocks that are not in the checkpoint, and has
+    /// allocated the missing ones only up to `address`.
+    #[error(
+        "the pool is only partly restored, since the memory at {address:#x} is still in use: wait for the \
+         streams that were recorded for it, and restore again"
+    )]
+    #[non_exhaustive]
+    PartlyRestored {
+        /// The first block that it could not allocate.
+        address: u64,
     },
 
     /// The operating system refused a thread or host memory.

@@ -145,6 +145,7 @@ pub(crate) type Names = Mutex<BTreeMap<String, Weak<Handle>>>;
 impl Device {
     /// A new pool. It is an error if one of the same name is alive.
     pub fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
+        self.driver().check()?;
         let PoolOptions { name, is_shareable, source, label, is_uncached } = options;
         if is_shareable && source.is_some() {
             return Err(Error::InvalidArgument(
@@ -288,13 +289,15 @@ impl Pool {
     /// Saves which blocks are allocated, for frameworks that go back to an earlier graph's state to
     /// capture another branch. All must be [raw](crate::Stream::alloc_raw).
     pub fn checkpoint(&self) -> Result<Checkpoint> {
+        self.device().driver().check()?;
         let pool = self.0.state.clone();
         Ok(Checkpoint { blocks: pool.device.memory().pool_blocks(&pool.core, true)?, pool })
     }
 
     /// Frees the pool's blocks, and allocates those of the checkpoint at their old addresses. `live`
     /// names the blocks that are allocated now: if it is wrong, nothing changes and that is an error.
-    /// It is also an error, halfway, if a recorded stream still uses memory that the checkpoint needs.
+    /// If a recorded stream still uses memory that the checkpoint needs, it stops with
+    /// [`Error::PartlyRestored`].
     ///
     /// # Safety
     /// As for [`Runtime::free_raw`](crate::Runtime::free_raw) on each block that is not in the checkpoint.

@@ -5,12 +5,14 @@
 mod rig;
 mod saboteur;
 mod scenario;
+mod tracker;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
 use clearway::CollectiveErrorKind::Timeout;
 use clearway::Error::{Collective, DeviceFailed};
+use clearway::{PoolOptions, framework};
 use clearway_math::Error::Runtime;
 use clearway_testkit::{BlasRelease, PATIENCE};
 
@@ -111,8 +113,10 @@ on_each_platform! {
     in_the_runtime_on_rocm: Rocm7, SEGMENT, |part| !part.needs_libraries;
     in_the_runtime_on_rocm_with_mapping: Rocm7, MAPPED, |part| !part.needs_libraries;
     in_the_runtime_with_the_checker_on: Cuda, CHECKED, |part| !part.needs_libraries;
-    in_the_libraries_on_cuda: Cuda, MAPPED, |part| part.needs_libraries;
-    in_the_libraries_on_rocm: Rocm7, SEGMENT, |part| part.needs_libraries;
+    in_the_libraries_on_cuda: Cuda, MAPPED, |part| part.needs_libraries && part.name != "tuned_products";
+    in_the_libraries_on_rocm: Rocm7, SEGMENT, |part| part.needs_libraries && part.name != "tuned_products";
+    in_the_tuner_on_cuda: Cuda, MAPPED, |part| part.name == "tuned_products";
+    in_the_tuner_on_rocm: Rocm7, SEGMENT, |part| part.name == "tuned_products";
     in_the_products_on_rocm_6: Rocm6, SEGMENT, |part| part.name == "products";
 }
 
@@ -160,8 +164,11 @@ fn the_device_fails_at_each_function(release: BlasRelease, set_up: SetUp) {
             let (device, stream) = (&rig.device, rig.device.new_stream().unwrap());
             let mut buffer = stream.zeros::<u8>(512).unwrap();
             let event = stream.record().unwrap();
+            let pool = device.new_pool(PoolOptions::new()).unwrap();
+            let checkpoint = pool.checkpoint().unwrap();
+            let cached = stream.alloc_raw(512).unwrap();
             // SAFETY: no work uses it.
-            unsafe { rig.runtime.free_raw(stream.alloc_raw(512).unwrap()) }.unwrap();
+            unsafe { rig.runtime.free_raw(cached) }.unwrap();
 
             machine.saboteur.arm(Some(fault));
             let outcome = (part.run)(&rig);
@@ -183,8 +190,14 @@ fn the_device_fails_at_each_function(release: BlasRelease, set_up: SetUp) {
                 has_failed(device.ledger()),
                 has_failed(device.budget()),
                 has_failed(device.trim()),
+                has_failed(framework::alloc_at(&stream, 512, cached)),
+                has_failed(device.new_pool(PoolOptions::new())),
+                has_failed(stream.in_pool(&pool)),
+                has_failed(pool.checkpoint()),
+                // SAFETY: the pool has no block.
+                has_failed(unsafe { pool.restore(&checkpoint, &[]) }),
             ];
-            assert_eq!(answers, [true; 12]);
+            assert_eq!(answers, [true; 17]);
             for part in PARTS.iter().filter(|part| !part.needs_both_devices) {
                 assert!(has_failed((part.run)(&rig)), "{}", part.name);
             }
@@ -194,7 +207,7 @@ fn the_device_fails_at_each_function(release: BlasRelease, set_up: SetUp) {
                 (part.run)(&rig).unwrap();
             }
             (PARTS[0].run)(&rig).unwrap();
-            drop((rig, buffer, event, stream));
+            drop((rig, buffer, event, stream, checkpoint, pool));
             machine.check_no_misuse();
         }));
     }

@@ -37,11 +37,15 @@ impl Memory {
         {
             progress.made.pop();
         }
-        let is_new = |part: &&Part| result.is_ok() && matches!(part.source, Source::Gap | Source::Move(_));
-        for part in order.claim.parts.iter().filter(is_new) {
+        let new =
+            order.claim.parts.iter().filter(|part| matches!(part.source, Source::Gap | Source::Move(_)));
+        for part in new.clone().filter(|_| result.is_ok()) {
             self.hooks.range(&self.notice(Action::SegmentMap, part.address, part.bytes, shard));
         }
         let mut store = self.store.lock();
+        if result.is_err() {
+            store.unannounced.extend(new.map(|part| part.address).filter(|&at| at < progress.mapped_until));
+        }
         // A peer that arrived meanwhile was given access to every mapping but those of this claim.
         while result.is_ok() && store.peers.len() != order.peers.len() {
             order.peers = store.peer_ordinals();

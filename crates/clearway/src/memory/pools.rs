@@ -178,6 +178,7 @@ impl Memory {
         wanted: &[Saved],
         live: &[Address],
     ) -> Result<()> {
+        self.timeline.driver.check()?;
         let present = self.pool_blocks(pool, false)?;
         let addresses: Vec<_> = present.iter().map(|block| block.address).collect();
         if addresses != live {
@@ -199,13 +200,17 @@ impl Memory {
         }
         for block in wanted.iter().filter(|block| !is_among(&present, block)) {
             let request = Request { label: block.tag.label, ..Request::raw(block.requested()) };
-            self.allocate_at(&shard_of(block), request, block.address)?;
+            self.allocate_at(&shard_of(block), request, block.address).map_err(|error| match error {
+                Error::InvalidArgument(_) => Error::PartlyRestored { address: block.address },
+                other => other,
+            })?;
         }
         Ok(())
     }
 
     /// Allocates a block at an address that is free in the shard's heap.
     pub(crate) fn allocate_at(&self, shard: &Shard, request: Request, address: Address) -> Result<()> {
+        self.timeline.driver.check()?;
         let place = || {
             let store = &mut *self.store.lock();
             let placed = store.place_at(&mut shard.lock(), request, address);

@@ -92,9 +92,10 @@ impl Store {
         let surplus = self.table.old_mappings().saturating_sub(self.old_mapping_cap() / 2);
         let mut old = Vec::new();
         for page in self.table.pages() {
-            // A page that has no home keeps its latest mapping, which is where snapshots show it.
-            let spared = usize::from(self.table.home(page).is_none());
-            let places = self.table.old_places(page).iter().rev().enumerate().skip(spared);
+            // A page that has no home keeps the mapping where snapshots and the checker have it.
+            let shown = self.table.payload(page).shown.address;
+            let places = self.table.old_places(page).iter().rev().enumerate();
+            let places = places.filter(|(_, place)| place.address != shown);
             old.extend(places.map(|(age, &place)| (std::cmp::Reverse(age), page, place)));
         }
         old.sort_by_key(|&(age, ..)| age);
@@ -297,6 +298,7 @@ impl Memory {
         let source = store.table.payload(offer.page).source.clone();
         store.claimed_bytes += offer.bytes;
         store.reaper.releasing = Some((offer.bytes, start));
+        store.leaving.entry(offer.page).or_default();
         let notice = store.notice(offer.page, false);
         drop(store);
         if matches!(handle, Handle::Segment(_)) {
@@ -342,13 +344,18 @@ impl Memory {
     /// # Safety
     /// No page can return to it, no queued work uses it, and the caller holds `mappings`.
     unsafe fn unmap(&self, page: PageId, place: Place) -> Result<()> {
-        let notice @ Notice { bytes, .. } =
-            Notice { address: place.address, ..self.store.lock().notice(page, false) };
-        self.hooks.range(&notice);
+        let store = self.store.lock();
+        let notice @ Notice { bytes, .. } = Notice { address: place.address, ..store.notice(page, false) };
+        let is_announced = !store.unannounced.contains(&place.address);
+        drop(store);
+        if is_announced {
+            self.hooks.range(&notice);
+        }
         // SAFETY: it is one whole mapping of ours, which the caller says is out of use.
         self.timeline.driver.call(|device| unsafe { device.unmap(place.address, bytes) })?;
         let mut store = self.store.lock();
         store.table.remove_old_mapping(page, place);
+        store.unannounced.remove(&place.address);
         store.tell_checker(page, |shadow, _| shadow.unmap(place.address));
         Ok(())
     }
@@ -381,5 +388,32 @@ impl Memory {
             self.store.lock().accounts.blocked_releases += u64::from(start.elapsed() >= BLOCKED_AFTER);
         }
         Ok(true)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use clearway_driver::RawPage;
+
+    use super::*;
+    use crate::memory::policy::GRANULE;
+    use crate::memory::store::Shown;
+    use crate::memory::{Class, PoolCore};
+
+    /// A return that is abandoned puts another mapping behind the one where the page was last used.
+    #[test]
+    fn tidying_leaves_an_idle_page_where_it_is_shown_even_if_that_mapping_is_its_oldest() {
+        let mut store = Store::default();
+        store.admit(&PoolCore::new(0, [0; 2], Backing::Pages, true), None, 0);
+        let (space, count) = (store.tenants[0].spaces[0], store.old_mapping_cap() as u64);
+        store.table.add_addresses(space, GRANULE..(count + 1) * GRANULE);
+        let shown = Shown { address: GRANULE, stream: 0 };
+        let page = store.add_page(Handle::Page(RawPage(1)), GRANULE, 0, Class::Small, shown);
+        for address in (1..=count).map(|nth| nth * GRANULE) {
+            store.table.settle(page, Place { space, address });
+            store.table.leave_home(page);
+        }
+        let closed = store.close_old_mappings();
+        assert_eq!((closed.len(), closed[0].1.address), (TIDY_BATCH, 2 * GRANULE));
     }
 }

@@ -101,6 +101,10 @@ pub(super) struct Store {
     /// Where other processes' pages are mapped.
     pub imports: Vec<Range>,
     pages_made: u64,
+    /// The pages whose release has begun, and whether another has since arrived where they were shown.
+    pub leaving: BTreeMap<PageId, bool>,
+    /// The mappings that a refused request left, of which the observer never heard.
+    pub unannounced: BTreeSet<Address>,
     pub limit: Option<u64>,
     /// The most that was active at any miss, that request included.
     pub peak_demand: u64,
@@ -235,8 +239,23 @@ impl Store {
         policy::old_mapping_cap(self.accounts.pages.all.current)
     }
 
-    fn record_page(&mut self, page: PageId, arrives: bool) {
-        self.watch.record(self.notice(page, arrives), Default::default());
+    fn record_arrival(&mut self, page: PageId) {
+        let new = self.notice(page, true);
+        // A page's addresses are free before the reaper is back from the driver to say so.
+        for other in self.leaving.keys().copied().collect::<Vec<_>>() {
+            let old = self.notice(other, false);
+            if old.address < new.address + new.bytes && new.address < old.address + old.bytes {
+                self.record_departure(other);
+                self.leaving.insert(other, true);
+            }
+        }
+        self.watch.record(new, Default::default());
+    }
+
+    fn record_departure(&mut self, page: PageId) {
+        if self.leaving.remove(&page) != Some(true) {
+            self.watch.record(self.notice(page, false), Default::default());
+        }
     }
 
     /// What to say of a page that arrives where it is shown, or leaves there.
@@ -275,13 +294,13 @@ impl Store {
             anchor: None,
         };
         let page = self.table.insert(bytes, page);
-        self.record_page(page, true);
+        self.record_arrival(page);
         page
     }
 
     /// Forgets a page that the driver has taken back.
     pub(super) fn remove_page(&mut self, page: PageId) {
-        self.record_page(page, false);
+        self.record_departure(page);
         self.tell_checker(page, |shadow, page| shadow.release_page(page));
         self.tenants.iter_mut().for_each(|tenant| _ = tenant.strays.remove(&page));
         let bytes = self.table.bytes(page);
@@ -296,14 +315,16 @@ impl Store {
             self.accounts.move_page(old, class, self.table.bytes(page));
         }
         let (from, bytes) = (self.table.payload(page).shown.address, self.table.bytes(page));
-        // After a refused call, the place where it is shown may be another page's.
-        if from != address && self.table.old_places(page).iter().any(|place| place.address == from) {
+        if from != address {
+            // After a refused call, the place where it is shown may be another page's.
+            let is_there = self.table.old_places(page).iter().any(|place| place.address == from);
+            let from = if is_there { from } else { address };
             self.tell_checker(page, |shadow, page| shadow.move_page(page, from..from + bytes, address));
         }
-        if self.table.payload(page).shown != (Shown { address, stream }) {
-            self.record_page(page, false);
+        if self.table.payload(page).shown != (Shown { address, stream }) || self.leaving.contains_key(&page) {
+            self.record_departure(page);
             self.table.payload_mut(page).shown = Shown { address, stream };
-            self.record_page(page, true);
+            self.record_arrival(page);
         }
     }
 

@@ -165,8 +165,8 @@ impl Memory {
 
     pub(crate) fn snapshot(&self) -> Snapshot {
         let store = self.store.lock();
-        let mut pages: Vec<_> =
-            store.table.pages().map(|id| (store.table.payload(id), store.table.bytes(id))).collect();
+        let shown = store.table.pages().filter(|id| store.leaving.get(id) != Some(&true));
+        let mut pages: Vec<_> = shown.map(|id| (store.table.payload(id), store.table.bytes(id))).collect();
         pages.sort_unstable_by_key(|(page, _)| page.shown.address);
         let mut segments: Vec<Segment> = Vec::new();
         for (page, bytes) in pages {

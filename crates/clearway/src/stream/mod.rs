@@ -251,6 +251,7 @@ impl Stream {
     pub fn in_pool(&self, pool: &Pool) -> Result<Self> {
         self.check_eager("change its pool")?;
         self.check_device(pool.device(), "pool")?;
+        self.device().driver().check()?;
         let shard = pool.0.state.shard_for(self.lane())?;
         Ok(self.view(|view| (view.pool, view.shard) = (Some(pool.0.state.clone()), shard)))
     }

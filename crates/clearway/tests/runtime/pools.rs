@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use clearway::{Export, MemoryMode, PoolOptions, PoolSource, Stream};
-use clearway_testkit::{PATIENCE, eventually};
+use clearway::history::Action::{SegmentAlloc, SegmentFree};
+use clearway::{Error, Export, MemoryMode, PoolOptions, PoolSource, Stream};
+use clearway_testkit::{Gate, PATIENCE, eventually};
 
 use crate::rig::{
     A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, hold, out_of_memory, refusal,
@@ -141,6 +142,71 @@ fn a_restore_brings_back_the_checkpoints_blocks_and_a_wrong_live_set_changes_not
         assert_eq!(device.snapshot().segments, segments);
         checkpoint.addresses().for_each(|address| rig.free(address));
         assert_eq!(device.stats().requested_bytes.all.current, 0);
+    });
+}
+
+#[test]
+fn a_restore_that_stops_halfway_says_so_and_can_be_finished() {
+    everywhere(|rig| {
+        let (device, [stream, other]) = (rig.device(0), rig.streams());
+        let pool = device.new_pool(PoolOptions::new()).unwrap();
+        let pooled = stream.in_pool(&pool).unwrap();
+        let (block, checkpoint) = (pooled.alloc_raw(3 * MIB).unwrap(), pool.checkpoint().unwrap());
+        let (branch, gate) = (pooled.alloc_raw(1000).unwrap(), rig.hold(&other));
+        rig.runtime.record_stream(block, &other).unwrap();
+        rig.free(block);
+
+        // SAFETY: no work uses the branch.
+        let outcome = unsafe { pool.restore(&checkpoint, &[branch]) };
+        assert!(
+            matches!(outcome, Err(Error::PartlyRestored { address, .. }) if address == block),
+            "{outcome:?}"
+        );
+        rig.drain(gate);
+        // SAFETY: it has no block to free.
+        unsafe { pool.restore(&checkpoint, &[]) }.unwrap();
+        assert_eq!(device.stats().requested_bytes.all.current, 3 * MIB);
+    });
+}
+
+/// Has one address, and holds each free up until the gate opens.
+struct OneAddress(Arc<Gate>);
+
+// SAFETY: the test asks for the address again only after its free, and never touches it.
+unsafe impl PoolSource for OneAddress {
+    fn allocate(&self, _: u64) -> Option<u64> {
+        Some(1 << 40)
+    }
+
+    fn free(&self, _: u64, _: u64) {
+        self.0.host_function()();
+    }
+}
+
+#[test]
+fn a_segment_leaves_the_history_before_another_arrives_at_its_address() {
+    everywhere(|rig| {
+        let (device, [stream], gate) = (rig.device(0), rig.streams(), Arc::new(Gate::new()));
+        device.record_history(100);
+        let pool = device.new_pool(PoolOptions::new().source(OneAddress(gate.clone()))).unwrap();
+        let pooled = stream.in_pool(&pool).unwrap();
+        rig.cache(&pooled, 2 * MIB);
+        device.trim().unwrap();
+        gate.wait_until_entered();
+        let block = pooled.alloc_raw(2 * MIB).unwrap();
+        let during = device.snapshot();
+        gate.open();
+        eventually("the release's end", || device.stats().pending_release_bytes == 0);
+        for snapshot in [during, device.snapshot()] {
+            let actions = snapshot.events.iter().map(|event| event.action);
+            let actions: Vec<_> =
+                actions.filter(|action| matches!(action, SegmentAlloc | SegmentFree)).collect();
+            assert_eq!(
+                (snapshot.segments.len(), actions),
+                (1, vec![SegmentAlloc, SegmentFree, SegmentAlloc])
+            );
+        }
+        rig.free(block);
     });
 }
 
