@@ -62,8 +62,8 @@ pub struct ClearwayObserver {
     /// or segment that changes place or stream leaves and arrives. It is called **under the device's lock**,
     /// so it only takes notes.
     pub event: Option<unsafe extern "C" fn(context: *mut c_void, event: *const ClearwayEvent)>,
-    /// A segment or a mapping, before its first use and again before each try to release it. It may call the
-    /// driver.
+    /// A segment or a mapping arrives before its first use, and leaves before its release. If the driver
+    /// refuses that, it arrives again. It may call the driver.
     pub range: Option<unsafe extern "C" fn(context: *mut c_void, event: *const ClearwayEvent)>,
     /// A chance to free blocks when a request misses the cache, and again if the device is full. It may
     /// call Clearway, and returns whether it gave any memory back.
@@ -130,7 +130,8 @@ impl Observer for Callbacks {
     }
 }
 
-/// Sets the process's one observer. `size` is `sizeof(ClearwayObserver)`.
+/// Sets the process's one observer. `size` is `sizeof(ClearwayObserver)`. Of memory that Clearway has
+/// already, it hears only the release.
 ///
 /// # Safety
 /// `size` bytes at `observer` are readable. Its functions are as its fields say, for as long as the process

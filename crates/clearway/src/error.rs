@@ -16,7 +16,8 @@ pub enum Error {
     #[error(transparent)]
     OutOfMemory(Box<OutOfMemory>),
 
-    /// The device has failed for good, and every later call on it that can fail says so, except a free.
+    /// The device has failed for good. Every later call on it that can fail says so, except a free and the
+    /// [`record_stream`](crate::Runtime::record_stream) before one.
     #[error("{0}. The device cannot be used again: restart the process")]
     DeviceFailed(Box<DriverError>),
 

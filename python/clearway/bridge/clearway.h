@@ -165,8 +165,8 @@ typedef struct ClearwayObserver {
   // or segment that changes place or stream leaves and arrives. It is called **under the device's lock**,
   // so it only takes notes.
   void (*event)(void *context, const struct ClearwayEvent *event);
-  // A segment or a mapping, before its first use and again before each try to release it. It may call the
-  // driver.
+  // A segment or a mapping arrives before its first use, and leaves before its release. If the driver
+  // refuses that, it arrives again. It may call the driver.
   void (*range)(void *context, const struct ClearwayEvent *event);
   // A chance to free blocks when a request misses the cache, and again if the device is full. It may
   // call Clearway, and returns whether it gave any memory back.
@@ -331,7 +331,8 @@ enum ClearwayStatus clearway_record_stream(void *address, const struct ClearwayS
 // `CLEARWAY_EMPTY_CACHE_WAIT` to become idle, and never waits for another busy device.
 enum ClearwayStatus clearway_empty_cache(int32_t own_device);
 
-// Sets the process's one observer. `size` is `sizeof(ClearwayObserver)`.
+// Sets the process's one observer. `size` is `sizeof(ClearwayObserver)`. Of memory that Clearway has
+// already, it hears only the release.
 //
 // # Safety
 // `size` bytes at `observer` are readable. Its functions are as its fields say, for as long as the process

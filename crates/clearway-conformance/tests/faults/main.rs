@@ -16,7 +16,7 @@ use clearway::{PoolOptions, framework};
 use clearway_math::Error::Runtime;
 use clearway_testkit::{BlasRelease, PATIENCE};
 
-use rig::{CHECKED, MAPPED, Machine, Rig, SEGMENT, SetUp};
+use rig::{CHECKED, MAPPED, MIB, Machine, Rig, SEGMENT, SetUp};
 use saboteur::{Effect, Fault, selects_a_device};
 use scenario::{PARTS, Part};
 
@@ -144,6 +144,24 @@ fn a_call_that_is_refused_while_the_driver_starts_can_be_tried_again() {
         });
         assert_eq!(failures, [""; 0]);
     }
+}
+
+#[test]
+fn a_page_that_can_be_neither_mapped_nor_released_shares_its_address_with_no_other() {
+    let machine = Machine::new(BlasRelease::Cuda);
+    let rig = Rig::open(&machine, MAPPED).unwrap();
+    let stream = rig.device.new_stream().unwrap();
+    let refuse = |function, nth| Fault { function, nth, effect: Effect::Refuse(INVALID) };
+    machine.saboteur.arm([refuse("cuMemMap", 2), refuse("cuMemRelease", 1)]);
+    stream.zeros::<u8>(20 * MIB).unwrap_err();
+    let buffer = stream.zeros::<u8>(2 * MIB).unwrap();
+
+    let segments = rig.device.snapshot().segments;
+    assert!(segments.is_sorted_by(|one, next| one.address + one.bytes <= next.address), "{segments:#?}");
+    drop(buffer);
+    rig.check_accounts();
+    drop((stream, rig));
+    machine.check_nothing_is_left(None);
 }
 
 fn has_failed<T>(result: Result<T, impl Into<clearway_math::Error>>) -> bool {

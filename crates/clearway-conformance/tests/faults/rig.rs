@@ -1,7 +1,7 @@
 //! Stand-ins behind fronts, and a runtime on them.
 
 use std::cell::{Cell, RefCell};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use clearway::{Buffer, Builder, Category, Device, Error, MemoryMode, PoolOptions, Runtime, framework};
@@ -36,7 +36,7 @@ pub(crate) struct Machine {
     /// The backends' devices, which outlive a runtime until its memory has been released.
     opened: RefCell<Vec<Weak<dyn clearway_driver::Device>>>,
     has_stranded: Cell<bool>,
-    surprises: Arc<Mutex<Vec<framework::Notice>>>,
+    tracker: Tracker,
     /// Another process's buffer.
     foreign: OnceLock<(StandIn, Buffer<u32>)>,
     /// Another process, and its handle to a raw block of several pages.
@@ -72,7 +72,7 @@ impl Machine {
             fronts,
             opened: RefCell::default(),
             has_stranded: Cell::new(false),
-            surprises: Arc::default(),
+            tracker: Tracker::default(),
             foreign: OnceLock::new(),
             foreign_pages: OnceLock::new(),
         }
@@ -119,8 +119,7 @@ impl Machine {
             [(kind, 1)] if may_strand(kind) => self.has_stranded.set(true),
             left => panic!("{left:?} are left"),
         }
-        let surprises = std::mem::take(&mut *self.surprises.lock().unwrap());
-        assert!(surprises.is_empty(), "the observer never heard of these before: {surprises:?}");
+        self.tracker.check_each_range_came_and_went();
         self.saboteur.write_off();
         self.check_no_misuse();
     }
@@ -160,7 +159,7 @@ impl<'a> Rig<'a> {
         let builder = Runtime::builder().driver(backend.clone());
         let builder = set_up(builder).oom_wait(PATIENCE).tuning_time(PATIENCE).tuning_file(None);
         let runtime = builder.build()?;
-        framework::observe(&runtime, Box::new(Tracker::new(machine.surprises.clone())))?;
+        framework::observe(&runtime, Box::new(machine.tracker.clone()))?;
         let open = |ordinal| {
             let device = runtime.device(ordinal)?;
             machine.opened.borrow_mut().push(Arc::downgrade(&backend.open(ordinal).unwrap()));

@@ -1,4 +1,4 @@
-//! Makes one chosen call fail, and keeps count of what the vendors have handed out.
+//! Makes chosen calls fail, and keeps count of what the vendors have handed out.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -76,7 +76,7 @@ impl Fault {
 
 #[derive(Default)]
 struct Record {
-    fault: Option<Fault>,
+    faults: Vec<Fault>,
     has_struck: bool,
     calls: BTreeMap<&'static str, usize>,
     held: BTreeMap<String, i64>,
@@ -97,14 +97,14 @@ impl Saboteur {
     }
 
     /// Calls are counted from here.
-    pub(crate) fn arm(&self, fault: Option<Fault>) {
+    pub(crate) fn arm(&self, faults: impl IntoIterator<Item = Fault>) {
         let record = &mut *self.record();
-        (record.fault, record.has_struck, record.calls) = (fault, false, BTreeMap::new());
+        (record.faults, record.has_struck, record.calls) = (Vec::from_iter(faults), false, BTreeMap::new());
     }
 
     pub(crate) fn is_lurking(&self) -> bool {
         let record = self.record();
-        record.fault.is_some() && !record.has_struck
+        !record.faults.is_empty() && !record.has_struck
     }
 
     pub(crate) fn has_struck(&self) -> bool {
@@ -123,7 +123,7 @@ impl Saboteur {
     /// Ends the fault, and forgets what is held.
     pub(crate) fn write_off(&self) {
         let record = &mut *self.record();
-        (record.fault, record.held) = (None, BTreeMap::new());
+        (record.faults, record.held) = (Vec::new(), BTreeMap::new());
     }
 }
 
@@ -134,7 +134,7 @@ impl Watcher for Saboteur {
         }
         let record = &mut *self.record();
         let nth = *record.calls.entry(function).and_modify(|count| *count += 1).or_insert(1);
-        let fault = record.fault.filter(|fault| (fault.function, fault.nth) == (function, nth))?;
+        let fault = *record.faults.iter().find(|fault| (fault.function, fault.nth) == (function, nth))?;
         record.has_struck = true;
         match fault.effect {
             // MAGMA's positive statuses are about the matrix.

@@ -6,16 +6,21 @@ use std::sync::{Arc, Mutex};
 use clearway::framework::{Notice, Observer};
 use clearway::history::Action;
 
-#[derive(Debug)]
-pub(crate) struct Tracker {
-    known: Mutex<HashSet<u64>>,
-    /// The releases of ranges that it had never heard of.
-    surprises: Arc<Mutex<Vec<Notice>>>,
+#[derive(Debug, Default)]
+struct Ranges {
+    present: HashSet<u64>,
+    /// The arrivals of ranges that were present, and the departures of those that were not.
+    surprises: Vec<Notice>,
 }
 
+#[derive(Debug, Default, Clone)]
+pub(crate) struct Tracker(Arc<Mutex<Ranges>>);
+
 impl Tracker {
-    pub(crate) fn new(surprises: Arc<Mutex<Vec<Notice>>>) -> Self {
-        Self { known: Mutex::default(), surprises }
+    pub(crate) fn check_each_range_came_and_went(&self) {
+        let Ranges { present, surprises } = std::mem::take(&mut *self.0.lock().unwrap());
+        assert!(surprises.is_empty(), "the observer did not expect {surprises:?}");
+        assert!(present.is_empty(), "the observer heard no release of {present:x?}");
     }
 }
 
@@ -25,11 +30,13 @@ impl Observer for Tracker {
     fn snapshot(&self, _: usize) {}
 
     fn range(&self, notice: &Notice) {
-        let mut known = self.known.lock().unwrap();
-        if matches!(notice.action, Action::SegmentMap | Action::SegmentAlloc) {
-            known.insert(notice.address);
-        } else if !known.contains(&notice.address) {
-            self.surprises.lock().unwrap().push(*notice);
+        let ranges = &mut *self.0.lock().unwrap();
+        let is_expected = match notice.action {
+            Action::SegmentMap | Action::SegmentAlloc => ranges.present.insert(notice.address),
+            _ => ranges.present.remove(&notice.address),
+        };
+        if !is_expected {
+            ranges.surprises.push(*notice);
         }
     }
 

@@ -23,7 +23,7 @@ use crate::order::{Closed, Owner};
 pub use crate::units::parse_bytes;
 use crate::{BySize, Device, Error, Pool, PoolOptions, Result, Runtime, Stream};
 
-/// Gives a runtime its one observer.
+/// Gives a runtime its one observer. Of memory that the runtime has already, it hears only the release.
 pub fn observe(runtime: &Runtime, observer: Box<dyn Observer>) -> Result<()> {
     let taken = |_| Error::InvalidArgument("Clearway has an observer already, and takes only one".to_owned());
     runtime.hooks().observer.set(observer).map_err(taken)

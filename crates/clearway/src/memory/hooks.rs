@@ -32,7 +32,8 @@ pub trait Observer: std::fmt::Debug + Send + Sync {
     /// The instant of a snapshot among those events, under the same lock.
     fn snapshot(&self, device: usize);
 
-    /// A segment or a mapping, before its first use and again before its release. It may call the driver.
+    /// A segment or a mapping arrives before its first use, and leaves before its release. If the driver
+    /// refuses that, it arrives again. It may call the driver.
     fn range(&self, notice: &Notice);
 
     /// A chance to free blocks when a request misses the cache, and again if the device is full.

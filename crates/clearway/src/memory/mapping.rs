@@ -63,8 +63,13 @@ impl Memory {
             claim.parts.iter_mut().filter(|part| part.source == Source::Gap).zip(progress.made)
         {
             let shown = Shown { address: part.address, stream };
-            fresh.push(store.add_page(Handle::Page(page), part.bytes, shard.index, request.class, shown));
-            part.source = Source::Move(fresh[fresh.len() - 1]);
+            let page = store.add_page(Handle::Page(page), part.bytes, shard.index, request.class, shown);
+            if part.address >= progress.mapped_until {
+                // Its release was refused, and no mapping keeps other pages from its address.
+                store.leaving.insert(page, false);
+            }
+            part.source = Source::Move(page);
+            fresh.push(page);
         }
         let heap = &mut local.heaps[request.class as usize];
         let Err(error) = result else {

@@ -12,6 +12,7 @@ use clearway_heap::{Heap, PageId, Place};
 
 use super::store::{Handle, Parked, Store};
 use super::{Backing, Memory, Notice};
+use crate::history::Action;
 use crate::order::{Activity, Fence, LaneId};
 use crate::sync::{self, Backoff};
 use crate::{Error, Result};
@@ -299,17 +300,14 @@ impl Memory {
         store.claimed_bytes += offer.bytes;
         store.reaper.releasing = Some((offer.bytes, start));
         store.leaving.entry(offer.page).or_default();
-        let notice = store.notice(offer.page, false);
+        let notice = matches!(handle, Handle::Segment(_)).then(|| store.notice(offer.page, false));
         drop(store);
-        if matches!(handle, Handle::Segment(_)) {
-            self.hooks.range(&notice);
-        }
 
         // SAFETY: the page is in no heap and we have claimed it. Its fence has passed, so no queued work
         // uses it at any of its addresses. On success it leaves the table below.
         let released = unsafe {
             places.into_iter().try_for_each(|place| self.unmap(offer.page, place)).and_then(|()| {
-                self.timeline.driver.call(|device| match (handle, &pool.backing, &source) {
+                self.release_range(notice, |device| match (handle, &pool.backing, &source) {
                     (Handle::Page(page), ..) => device.release_page(page),
                     (Handle::Segment(address), _, Some(source)) => {
                         crate::pool::free_to(&*source.0, address, offer.bytes)
@@ -339,6 +337,21 @@ impl Memory {
         Ok(true)
     }
 
+    /// Tells the observer that a range leaves, and that it is back if the driver refuses.
+    fn release_range(
+        &self,
+        notice: Option<Notice>,
+        release: impl FnOnce(&dyn Device) -> clearway_driver::Result<()>,
+    ) -> Result<()> {
+        let Some(notice) = notice else { return self.timeline.driver.call(release) };
+        self.hooks.range(&notice);
+        self.timeline.driver.call(release).inspect_err(|_| {
+            let is_segment = notice.action == Action::SegmentFree;
+            let action = if is_segment { Action::SegmentAlloc } else { Action::SegmentMap };
+            self.hooks.range(&Notice { action, ..notice });
+        })
+    }
+
     /// Unmaps an old mapping.
     ///
     /// # Safety
@@ -346,13 +359,10 @@ impl Memory {
     unsafe fn unmap(&self, page: PageId, place: Place) -> Result<()> {
         let store = self.store.lock();
         let notice @ Notice { bytes, .. } = Notice { address: place.address, ..store.notice(page, false) };
-        let is_announced = !store.unannounced.contains(&place.address);
+        let notice = Some(notice).filter(|_| !store.unannounced.contains(&place.address));
         drop(store);
-        if is_announced {
-            self.hooks.range(&notice);
-        }
         // SAFETY: it is one whole mapping of ours, which the caller says is out of use.
-        self.timeline.driver.call(|device| unsafe { device.unmap(place.address, bytes) })?;
+        self.release_range(notice, |device| unsafe { device.unmap(place.address, bytes) })?;
         let mut store = self.store.lock();
         store.table.remove_old_mapping(page, place);
         store.unannounced.remove(&place.address);

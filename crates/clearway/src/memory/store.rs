@@ -101,7 +101,7 @@ pub(super) struct Store {
     /// Where other processes' pages are mapped.
     pub imports: Vec<Range>,
     pages_made: u64,
-    /// The pages whose release has begun, and whether another has since arrived where they were shown.
+    /// The pages whose release has begun or was refused, and whether another has since arrived where they were shown.
     pub leaving: BTreeMap<PageId, bool>,
     /// The mappings that a refused request left, of which the observer never heard.
     pub unannounced: BTreeSet<Address>,
