@@ -13,7 +13,7 @@ use clearway_testkit::{
     BlasRelease, BlasStandIn, DnnStandIn, Front, NcclStandIn, PATIENCE, StandIn, Switches,
 };
 
-use crate::saboteur::{Fault, Saboteur};
+use crate::saboteur::{Fault, Saboteur, is_a_descriptor};
 use crate::tracker::Tracker;
 
 pub(crate) const MIB: usize = 1 << 20;
@@ -115,7 +115,8 @@ impl Machine {
         held.extend((live > 0).then(|| ("ncclComm".to_owned(), live as i64)));
         let may_strand = |kind| self.saboteur.has_struck() && fault.is_some_and(|one| one.may_strand(kind));
         match &held[..] {
-            [] => assert_eq!([0, 1].map(|at| self.driver.counter(at, "bytes_in_use")), [0, 0], "bytes left"),
+            [] => self.check_no_bytes_are_left(),
+            [(kind, 1)] if may_strand(kind) && is_a_descriptor(kind) => self.check_no_bytes_are_left(),
             [(kind, 1)] if may_strand(kind) => self.has_stranded.set(true),
             left => panic!("{left:?} are left"),
         }
@@ -124,7 +125,12 @@ impl Machine {
         self.check_no_misuse();
     }
 
+    fn check_no_bytes_are_left(&self) {
+        assert_eq!([0, 1].map(|at| self.driver.counter(at, "bytes_in_use")), [0, 0], "bytes left");
+    }
+
     /// Whether it can serve another run. A stranded handle keeps its library's memory on the device.
+    /// Stand-ins are never unloaded, so a process has mappings for about 1,400 machines.
     pub(crate) fn is_as_new(&self) -> bool {
         !self.has_stranded.get()
     }

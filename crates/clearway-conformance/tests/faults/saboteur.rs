@@ -57,14 +57,19 @@ fn resource(function: &str) -> Option<(String, i64)> {
     Some((kind.to_owned(), change))
 }
 
+/// Whether this kind of resource only describes a call, and so holds nothing on the device.
+pub(crate) fn is_a_descriptor(kind: &str) -> bool {
+    ["Descriptor", "Desc", "Layout", "Preference"].iter().any(|end| kind.ends_with(end))
+}
+
 impl Fault {
     pub(crate) fn explains(&self, error: &impl std::fmt::Display) -> bool {
         let message = error.to_string();
         message.contains(self.function.trim_end_matches("_v2"))
             || selects_a_device(self.function)
- // That is how an older driver says that it lacks the feature.
- || self.function.ends_with("DeviceGetAttribute")
- || self.effect == Effect::Refuse(crate::OUT_OF_MEMORY) && message.contains("out of memory")
+            // That is how an older driver says that it lacks the feature.
+            || self.function.ends_with("DeviceGetAttribute")
+            || self.effect == Effect::Refuse(crate::OUT_OF_MEMORY) && message.contains("out of memory")
     }
 
     /// A handle is never destroyed twice, so one whose destruction was refused stays. Memory never does.
