@@ -26,6 +26,7 @@ static const struct { const char *name; long fallback, largest; bool *flag; } se
     {"NULLGPU_REAL_GRAPHS", 0, 1, &switches.real_graphs},
     {"NULLGPU_SHARING", 0, 1, &switches.sharing},
     {"NULLGPU_SHARED_QUEUES", 0, 1, &switches.shared_queues},
+    {"NULLGPU_RISING_ADDRESSES", 0, 1, &switches.rising_addresses},
     {"NULLGPU_DAMAGING_UNMAP", 0, 1, &switches.damaging_unmap},
     {"NULLGPU_BLANK_REMAP", 0, 1, &switches.blank_remap},
 };

@@ -140,6 +140,7 @@ typedef struct {
     bool real_graphs;        /* a broken rule invalidates a capture, and graphs replay their work */
     bool sharing;            /* allocations and physical handles can be exported */
     bool shared_queues;      /* HIP only: streams share a few hardware queues */
+    bool rising_addresses;   /* each new range lies above all earlier ones */
     bool damaging_unmap;     /* a fault: an unmap zeroes the mappings on either side */
     bool blank_remap;        /* a fault: each mapping of a handle after its first reads as zeros */
 } Switches;

@@ -52,6 +52,11 @@ uintptr_t take_space(size_t size, size_t alignment, uintptr_t hint) {
     const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     if (size > (size_t)1 << 47 || alignment > (size_t)1 << 47) return 0;
     size = round_up(size, 4096);
+    if (!hint && switches.rising_addresses) {
+        static uintptr_t top = (uintptr_t)1 << 40;
+        hint = round_up(top, alignment);
+        top = hint + size;
+    }
     if (hint && mmap((void *)hint, size, PROT_NONE, flags | MAP_FIXED_NOREPLACE, -1, 0) != MAP_FAILED)
         return hint;
     char *base = mmap(NULL, size + alignment, PROT_NONE, flags, -1, 0);
