@@ -10,8 +10,7 @@ if ! command -v cargo >/dev/null; then
     exit 2
 fi
 
-# The feature cudarc, with the choices that it leaves to its user.
-CUDARC_FEATURES=clearway/cudarc,cudarc/cuda-12080,cudarc/dynamic-loading,cudarc/cublas,cudarc/nvrtc
+source scripts/features.sh
 
 # Takes the names of Debian packages.
 install_system_packages() {
@@ -48,6 +47,8 @@ if ! cmp -s tests/python/requirements.txt "$CLEARWAY_VENV/requirements.txt"; the
 fi
 source "$CLEARWAY_VENV/bin/activate"
 
+# The tests' build of the package keeps its assertions, and takes a fraction of the release's time to compile.
 install_package() {
+    export MATURIN_PEP517_ARGS="--profile dev"
     pip install --quiet --no-build-isolation --no-deps --force-reinstall .
 }
