@@ -272,3 +272,15 @@ fn no_memory_of_a_dropped_pool_goes_back_under_a_launch_even_for_an_allocation_t
         });
     });
 }
+
+#[test]
+fn the_bytes_of_an_export_of_version_1_still_read() {
+    // The driver's handle, an offset of 512, and a length of 6.
+    let numbers = b"\x00\x02\0\0\0\0\0\0\x06\0\0\0\0\0\0\0";
+    let mut bytes = [&b"clrwyip\x01"[..], &[0xa5; 64], numbers].concat();
+    let export = Export::from_bytes(&bytes).unwrap();
+    assert!(format!("{export:?}").ends_with("offset: 512, bytes: 6 }"), "{export:?}");
+    assert_eq!(export.to_bytes(), bytes);
+    bytes[7] = 2;
+    refusal(Export::from_bytes(&bytes));
+}
