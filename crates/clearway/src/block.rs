@@ -6,8 +6,9 @@
 
 use std::sync::{Arc, OnceLock};
 
+use crate::check::Behind;
 use crate::memory::{Chore, Class, Kind, Shard};
-use crate::order::{Fence, LaneId, Mark};
+use crate::order::{Driver, Fence, LaneId, Mark};
 use crate::pool::PoolState;
 use crate::sync::{DriverLock, Mutex, Rank};
 use crate::{Category, Device, Error, Result, Stream};
@@ -60,6 +61,8 @@ pub(crate) enum Stage {
 pub(crate) struct Usage {
     /// Until the first write, the memory may still be in use by earlier work on the home stream.
     writer: Option<Mark>,
+    /// What the contents were made from. Unlike a stream, they keep a failure until they are replaced.
+    pub origin: Behind,
     /// The last read since then on each stream.
     readers: Vec<Mark>,
     /// Work was queued but its end could not be marked, so the memory can never be used or reused.
@@ -132,6 +135,20 @@ impl Block {
             *block.usage.get_mut() = std::mem::take(&mut usage);
             Arc::new(Shared { block, order: DriverLock::new(()) })
         })
+    }
+
+    /// All whose failure would make the contents wrong, for a reader on the device of `reader`.
+    pub(crate) fn origin(&self, reader: &Arc<Driver>) -> Behind {
+        self.with_usage(|usage| {
+            let mut origin = usage.origin.clone();
+            usage.writer.iter().for_each(|writer| origin.add_mark(writer, reader));
+            origin
+        })
+    }
+
+    /// Fails if the contents are known to be wrong.
+    pub(crate) fn check_contents(&self) -> Result<()> {
+        self.origin(self.home.device().driver()).failure().map_or(Ok(()), Err)
     }
 
     /// The marks that must pass before it is read or written.

@@ -9,7 +9,7 @@ use crate::block::{Block, Shared, Stage};
 use crate::check::{Call, Use};
 use crate::memory::Chore;
 use crate::order::{Fence, LaneId, Mark};
-use crate::stream::Access;
+use crate::stream::{Access, Making};
 use crate::sync::{DriverLock, Mutex, Rank};
 use crate::{Device, Error, Pool, PoolOptions, Result, Stream};
 
@@ -28,6 +28,8 @@ fn add(uses: &mut Uses, shared: &Arc<Shared>, writes: bool) {
 pub struct Graph {
     raw: RawGraph,
     uses: Uses,
+    /// Those of them whose earlier contents it reads.
+    inputs: Vec<Arc<Shared>>,
     /// What its unordered work declared.
     unordered: Vec<Use>,
     pool: Pool,
@@ -43,6 +45,7 @@ pub(crate) struct Capture {
     is_open: DriverLock<bool>,
     /// The blocks from outside that it has used.
     uses: Mutex<Uses>,
+    inputs: Mutex<Vec<Arc<Shared>>>,
     unordered: Mutex<Vec<Use>>,
     /// The blocks allocated in it. One that is dropped is free for later work in the capture.
     born: Mutex<Vec<Weak<Shared>>>,
@@ -73,13 +76,15 @@ impl Capture {
     }
 
     /// Has the graph own the blocks that recorded work uses.
-    pub(crate) fn declare(&self, accesses: &[Access<'_>]) -> Result<()> {
-        for Access { block, writes, .. } in accesses {
+    pub(crate) fn declare(&self, accesses: &[Access<'_>], making: Making<'_>) -> Result<()> {
+        for access @ Access { block, writes, .. } in accesses {
             match block.with_usage(|usage| usage.stage) {
                 Stage::InCapture(lane) if lane == self.lane => {}
                 Stage::InCapture(_) => return Err(has_no_contents(block)),
                 Stage::Ready | Stage::Unlaunched => {
                     let shared = block.share();
+                    let is_new = !self.uses.lock().contains_key(&Arc::as_ptr(shared).addr());
+                    self.inputs.lock().extend((is_new && making.reads(access)).then(|| shared.clone()));
                     add(&mut self.uses.lock(), shared, *writes);
                 }
             }
@@ -127,7 +132,9 @@ impl Recording<'_> {
             outputs.push(shared);
         }
         let unordered = std::mem::take(&mut *self.capture.unordered.lock());
-        Some(raw.map(|raw| Graph { raw, uses, unordered, pool: self.pool.clone(), life: self.life.clone() }))
+        let inputs = std::mem::take(&mut *self.capture.inputs.lock());
+        let (pool, life) = (self.pool.clone(), self.life.clone());
+        Some(raw.map(|raw| Graph { raw, uses, inputs, unordered, pool, life }))
     }
 }
 
@@ -191,6 +198,7 @@ impl Pool {
             lane: base.lane().id,
             is_open: DriverLock::new(true),
             uses: Mutex::new(Rank::Leaf, Uses::new()),
+            inputs: Mutex::new(Rank::Leaf, Vec::new()),
             unordered: Mutex::new(Rank::Leaf, Vec::new()),
             born: Mutex::new(Rank::Leaf, Vec::new()),
             life: Arc::downgrade(&life),
@@ -242,10 +250,13 @@ impl Graph {
         // The pool's other outputs are only perhaps overwritten, which the checker must not call a race.
         let declared = self.uses.values().map(|(shared, writes)| Use::of(&shared.block, *writes));
         let declared = declared.chain(self.unordered.iter().copied());
+        let inputs = self.inputs.iter().map(|shared| &shared.block);
+        let written = self.uses.values().filter(|(_, writes)| *writes).map(|(shared, _)| &shared.block);
         stream.order_and_queue(Call::here("Graph::launch"), &accesses, declared, |handle| {
             // SAFETY: the graph lives as long as `self`, and `stream` is open. The launch is ordered with
             // every use of the blocks that it was captured with, and with all launches in its pool.
-            state.device.driver().call(|d| unsafe { d.launch_graph(self.raw, handle) })
+            let launch = || state.device.driver().call(|d| unsafe { d.launch_graph(self.raw, handle) });
+            stream.derive(inputs, written, None, launch)
         })?;
         for (shared, _) in self.uses.values().filter(|(_, writes)| *writes) {
             shared.block.with_usage(|usage| usage.stage = Stage::Ready);

@@ -47,14 +47,17 @@ impl<'a> OnHost<'a> {
         drop(order);
         let (driver, mut wait) = (block.home.device().driver(), None);
         for mark in &marks {
-            // The failure of an earlier copy does not keep the buffer from being filled again.
-            if mark.known_passed() && (writes || mark.behind().is_spent()) {
+            // A copy out of the buffer that was behind a failure has left the contents as they were.
+            if mark.known_passed()
+                && (mark.behind().is_spent() || writes && mark.behind().failure().is_some())
+            {
                 mark.observe();
             } else {
                 let wait = wait.get_or_insert_with(|| Wait::begin(driver, kind, call, timeout));
                 wait.for_mark(mark, format_args!("a copy of the pinned buffer"))?;
             }
         }
+        block.check_contents()?;
         if driver.monitor.is_on() {
             driver.monitor.host_access(driver.info().ordinal, call, Use::of(block, writes));
         }
@@ -125,7 +128,8 @@ impl<T: Pod> PinnedBuffer<T> {
         self.read_within(Some(timeout), (WaitKind::Event, Call::here("PinnedBuffer::read")), read)
     }
 
-    /// Calls `write` on the contents. It **blocks** until every copy to or from the buffer has ended.
+    /// Calls `write` on the contents. It **blocks** until every copy to or from the buffer has ended. Like
+    /// [`Self::read`], it fails while the buffer holds the result of work that has failed.
     #[track_caller]
     pub fn write<R>(&mut self, write: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         self.write_within(None, write)

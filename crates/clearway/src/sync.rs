@@ -214,13 +214,13 @@ impl<T> DriverLock<T> {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn write(&self) -> impl DerefMut<Target = T> {
+    pub(crate) fn write(&self) -> imp::RwLockWriteGuard<'_, T> {
         assert_no_lock_held();
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// `None` if someone holds it.
-    pub(crate) fn try_write(&self) -> Option<impl DerefMut<Target = T>> {
+    pub(crate) fn try_write(&self) -> Option<imp::RwLockWriteGuard<'_, T>> {
         match self.0.try_write() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),

@@ -56,6 +56,8 @@ pub(crate) struct Part {
     since: Instant,
     /// Set before it is on its track.
     end: OnceLock<Mark>,
+    /// Its place on its track.
+    number: OnceLock<u64>,
     outcome: OnceLock<Result<()>>,
 }
 
@@ -116,9 +118,17 @@ impl Seat {
                 track.retire_ended();
             }
             self.failure().map_or(Ok(()), Err)?;
-            let (seat, since, end, outcome) =
-                (self.clone(), Instant::now(), OnceLock::new(), OnceLock::new());
-            return Ok(Arc::new(Part { seat, calls: calls.into(), site, track, since, end, outcome }));
+            let (seat, since, (end, number, outcome)) = (self.clone(), Instant::now(), Default::default());
+            return Ok(Arc::new(Part {
+                seat,
+                calls: calls.into(),
+                site,
+                track,
+                since,
+                end,
+                number,
+                outcome,
+            }));
         };
         Err(Error::InvalidArgument(format!("rank {rank} of group {name:?} {problem}")))
     }
@@ -159,14 +169,19 @@ impl Part {
         Call { name: self.calls[0].operation, site: self.site }
     }
 
+    /// What its results depend on, once it is queued.
+    pub(crate) fn behind(&self) -> Behind {
+        self.number.get().map(|&number| Behind::one(&self.track, number)).unwrap_or_default()
+    }
+
     /// Has `enqueue` put the part on the stream, and notes that it is there.
     pub(crate) fn queue(self: &Arc<Self>, lane: &Lane, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         let Seat { driver, progress, .. } = &*self.seat;
         let (after, event) = (driver.trails.step(lane, Step::Peek), driver.event(false)?);
         enqueue()?;
         let _ = self.end.set(lane.record(event)?);
-        let number = self.track.push(Queued { part: self.clone(), after });
-        driver.trails.step(lane, Step::Work(Some(&Behind::one(&self.track, number))));
+        let _ = self.number.set(self.track.push(Queued { part: self.clone(), after }));
+        driver.trails.step(lane, Step::Work(Some(&self.behind())));
         let thread = Arc::downgrade(&Thread::current());
         let mut progress = progress.lock();
         progress.thread = thread;

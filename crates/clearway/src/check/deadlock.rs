@@ -5,7 +5,8 @@
 //! queued waits for a thread of its rank: any of those that queued the latest collective of one of that
 //! rank's groups. Whatever else there is may go on: other work, a wait with a deadline, another process.
 //!
-//! The graph is read piece by piece while threads run, so a cycle counts only once it is seen again.
+//! The graph is read piece by piece while threads run, so a cycle counts only once it is seen again. With the
+//! checker off it must last longer, and one that an unknown thread could still end is only a warning.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
@@ -18,7 +19,7 @@ use clearway_order::{Needs, Node, WaitGraph};
 use super::collectives::seats;
 use super::threads::{Blocked, Thread};
 use super::track::Queued;
-use super::{Behind, Call, Deadlock, Monitor, Part, Seat, WaitKind};
+use super::{Behind, Call, Deadlock, Monitor, Part, Seat, WaitKind, WarningKind};
 use crate::Error;
 use crate::interop::{CollectiveCall, Peer};
 
@@ -26,6 +27,8 @@ use crate::interop::{CollectiveCall, Peer};
 const PAUSE: Duration = Duration::from_millis(10);
 /// A library's call may be slow without waiting for the device, so its cycle must last this many graces.
 const LIBRARY_GRACES: u32 = 20;
+/// With the checker off: for how many graces a cycle of queued collectives must last, and any other.
+const UNCHECKED_GRACES: [u32; 2] = [4, 20];
 
 /// One operation as all its ranks name it: the group, the sender and receiver if any, and the number.
 type Meeting = (u128, Option<(usize, usize)>, u64);
@@ -277,6 +280,17 @@ impl Cycle {
         (self.report.steps.clone(), self.waits.iter().map(|&(_, since)| since).collect())
     }
 
+    fn warn(&self, monitor: &Monitor) {
+        let Some(call) = self.parts.first().map(|part| part.call()) else { return };
+        let message = format_args!(
+            "ranks {:?} seem to be deadlocked, and will wait until a collective times out:\n  {}\n\
+             Make the calls in one order, and give each rank a thread. With CLEARWAY_CHECK=1 this is an error",
+            self.report.ranks,
+            self.report.steps.join("\n  ")
+        );
+        monitor.warn(WarningKind::Stalled, format!("{:?}", self.report.sites), call, message);
+    }
+
     fn break_up(self, monitor: &Monitor) {
         let Some(call) = self.parts.first().map(|part| part.call()) else { return };
         let error = Error::Deadlock(Box::new(self.report));
@@ -307,7 +321,7 @@ struct Suspicion {
 
 impl Suspicion {
     /// A cycle that has lasted long enough.
-    fn look(&mut self, grace: Duration, thread: &Arc<Thread>, behind: &Behind) -> Option<Cycle> {
+    fn look(&mut self, monitor: &Monitor, thread: &Arc<Thread>, behind: &Behind) -> Option<Cycle> {
         let now = Instant::now();
         if self.next_look.is_some_and(|next| now < next) {
             return None;
@@ -318,7 +332,11 @@ impl Suspicion {
         let identity = cycle.identity();
         let since = earlier.filter(|(earlier, _)| *earlier == identity).map(|(_, since)| since);
         self.cycle = Some((identity, since.unwrap_or(now)));
-        since.is_some_and(|since| now - since >= grace.saturating_mul(cycle.graces)).then_some(cycle)
+        let graces =
+            if monitor.is_on() { cycle.graces } else { UNCHECKED_GRACES[usize::from(cycle.graces > 0)] };
+        since
+            .is_some_and(|since| now - since >= monitor.settings.grace.saturating_mul(graces))
+            .then_some(cycle)
     }
 }
 
@@ -334,17 +352,16 @@ pub(super) fn look(monitor: &Monitor, thread: &Arc<Thread>, behind: &Behind) {
         }
     }
 
-    if !monitor.is_on() {
+    if behind.links().is_empty() {
         return;
     }
-    let found =
-        SUSPICION.try_with(|suspicion| suspicion.borrow_mut().look(monitor.settings.grace, thread, behind));
+    let found = SUSPICION.try_with(|suspicion| suspicion.borrow_mut().look(monitor, thread, behind));
     if let Ok(Some(cycle)) = found
         && !IS_BREAKING.swap(true, Ordering::Acquire)
     {
         let _turn = Turn;
         if cycle.parts.iter().all(|part| part.is_open() && !part.poll()) {
-            cycle.break_up(monitor);
+            if monitor.is_on() || cycle.graces == 0 { cycle.break_up(monitor) } else { cycle.warn(monitor) }
         }
     }
 }

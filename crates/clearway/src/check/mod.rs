@@ -23,6 +23,7 @@
 //! ```
 
 mod collectives;
+mod crossing;
 mod deadlock;
 mod dump;
 mod launch_order;

@@ -33,7 +33,7 @@ impl Default for CheckSettings {
 }
 
 pub(crate) struct Monitor {
-    pub(super) settings: CheckSettings,
+    pub(crate) settings: CheckSettings,
     /// Such as `cuda`.
     pub(super) backend: &'static str,
     /// Present if the checker is on.
@@ -80,7 +80,7 @@ impl Monitor {
     }
 
     /// Warns, unless that was done for this subject.
-    pub(super) fn warn(&self, kind: WarningKind, subject: String, call: Call, message: fmt::Arguments<'_>) {
+    pub(crate) fn warn(&self, kind: WarningKind, subject: String, call: Call, message: fmt::Arguments<'_>) {
         let message = message.to_string();
         {
             let warnings = &mut self.findings.lock().warnings;

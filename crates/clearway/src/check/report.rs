@@ -154,6 +154,8 @@ pub enum WarningKind {
     SharedQueue,
     /// The checker has dropped accesses to keep its memory bounded, and so may miss a race.
     Forgetting,
+    /// Ranks have waited for seconds in what is a deadlock, unless a thread that is not known makes a missing call.
+    Stalled,
 }
 
 impl fmt::Display for Warning {
@@ -176,6 +178,10 @@ pub enum WaitKind {
     Memory,
     /// A library's call that can wait for the whole device.
     Library,
+    /// The other ranks of a group that is being set up.
+    Ranks,
+    /// Another thread's call.
+    Thread,
 }
 
 impl WaitKind {
@@ -187,6 +193,8 @@ impl WaitKind {
             Self::Event => "event",
             Self::Memory => "memory",
             Self::Library => "library",
+            Self::Ranks => "ranks",
+            Self::Thread => "thread",
         }
     }
 }

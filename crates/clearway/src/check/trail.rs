@@ -1,14 +1,15 @@
-//! Which collectives each stream is behind. It is kept with the checker off too, so that a wait can
-//! return a collective's failure, and costs one load while no stream is behind one.
+//! Which collectives and other devices each stream is behind. It is kept with the checker off too, so that a
+//! wait can return their failure, and costs one load while no stream is behind any.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
+use super::crossing::{Crossing, Outlet};
 use super::track::{Queued, Track};
 use super::{Part, Seat};
 use crate::Error;
-use crate::order::{Driver, Lane, LaneId, Owner};
+use crate::order::{Driver, Lane, LaneId, Mark, Owner};
 use crate::sync::Notebook;
 
 /// A run of one stream's collectives.
@@ -21,9 +22,16 @@ pub(super) struct Link {
     pub by_queue: bool,
 }
 
-/// The collectives that a point in queued work follows, less those that are known to have succeeded.
+/// The collectives and the other devices' work that a point in queued work follows, less what is known to have
+/// succeeded.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Behind(Option<Arc<[Link]>>);
+pub(crate) struct Behind(Option<Arc<Causes>>);
+
+#[derive(Debug)]
+struct Causes {
+    links: Vec<Link>,
+    crossings: Vec<Crossing>,
+}
 
 impl Link {
     fn is_spent(&self) -> bool {
@@ -39,12 +47,30 @@ impl Link {
 
 impl Behind {
     pub(super) fn one(track: &Arc<Track>, index: u64) -> Self {
-        Self::of(vec![Link { track: track.clone(), first: index, last: index, by_queue: false }])
+        Self::of(vec![Link { track: track.clone(), first: index, last: index, by_queue: false }], Vec::new())
     }
 
-    fn of(mut links: Vec<Link>) -> Self {
+    fn of(mut links: Vec<Link>, mut crossings: Vec<Crossing>) -> Self {
         links.retain(|link| !link.is_spent());
-        Self((!links.is_empty()).then(|| links.into()))
+        crossings.retain(|crossing| !crossing.is_spent());
+        Self((links.len() + crossings.len() > 0).then(|| Arc::new(Causes { links, crossings })))
+    }
+
+    /// Adds what `other` follows.
+    #[inline]
+    pub(crate) fn add(&mut self, other: &Self) {
+        if !other.is_empty() {
+            self.join(other, false);
+        }
+    }
+
+    /// Adds the work before `mark`, for a user of its results on the device of `user`.
+    #[inline]
+    pub(crate) fn add_mark(&mut self, mark: &Mark, user: &Arc<Driver>) {
+        self.add(mark.behind());
+        if !Arc::ptr_eq(mark.driver(), user) && !mark.known_passed() {
+            self.add(&Self::of(Vec::new(), vec![Crossing::of(mark)]));
+        }
     }
 
     #[inline]
@@ -53,7 +79,16 @@ impl Behind {
     }
 
     pub(super) fn links(&self) -> &[Link] {
-        self.0.as_deref().unwrap_or_default()
+        self.0.as_ref().map_or(&[], |causes| &causes.links)
+    }
+
+    fn crossings(&self) -> &[Crossing] {
+        self.0.as_ref().map_or(&[], |causes| &causes.crossings)
+    }
+
+    /// Whether it follows work of another device.
+    pub(crate) fn crosses_devices(&self) -> bool {
+        !self.crossings().iter().all(Crossing::is_spent)
     }
 
     /// Adds what `other` follows, and drops what is spent. Mostly nothing changes, and nothing is copied.
@@ -65,9 +100,17 @@ impl Behind {
         };
         let is_new = |link: &&Link| !link.is_spent() && !self.links().iter().any(|ours| covers(ours, link));
         let mut news = other.links().iter().filter(is_new).peekable();
-        if news.peek().is_none() && !self.links().iter().any(Link::is_spent) {
+        let is_foreign = |theirs: &&Crossing| {
+            !by_queue && !theirs.is_spent() && !self.crossings().iter().any(|ours| ours.covers(theirs))
+        };
+        let foreign: Vec<_> = other.crossings().iter().filter(is_foreign).collect();
+        let has_spent =
+            self.links().iter().any(Link::is_spent) || self.crossings().iter().any(Crossing::is_spent);
+        if news.peek().is_none() && foreign.is_empty() && !has_spent {
             return;
         }
+        let kept = self.crossings().iter().filter(|ours| !foreign.iter().any(|theirs| theirs.covers(ours)));
+        let crossings = kept.chain(foreign.iter().copied()).cloned().collect();
         let mut links: Vec<_> = self.links().iter().filter(|link| !link.is_spent()).cloned().collect();
         for link in news {
             let link = Link { by_queue: link.by_queue || by_queue, ..link.clone() };
@@ -78,18 +121,19 @@ impl Behind {
                 None => links.push(link),
             }
         }
-        *self = Self::of(links);
+        *self = Self::of(links, crossings);
     }
 
-    /// The error of a collective that it depends on.
+    /// The error of a collective or of another device that it depends on.
     pub(crate) fn failure(&self) -> Option<Error> {
         let mut needed = self.links().iter().filter(|link| !link.by_queue);
-        needed.find_map(|link| link.track.failure(link.first, link.last)).map(|(error, _)| error)
+        let failed = needed.find_map(|link| link.track.failure(link.first, link.last));
+        failed.map(|(error, _)| error).or_else(|| self.crossings().iter().find_map(Crossing::failure))
     }
 
-    /// Whether all its collectives are known to have succeeded.
+    /// Whether all that it follows is known to have succeeded.
     pub(crate) fn is_spent(&self) -> bool {
-        self.links().iter().all(Link::is_spent)
+        self.links().iter().all(Link::is_spent) && !self.crosses_devices()
     }
 
     /// A collective that holds it up: one that it depends on, or else one ahead in a hardware queue.
@@ -103,6 +147,11 @@ impl Behind {
         let mut seats: Vec<Arc<Seat>> = Vec::new();
         self.links().iter().for_each(|link| link.track.add_seats(link.last, &mut seats));
         seats.iter().for_each(|seat| seat.poll());
+    }
+
+    /// Asks the other devices whether they have failed. `has_ended` is whether the work that it stands for has.
+    pub(super) fn poll_devices(&self, has_ended: bool) {
+        self.crossings().iter().for_each(|crossing| crossing.poll(has_ended));
     }
 
     /// Polls its collectives, and retires those that have ended.
@@ -142,6 +191,7 @@ struct State {
     streams: BTreeMap<LaneId, Trail>,
     queues: BTreeMap<usize, Behind>,
     tracks: BTreeMap<LaneId, Arc<Track>>,
+    outlets: BTreeMap<LaneId, Weak<Outlet>>,
 }
 
 #[derive(Debug)]
@@ -209,6 +259,7 @@ impl Trails {
     pub(crate) fn forgive(&self, lane: LaneId, seen: &Behind) {
         let failed = |link: &Link| Some((link.track.clone(), link.track.failure(link.first, link.last)?.1));
         let failed: Vec<_> = seen.links().iter().filter(|link| !link.by_queue).filter_map(failed).collect();
+        let lost: Vec<_> = seen.crossings().iter().filter(|crossing| crossing.failure().is_some()).collect();
         let streams = &mut self.state.lock().streams;
         // The default stream and the blocking ones would hand a failure back and forth for ever.
         let is_blocking = streams.get(&lane).is_some_and(|trail| trail.is_blocking);
@@ -220,12 +271,24 @@ impl Trails {
                 let on_track = links.iter_mut().filter(|link| Arc::ptr_eq(&link.track, track));
                 on_track.for_each(|link| link.first = link.first.max(last + 1));
             }
-            trail.behind = Behind::of(links);
+            let mut crossings = trail.behind.crossings().to_vec();
+            crossings.retain(|ours| !lost.iter().any(|lost| lost.covers(ours)));
+            trail.behind = Behind::of(links, crossings);
         }
     }
 
     pub(super) fn track_of(&self, lane: &Lane) -> Arc<Track> {
         self.state.lock().tracks.entry(lane.id).or_default().clone()
+    }
+
+    pub(super) fn outlet_of(&self, lane: LaneId, make: impl FnOnce() -> Outlet) -> Arc<Outlet> {
+        let outlets = &mut self.state.lock().outlets;
+        outlets.get(&lane).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let outlet = Arc::new(make());
+            outlets.retain(|_, outlet| outlet.strong_count() > 0);
+            outlets.insert(lane, Arc::downgrade(&outlet));
+            outlet
+        })
     }
 
     fn tracks(&self) -> Vec<Arc<Track>> {

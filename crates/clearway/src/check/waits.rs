@@ -1,6 +1,7 @@
 //! Every host wait passes through here, to be counted, and to notice a failed collective or a deadlock.
 
 use std::cell::Cell;
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use super::threads::{Blocked, Thread};
 use super::trace::Place;
 use super::{Behind, Call, Monitor, WaitKind, WaitTotal, WarningKind, deadlock};
 use crate::order::{Driver, LaneId, Mark};
+use crate::sync::{Backoff, DriverLock};
 use crate::{Error, Result};
 
 /// How long a wait that is behind a collective blocks before it looks for a failure.
@@ -43,14 +45,39 @@ impl Driver {
             false => Ok(()),
         }
     }
+
+    /// Takes a lock under which another thread may be in the driver, and counts the wait if there is one. `what`
+    /// names the holder in the error for a timeout.
+    #[inline]
+    pub(crate) fn await_lock<'a, T>(
+        &self,
+        lock: &'a DriverLock<T>,
+        call: Call,
+        timeout: Option<Duration>,
+        what: &str,
+    ) -> Result<impl DerefMut<Target = T> + use<'a, T>> {
+        if let Some(held) = lock.try_write() {
+            return Ok(held);
+        }
+        let (wait, mut backoff) = (Wait::begin(self, WaitKind::Thread, call, timeout), Backoff::new());
+        let Some(timeout) = timeout else { return Ok(lock.write()) };
+        while wait.since.elapsed() < timeout {
+            backoff.sleep();
+            if let Some(held) = lock.try_write() {
+                return Ok(held);
+            }
+        }
+        Err(Error::Timeout { what: format!("{what} on {}", self.name), timeout })
+    }
 }
 
-/// Deals with the collectives behind work that a poll has found ended, or not. `lane` is its stream.
+/// Deals with the collectives and devices behind work that a poll has found ended, or not. `lane` is its stream.
 pub(crate) fn polled(driver: &Driver, lane: LaneId, behind: &Behind, has_ended: bool) -> Result<bool> {
     if behind.is_empty() {
         return Ok(has_ended);
     }
     if !clearway_driver::in_host_function() {
+        behind.poll_devices(has_ended);
         if has_ended {
             behind.retire();
         } else {
@@ -214,7 +241,7 @@ impl<'a> Wait<'a> {
             }
         }
         let behind = self.driver.trails.of_device();
-        if behind.is_empty() {
+        if behind.links().is_empty() {
             return Ok(work());
         }
         self.stand_behind(&behind);

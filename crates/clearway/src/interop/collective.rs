@@ -3,9 +3,10 @@
 use std::ffi::c_void;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::Interop;
-use crate::check::{Call, Part, Seat};
+use crate::check::{Call, Part, Seat, Wait, WaitKind, WarningKind};
 use crate::{Device, Error, Operands, Pointers, Result, Slices, Stream};
 
 /// A process group, as one of its ranks sees it. All ranks here are the job's global ranks.
@@ -48,6 +49,7 @@ pub struct CollectiveCall {
     pub(crate) sequence: u64,
     pub(crate) elements: Option<(u64, &'static str)>,
     pub(crate) peer: Option<Peer>,
+    pub(crate) replaces: bool,
 }
 
 impl CollectiveCall {
@@ -55,12 +57,18 @@ impl CollectiveCall {
     /// that it is the same on every rank. Sends and receives are counted apart from those, from 1 for
     /// each pair of ranks and direction.
     pub fn new(operation: &'static str, sequence: u64) -> Self {
-        Self { operation, sequence, elements: None, peer: None }
+        Self { operation, sequence, elements: None, peer: None, replaces: false }
     }
 
     /// How many elements it moves, and their type, such as `f32`.
     pub fn elements(self, count: u64, element_type: &'static str) -> Self {
         Self { elements: Some((count, element_type)), ..self }
+    }
+
+    /// It writes all of each buffer that is declared with `&mut`, and reads none of them. So a failure that they
+    /// held does not pass to the result.
+    pub fn replaces_outputs(self) -> Self {
+        Self { replaces: true, ..self }
     }
 
     /// It is a send to this global rank, and involves no other.
@@ -107,8 +115,9 @@ pub trait Supervisor: Send + Sync {
 /// A failure of kind [`Timeout`](crate::CollectiveErrorKind::Timeout) writes the hang dump.
 ///
 /// Once a wait on a stream has returned the error, work queued there later is free of it. Earlier events
-/// keep returning it, and so does a download of a buffer that was last written by the collective or
-/// behind it.
+/// keep returning it. So does each read of a buffer that was written by the collective or behind it, or was
+/// made from such a buffer, until a fill or a copy replaces its contents. The library must not hand such
+/// contents to other ranks: see [`Origin`](super::Origin).
 ///
 /// # Deadlocks
 ///
@@ -129,6 +138,26 @@ impl Interop<'_> {
     /// The supervisor is held weakly, so it may own the member: see [`Arc::new_cyclic`].
     pub fn join_group(self, group: GroupInfo, supervisor: Weak<dyn Supervisor>) -> Member {
         Member(Seat::new(self.0.driver().clone(), group, supervisor))
+    }
+
+    /// Runs `work`, which **blocks** for at most `timeout` until other ranks come, and counts that among the
+    /// [waits](crate::check::Checker::waits) as `call`.
+    #[track_caller]
+    pub fn wait_for_ranks<R>(self, call: &'static str, timeout: Duration, work: impl FnOnce() -> R) -> R {
+        let _wait = Wait::begin(self.0.driver(), WaitKind::Ranks, Call::here(call), Some(timeout));
+        work()
+    }
+
+    /// Warns that `call` has long been waiting for other ranks. It does so once for each call site.
+    #[track_caller]
+    pub fn warn_of_stall(self, call: &'static str, message: std::fmt::Arguments<'_>) {
+        let call = Call::here(call);
+        self.0.driver().monitor.warn(WarningKind::Stalled, call.site.to_string(), call, message);
+    }
+
+    /// How long a cycle [must last](crate::Builder::deadlock_grace) to be a deadlock.
+    pub fn deadlock_grace(self) -> Duration {
+        self.0.driver().monitor.settings.grace
     }
 
     /// Writes this process's hang dump, for a timeout that is no collective's, such as that of a group's

@@ -6,6 +6,7 @@
 
 mod blas_workspace;
 mod collective;
+mod origin;
 mod own_memory;
 mod progress;
 mod waits;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 pub use blas_workspace::BlasWorkspace;
 pub(crate) use collective::Peer;
 pub use collective::{Collective, CollectiveCall, GroupInfo, Member, Supervisor};
+pub use origin::{Origin, any_device_has_failed};
 pub use own_memory::LibraryMemory;
 pub use progress::Progress;
 pub use waits::LibraryWait;

@@ -5,19 +5,20 @@ use std::sync::Arc;
 use clearway_driver::{Device, RawStream, Transfer};
 
 use super::operands::{Access, Region, Shape};
-use super::{Operands, Slices, Stream};
+use super::{Making, Operands, Slices, Stream};
 use crate::Result;
 use crate::block::Block;
-use crate::check::{Call, Part};
+use crate::check::{Behind, Call, Part};
 
 impl Stream {
     /// Has `queue` queue a host function that works on the operands' contents, at the regions it is given.
+    /// It is also given what those contents were made from.
     #[track_caller]
     fn on_host(
         &self,
         operands: &impl Operands,
         part: Option<&Arc<Part>>,
-        queue: impl FnOnce(&dyn Device, RawStream, Vec<Region>) -> clearway_driver::Result<()>,
+        queue: impl FnOnce(&dyn Device, RawStream, Vec<Region>, Behind) -> clearway_driver::Result<()>,
     ) -> Result<()> {
         let mut buffers = Vec::new();
         operands.declare(&mut buffers);
@@ -33,21 +34,25 @@ impl Stream {
         let pairs = || copied.iter().zip(&staging).filter(|(access, _)| access.block.bytes > 0);
         let staged = staging.iter().map(|block| Access { block, writes: true, len: 0 });
         let accesses: Vec<_> = buffers.iter().copied().chain(staged).collect();
+        // A capture's closure outlives the contents of the moment.
+        let inputs = buffers.iter().filter(|_| !self.is_capturing()).map(|access| access.block);
         // SAFETY: `self` holds the stream open. `submit` keeps the buffers and the staging blocks valid
         // and free of conflicting work until these copies have ended.
         let enqueue = |handle| unsafe {
+            let origin = self.origin_of(inputs);
             driver.call(|device| {
                 for (Access { block, .. }, staged) in pairs() {
                     device.copy(handle, Transfer::ToHost, staged.address, block.address, block.bytes)?;
                 }
-                queue(device, handle, regions)?;
+                queue(device, handle, regions, origin)?;
                 for (Access { block, .. }, staged) in pairs().filter(|(access, _)| access.writes) {
                     device.copy(handle, Transfer::ToDevice, block.address, staged.address, block.bytes)?;
                 }
                 Ok(())
             })
         };
-        self.submit(part.map_or(Call::here("run"), |part| part.call()), &accesses, |handle| match part {
+        let call = part.map_or(Call::here("run"), |part| part.call());
+        self.submit(call, &accesses, Making::by(part.map(|part| &**part)), |handle| match part {
             Some(part) => part.queue(self.lane(), || enqueue(handle)),
             None => enqueue(handle),
         })
@@ -68,6 +73,9 @@ impl Stream {
     /// memory, made before and after the closure. Later work on the stream waits for the closure, so
     /// it must not wait for that work. Clearway calls that reach the driver fail inside it, though it
     /// may drop buffers. If it panics, the device [fails](crate::Error::DeviceFailed).
+    ///
+    /// If one of the buffers holds the result of work that has failed, such as a collective's, the closure is
+    /// dropped without running, and the failure passes to the buffers declared with `&mut`.
     #[track_caller]
     pub fn run<O: Operands>(
         &self,
@@ -77,8 +85,9 @@ impl Stream {
         self.check_eager("hold a closure that runs only once, unlike run_repeating's")?;
         // SAFETY: the stream is open and is not capturing. `on_host` queues the function so that no
         // conflicting work runs beside it, and the operands' borrows keep them from overlapping.
-        self.on_host(&operands, None, |device, handle, regions| unsafe {
-            device.launch_host_function(handle, once::<O::Shape>(regions, work))
+        self.on_host(&operands, None, |device, handle, regions, origin| unsafe {
+            let work = once::<O::Shape>(regions, work);
+            device.launch_host_function(handle, Box::new(move || _ = origin.failure().is_none().then(work)))
         })
     }
 
@@ -91,7 +100,7 @@ impl Stream {
     ) -> Result<()> {
         let running = part.clone();
         // SAFETY: as in `run`. A part is never made for a capture's stream.
-        self.on_host(&operands, Some(part), |device, handle, regions| unsafe {
+        self.on_host(&operands, Some(part), |device, handle, regions, _| unsafe {
             let work = once::<O::Shape>(regions, move |slices| running.finish(work(slices)));
             device.launch_host_function(handle, work)
         })
@@ -105,8 +114,10 @@ impl Stream {
         work: impl for<'a> Fn(Slices<'a, O>) + Send + Sync + 'static,
     ) -> Result<()> {
         // SAFETY: as in `run`. A capture cannot end during `submit`, and its launches never overlap.
-        self.on_host(&operands, None, |device, handle, regions| unsafe {
-            device.launch_repeating_host_function(handle, repeating::<O::Shape>(regions, work))
+        self.on_host(&operands, None, |device, handle, regions, origin| unsafe {
+            let work = repeating::<O::Shape>(regions, work);
+            let unless_failed = Arc::new(move || _ = origin.failure().is_none().then(&*work));
+            device.launch_repeating_host_function(handle, unless_failed)
         })
     }
 }

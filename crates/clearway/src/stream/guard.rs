@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
 use super::operands::{Access, pointers};
-use super::{Operands, Pointers, Stream};
+use super::{Making, Operands, Pointers, Stream};
 use crate::check::{Call, Wait, WaitKind};
 use crate::{DriverError, Error, Result};
 
@@ -168,7 +168,7 @@ impl Stream {
         loop {
             if guard.waits_on_host() {
                 // The empty submission puts this stream behind the conflicts. The wait holds no lock or pass.
-                self.submit(named, &accesses, |_| Ok(()))?;
+                self.submit(named, &accesses, Making::default(), |_| Ok(()))?;
                 let mark = self.mark(false)?;
                 Wait::begin(self.device().driver(), WaitKind::Stream, named, guard.timeout)
                     .counting_from(start)
@@ -183,7 +183,7 @@ impl Stream {
                     self.device().name()
                 ))
             })?;
-            let made = self.submit(named, &accesses, |_| {
+            let made = self.submit(named, &accesses, Making::default(), |_| {
                 let is_overtaken = guard.waits_on_host() && are_in_use(&accesses)?;
                 let Some(call) = call.take_if(|_| !is_overtaken) else { return Ok(None) };
                 theirs.follow(self)?;

@@ -3,6 +3,7 @@
 mod closures;
 mod guard;
 mod operands;
+mod origins;
 mod staging;
 mod submit;
 mod transfer;
@@ -18,11 +19,12 @@ use bytemuck::Pod;
 pub use guard::Guard;
 pub(crate) use operands::{Access, slice_of};
 pub use operands::{Operands, Pointers, Slices};
+pub(crate) use origins::Making;
 pub(crate) use submit::refused_in_host_function;
 
 use crate::block::{Block, Home};
 use crate::buffer::bytes_of;
-use crate::check::{Call, Step, Wait, WaitKind, polled};
+use crate::check::{Behind, Call, Step, Wait, WaitKind, polled};
 use crate::graph::Capture;
 use crate::memory::{Kind, Memory, Shard, Workspace};
 use crate::order::{Lane, Mark, Owner};
@@ -332,7 +334,13 @@ impl Stream {
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         self.device().check_same_runtime(&event.device)?;
         self.check_eager("wait for an event")?;
-        self.lane().wait_for(&event.mark)
+        self.lane().wait_for(&event.mark)?;
+        if event.device != *self.device() {
+            let mut causes = Behind::default();
+            causes.add_mark(&event.mark, self.device().driver());
+            self.stand_behind(&causes);
+        }
+        Ok(())
     }
 
     /// Whether all work queued so far has ended. It fails if a collective among that work has.

@@ -69,6 +69,7 @@ impl Stream {
         let mark = self.mark(false)?;
         Wait::begin(self.device().driver(), WaitKind::Stream, call, timeout)
             .for_mark(&mark, format_args!("the staging on stream {}", self.id()))?;
+        copies.iter().try_for_each(Block::check_contents)?;
         let regions: Vec<_> = pairs().map(|(access, copy)| (copy.address, access.len)).collect();
         // SAFETY: each region is a pinned block of its own, with its operand's length, that only this call
         // knows. The copies into them have ended. `routine` accepts any lifetime, so it cannot keep them.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use clearway_driver::RawStream;
 
 use super::operands::{Access, pointers};
-use super::{Operands, Pointers, Stream};
+use super::{Making, Operands, Pointers, Stream};
 use crate::block::Stage;
 use crate::check::{Call, Part, Use};
 use crate::graph::has_no_contents;
@@ -56,6 +56,7 @@ impl Stream {
         &self,
         call: Call,
         accesses: &[Access<'_>],
+        making: Making<'_>,
         enqueue: impl FnOnce(RawStream) -> Result<R>,
     ) -> Result<R> {
         accesses
@@ -63,21 +64,24 @@ impl Stream {
             .try_for_each(|access| self.device().check_same_runtime(access.block.home.device()))?;
         self.check_can_queue()?;
         if let Some(capture) = &self.0.capture {
-            return capture.while_open(|| capture.declare(accesses).and_then(|()| enqueue(self.lane().raw)));
+            return capture
+                .while_open(|| capture.declare(accesses, making).and_then(|()| enqueue(self.lane().raw)));
         }
         let mut shared: Vec<_> = accesses.iter().filter_map(|access| access.block.shared()).collect();
         shared.sort_unstable_by_key(|shared| Arc::as_ptr(shared));
         shared.dedup_by_key(|shared| Arc::as_ptr(shared));
         let _order: Vec<_> = shared.iter().map(|shared| shared.order.read()).collect();
-        match shared.iter().find(|shared| shared.block.with_usage(|usage| usage.stage) != Stage::Ready) {
-            Some(shared) => Err(has_no_contents(&shared.block)),
-            None => self.order_and_queue(
-                call,
-                accesses,
-                accesses.iter().map(|a| Use::of(a.block, a.writes)),
-                enqueue,
-            ),
+        if let Some(shared) =
+            shared.iter().find(|shared| shared.block.with_usage(|usage| usage.stage) != Stage::Ready)
+        {
+            return Err(has_no_contents(&shared.block));
         }
+        let inputs = accesses.iter().filter(|access| making.reads(access)).map(|access| access.block);
+        let outputs = accesses.iter().filter(|access| access.writes).map(|access| access.block);
+        let uses = accesses.iter().map(|access| Use::of(access.block, access.writes));
+        self.order_and_queue(call, accesses, uses, |handle| {
+            self.derive(inputs, outputs, making.part, || enqueue(handle))
+        })
     }
 
     /// It comes before any lock, whose holder may be waiting for the closure that this thread is in.
@@ -147,19 +151,20 @@ impl Stream {
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> R,
     ) -> Result<R> {
-        self.launch_as(Call::here("launch"), operands, enqueue)
+        self.launch_as(Call::here("launch"), None, operands, |handle, pointers| Ok(enqueue(handle, pointers)))
     }
 
     fn launch_as<O: Operands, R>(
         &self,
         call: Call,
+        part: Option<&Part>,
         operands: O,
-        enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> R,
+        enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<R>,
     ) -> Result<R> {
         let mut accesses = Vec::new();
         operands.declare(&mut accesses);
         let pointers = pointers::<O::Shape>(&accesses);
-        self.submit(call, &accesses, |_| Ok(enqueue(self.handle(), pointers)))
+        self.submit(call, &accesses, Making::by(part), |_| enqueue(self.handle(), pointers))
     }
 
     /// Like [`Self::launch`], for a collective.
@@ -172,8 +177,8 @@ impl Stream {
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
     ) -> Result<()> {
-        self.launch_as(part.call(), operands, |handle, pointers| {
+        self.launch_as(part.call(), Some(part), operands, |handle, pointers| {
             part.queue(self.lane(), || enqueue(handle, pointers))
-        })?
+        })
     }
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 use bytemuck::Pod;
 use clearway_driver::Transfer;
 
-use super::Stream;
-use super::operands::Access;
+use super::{Access, Making, Stream};
 use crate::block::Block;
 use crate::check::{Call, WaitKind};
 use crate::{Buffer, Error, PinnedBuffer, Result};
@@ -53,7 +52,7 @@ impl Stream {
             // SAFETY: `self` holds the stream open, and `submit` gives the fill the buffer to itself.
             _ => driver.call(|device| unsafe { device.memset(handle, address, value, bytes) }),
         };
-        self.submit(call, &[access], fill)
+        self.submit(call, &[access], Making::REPLACING, fill)
     }
 
     /// Replaces a buffer's contents with `data`, which may be changed as soon as this returns.
@@ -126,13 +125,7 @@ impl Stream {
         self.transfer(call, Transfer::ToHost, buffer, &mut staging.0)?;
         staging
             .read_within(timeout, (WaitKind::Stream, call), |contents| data.extend_from_slice(contents))?;
-        // The stream may have told of a collective's failure already, but its result stays wrong.
-        buffer
-            .block
-            .conflicts(false)?
-            .iter()
-            .find_map(|writer| writer.behind().failure())
-            .map_or(Ok(data), Err)
+        Ok(data)
     }
 
     fn transfer<T: Pod>(
@@ -150,7 +143,7 @@ impl Stream {
     pub(super) fn copy_block(&self, call: Call, transfer: Transfer, from: &Block, to: &Block) -> Result<()> {
         let accesses = [(from, false), (to, true)].map(|(block, writes)| Access { block, writes, len: 0 });
         let driver = self.device().driver();
-        self.submit(call, &accesses, |handle| match from.bytes {
+        self.submit(call, &accesses, Making::REPLACING, |handle| match from.bytes {
             0 => Ok(()),
             // SAFETY: `self` holds the stream open. `submit` keeps both blocks valid and free of
             // conflicting work until the copy has ended.

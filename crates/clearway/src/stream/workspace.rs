@@ -1,9 +1,11 @@
 //! Lends a stream's scratch memory to one library call at a time.
 
 use std::ffi::c_void;
+use std::time::Duration;
 
-use super::{Access, Stream, refused_in_host_function};
+use super::{Access, Making, Stream, refused_in_host_function};
 use crate::block::{Block, Home};
+use crate::check::Call;
 use crate::memory::{Held, Kind};
 use crate::{Category, Device, Result};
 
@@ -22,6 +24,29 @@ impl Stream {
     #[inline]
     #[track_caller]
     pub fn with_workspace<R>(&self, bytes: u64, queue: impl FnOnce(*mut c_void) -> R) -> Result<R> {
+        self.lend_workspace(bytes, None, queue)
+    }
+
+    /// Like [`Self::with_workspace`], but gives up on another thread's call with
+    /// [`Error::Timeout`](crate::Error::Timeout).
+    #[track_caller]
+    pub fn with_workspace_timeout<R>(
+        &self,
+        bytes: u64,
+        timeout: Duration,
+        queue: impl FnOnce(*mut c_void) -> R,
+    ) -> Result<R> {
+        self.lend_workspace(bytes, Some(timeout), queue)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn lend_workspace<R>(
+        &self,
+        bytes: u64,
+        timeout: Option<Duration>,
+        queue: impl FnOnce(*mut c_void) -> R,
+    ) -> Result<R> {
         if bytes == 0 {
             return Ok(queue(std::ptr::null_mut()));
         }
@@ -29,7 +54,9 @@ impl Stream {
         if clearway_driver::in_host_function() {
             return Err(refused_in_host_function("use a workspace"));
         }
-        let mut held = self.0.workspace.held.write();
+        let (lock, call) = (&self.0.workspace.held, Call::here("with_workspace"));
+        let mut held =
+            self.device().driver().await_lock(lock, call, timeout, "another thread's library call")?;
         if held.bytes < bytes {
             self.grow_workspace(&mut held, bytes)?;
         }
@@ -48,7 +75,7 @@ impl Stream {
         capture.while_open(|| {
             let address = state.memory.allocate(&state.shard, bytes, Kind::Tracked, Category::Workspace)?;
             let block = Block::new(address, bytes, Home::Graph(pool.clone(), state.shard.clone()));
-            capture.declare(&[Access { block: &block, writes: true, len: 0 }])?;
+            capture.declare(&[Access { block: &block, writes: true, len: 0 }], Making::REPLACING)?;
             *held = Held { address, bytes };
             Ok(())
         })

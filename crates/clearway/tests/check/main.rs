@@ -6,6 +6,7 @@ mod deadlocks;
 mod fabric;
 mod failures;
 mod oracle;
+mod origins;
 mod races;
 #[allow(dead_code, reason = "the runtime's tests use the rest")]
 #[path = "../runtime/rig.rs"]

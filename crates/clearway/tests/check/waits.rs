@@ -207,3 +207,54 @@ fn the_trace_file_is_written_when_the_runtime_is_dropped_or_the_process_exits() 
         assert_eq!(events(&folder.path().join(name)), ["X device Device::synchronize"]);
     }
 }
+
+#[test]
+fn a_trace_has_every_key_of_version_1_with_its_type() {
+    const VERSION_1: &str = r#"{"format": "clearway-trace", "version": 1, "baseTimeNanoseconds": 1, "traceEvents": [
+{"args":{"name":"clearway"},"name":"process_name","ph":"M","pid":7},
+{"args":{"site":"a.rs:1:1"},"cat":"launch","name":"upload","ph":"i","pid":7,"s":"t","tid":3,"ts":0.5},
+{"args":{"collective":"","site":"a.rs:2:1"},"cat":"collective","id":2,"name":"all_reduce","ph":"b","pid":7,"tid":0,"ts":1.5},
+{"args":{"collective":"","site":"a.rs:2:1"},"cat":"collective","id":2,"name":"all_reduce","ph":"e","pid":7,"tid":0,"ts":2.5},
+{"args":{"finding":"","site":"a.rs:3:1"},"cat":"finding","name":"race","ph":"i","pid":7,"s":"p","tid":0,"ts":3.5},
+{"args":{"device":"host:0","site":"a.rs:4:1"},"cat":"stream","dur":0.5,"name":"Stream::synchronize","ph":"X","pid":7,"tid":2,"ts":4.5},
+{"args":{"name":"thread main"},"name":"thread_name","ph":"M","pid":7,"tid":2}
+]}"#;
+    fn fits(old: &Value, new: &Value) -> bool {
+        let is_fixed = |key: &str| ["format", "version", "ph", "cat", "s"].contains(&key);
+        match (old, new) {
+            (Value::Object(old), _) => old
+                .iter()
+                .all(|(key, old)| if is_fixed(key) { *old == new[key] } else { fits(old, &new[key]) }),
+            (Value::Array(old), Value::Array(new)) => {
+                old.iter().all(|old| new.iter().any(|new| fits(old, new)))
+            }
+            _ => std::mem::discriminant(old) == std::mem::discriminant(new),
+        }
+    }
+    let ([device], folder) = (devices(checked()), tempfile::tempdir().unwrap());
+    let ([alone], [stream, other]) =
+        (group("alone", [&device]), [(); 2].map(|()| device.new_stream().unwrap()));
+    device.checker().record_trace(100);
+    let (sum, path) = (alone.all_reduce(&stream).unwrap(), folder.path().join("run.json"));
+    declare(&other, "kernel", Use::read(&sum));
+    stream.synchronize().and_then(|()| device.checker().save_trace(&path)).unwrap();
+    let text = std::fs::read_to_string(path).unwrap();
+    let [old, new] = [VERSION_1, &text].map(|text| serde_json::from_str(text).unwrap());
+    assert!(fits(&old, &new), "{text}");
+}
+
+#[test]
+fn a_wait_for_another_threads_workspace_has_a_deadline_and_is_counted() {
+    let [device] = devices(checked().check(false));
+    let stream = device.new_stream().unwrap();
+    let from_another_thread = |_| {
+        std::thread::scope(|scope| {
+            scope.spawn(|| stream.with_workspace_timeout(8, Duration::ZERO, drop)).join()
+        })
+    };
+    let outcome = stream.with_workspace(8, from_another_thread).unwrap().unwrap();
+    assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
+    stream.with_workspace_timeout(8, Duration::ZERO, drop).unwrap();
+    let waits: Vec<_> = device.checker().waits().iter().map(|wait| (wait.kind, wait.count)).collect();
+    assert_eq!(waits, [(WaitKind::Thread, 1)]);
+}

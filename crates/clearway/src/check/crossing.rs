@@ -1,0 +1,58 @@
+//! Work that depends on another device's.
+//!
+//! A GPU's driver lets such work run even if that device has failed, and reports no error for it. So whoever
+//! sees the work end asks the other device whether it is well.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::Error;
+use crate::order::{Driver, Mark};
+
+/// Set in [`Outlet::sound_until`] once somebody has been told of a failure, which must then stay one.
+const FINAL: u64 = 1 << 63;
+
+/// A stream that other devices depend on.
+#[derive(Debug)]
+pub(super) struct Outlet {
+    driver: Arc<Driver>,
+    /// The highest ticket whose work had ended at a time when the device was well.
+    sound_until: AtomicU64,
+}
+
+/// A point in that stream's work. It is no mark, since marks that held each other would form an endless chain.
+#[derive(Debug, Clone)]
+pub(super) struct Crossing {
+    outlet: Arc<Outlet>,
+    ticket: u64,
+}
+
+impl Crossing {
+    pub(super) fn of(mark: &Mark) -> Self {
+        let make = || Outlet { driver: mark.driver().clone(), sound_until: AtomicU64::new(0) };
+        Self { outlet: mark.driver().trails.outlet_of(mark.lane(), make), ticket: mark.ticket() }
+    }
+
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.outlet, &other.outlet) && self.ticket >= other.ticket
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.outlet.sound_until.load(Ordering::Acquire) & !FINAL >= self.ticket
+    }
+
+    pub(super) fn failure(&self) -> Option<Error> {
+        let error = self.outlet.driver.check().err()?;
+        self.outlet.sound_until.fetch_or(FINAL, Ordering::AcqRel);
+        (!self.is_spent()).then_some(error)
+    }
+
+    /// Asks its device, which then knows if it has failed. `has_ended` is whether the work had, before this call.
+    pub(super) fn poll(&self, has_ended: bool) {
+        // Unlike a query of work, this call is allowed in any capture.
+        if !self.is_spent() && self.outlet.driver.try_call(|device| device.memory_info()).is_ok() && has_ended
+        {
+            self.outlet.sound_until.fetch_max(self.ticket, Ordering::AcqRel);
+        }
+    }
+}

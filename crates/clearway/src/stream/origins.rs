@@ -1,0 +1,70 @@
+//! Passes a failure on from the buffers that work reads to those that it writes.
+//!
+//! A stream is free of a failure once any thread's wait has returned it. So the stream cannot be what carries it.
+
+use super::{Access, Stream};
+use crate::Result;
+use crate::block::Block;
+use crate::check::{Behind, Part, Step};
+
+/// How work makes the contents of the buffers that it writes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Making<'a> {
+    /// Whether it writes all of each, and reads none of them.
+    pub replaces: bool,
+    /// The collective that the work is.
+    pub part: Option<&'a Part>,
+}
+
+impl<'a> Making<'a> {
+    pub(crate) const REPLACING: Self = Self { replaces: true, part: None };
+
+    pub(crate) fn by(part: Option<&'a Part>) -> Self {
+        Self { replaces: part.is_some_and(|part| part.calls.iter().all(|call| call.replaces)), part }
+    }
+
+    pub(crate) fn reads(self, access: &Access<'_>) -> bool {
+        !(self.replaces && access.writes)
+    }
+}
+
+impl Stream {
+    /// All whose failure would make one of the blocks wrong.
+    pub(super) fn origin_of<'a>(&self, blocks: impl Iterator<Item = &'a Block>) -> Behind {
+        let mut origin = Behind::default();
+        blocks.for_each(|block| origin.add(&block.origin(self.device().driver())));
+        origin
+    }
+
+    /// Runs `queue`, which queues work that makes `outputs` from `inputs`. It is called within
+    /// [`Self::order_and_queue`].
+    pub(crate) fn derive<'a, R>(
+        &self,
+        inputs: impl Iterator<Item = &'a Block>,
+        outputs: impl Iterator<Item = &'a Block> + Clone,
+        part: Option<&Part>,
+        queue: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let mut origin = self.origin_of(inputs);
+        let spoil = |origin: &Behind| {
+            outputs.clone().for_each(|block| block.with_usage(|usage| usage.origin.add(origin)));
+        };
+        if !origin.is_empty() {
+            self.stand_behind(&origin);
+            // `queue` may fail or panic halfway.
+            spoil(&origin);
+        }
+        let outcome = queue();
+        part.inspect(|part| origin.add(&part.behind()));
+        match outcome {
+            Ok(_) => outputs.for_each(|block| block.with_usage(|usage| usage.origin = origin.clone())),
+            Err(_) => spoil(&origin),
+        }
+        outcome
+    }
+
+    /// Has the waits for this stream's later work return a failure among `causes`.
+    pub(super) fn stand_behind(&self, causes: &Behind) {
+        self.device().driver().trails.step(self.lane(), Step::Wait(causes));
+    }
+}
