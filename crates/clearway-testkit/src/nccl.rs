@@ -56,6 +56,12 @@ impl NcclStandIn {
         unsafe { self.0.symbol::<unsafe extern "C" fn(c_int)>("nullccl_set_version")(version) }
     }
 
+    /// While this is on, a destroy does not return.
+    pub fn hang_destroys(&self, hang: bool) {
+        // SAFETY: that is its signature.
+        unsafe { self.0.symbol::<unsafe extern "C" fn(bool)>("nullccl_hang_destroys")(hang) }
+    }
+
     /// While this is on, an abort does not return.
     pub fn hang_aborts(&self, hang: bool) {
         // SAFETY: that is its signature.

@@ -7,7 +7,7 @@
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static Clique *cliques;
-static bool aborts_hang;
+static bool aborts_hang, destroys_hang;
 static int set_up_status;
 static _Thread_local bool is_caller;
 
@@ -29,6 +29,13 @@ API void nullccl_fail(int device, int status) {
 API void nullccl_hang_aborts(bool hang) {
     LOCKED;
     aborts_hang = hang;
+    pthread_cond_broadcast(&changed);
+}
+
+/* While this is set, a destroy does not return, as when it waits for the machine's other ranks. */
+API void nullccl_hang_destroys(bool hang) {
+    LOCKED;
+    destroys_hang = hang;
     pthread_cond_broadcast(&changed);
 }
 
@@ -205,6 +212,8 @@ API int ncclCommDestroy(Comm *comm) {
         LOCKED;
         if (!comm || comm->stage != FINALIZED) return misuse(INVALID_USAGE);
         comm->stage = GONE;
+        counters.begun_destroys++;
+        while (destroys_hang) pthread_cond_wait(&changed, &lock);
     }
     free_buffers(comm);
     counters.destroys_by_callers += is_caller;

@@ -1,6 +1,8 @@
 /* Calls, groups of calls, and the kernels that they become. */
 #include "nccl.h"
 
+#include <time.h>
+
 static _Thread_local int depth;
 static _Thread_local Kernel *gathered;
 static int running_on[MAX_RANKS];
@@ -28,7 +30,7 @@ int try_launch(Comm *comm) {
 
 /* The rank's first unfinished part of that kind, if its kernel is running. */
 static Part *find(const Comm *comm, Kind kind, int peer) {
-    Kernel *kernel = comm->error || comm->aborted ? NULL : comm->running;
+    Kernel *kernel = comm->error ? NULL : comm->running;
     for (int i = 0; kernel && i < kernel->parts; i++)
         if (!kernel->part[i].done && kernel->part[i].kind == kind && kernel->part[i].peer == peer) return &kernel->part[i];
     return NULL;
@@ -76,6 +78,49 @@ static bool is_done(const Kernel *kernel) {
     return true;
 }
 
+/* Whether the running kernels of two ranks use one connection for parts that disagree. */
+static bool clash(const Comm *comm, const Part *part, const Comm *other) {
+    for (int i = 0; other != comm && other->running && i < other->running->parts; i++) {
+        const Part *theirs = &other->running->part[i];
+        if (theirs->done || part->done) continue;
+        if (part->kind < SEND && theirs->kind < SEND)
+            return !fits(part, theirs) || part->kind != theirs->kind || part->peer != theirs->peer;
+        if (part->kind >= SEND && theirs->kind == SEND + RECEIVE - part->kind && part->peer == other->rank &&
+            theirs->peer == comm->rank)
+            return !fits(part, theirs);
+    }
+    return false;
+}
+
+static void count_mismatches(const Comm *comm, const Part *part) {
+    bool has_clashed = false;
+    for (int i = 0; i < comm->clique->size; i++) {
+        if (comm->clique->member[i]->aborted) return;
+        has_clashed = has_clashed || clash(comm, part, comm->clique->member[i]);
+    }
+    counters.mismatches += has_clashed;
+}
+
+/* Ends the parts that need a rank whose aborted kernel has left. */
+static void take_junk(const Comm *comm, Kernel *kernel) {
+    for (Part *part = kernel->part; part < kernel->part + kernel->parts; part++)
+        for (int i = 0; i < comm->clique->size && !part->done; i++) {
+            if (!comm->clique->member[i]->has_sent_junk || (part->kind >= SEND && part->peer != i)) continue;
+            size_t bytes = bytes_of(part->type, part->count) * (part->kind == ALL_GATHER ? comm->clique->size : 1);
+            if (part->output && bytes) memset(part->output, 0xee, bytes);
+            part->done = true;
+        }
+}
+
+/* An aborted kernel spins a little before it looks at its flag. */
+static void linger(const Kernel *kernel) {
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_nsec += 20000000;
+    end.tv_sec += end.tv_nsec / 1000000000, end.tv_nsec %= 1000000000;
+    while (!is_done(kernel) && !pthread_cond_timedwait(&changed, &lock, &end)) continue;
+}
+
 static void run(void *argument) {
     Kernel *kernel = argument;
     Comm *comm = kernel->comm;
@@ -85,10 +130,14 @@ static void run(void *argument) {
     comm->running = kernel;
     counters.overlaps += running_on[comm->device]++ > 0;
     counters.running_kernels++;
-    for (Part *part = kernel->part; part < kernel->part + kernel->parts; part++)
+    for (Part *part = kernel->part; part < kernel->part + kernel->parts; part++) {
+        count_mismatches(comm, part);
         part->kind >= SEND ? try_transfer(comm, part) : try_collective(comm->clique, part);
+    }
     pthread_cond_broadcast(&changed);
-    while (!is_done(kernel) && !comm->aborted) pthread_cond_wait(&changed, &lock);
+    while (take_junk(comm, kernel), !is_done(kernel) && !comm->aborted) pthread_cond_wait(&changed, &lock);
+    linger(kernel);
+    comm->has_sent_junk = comm->has_sent_junk || !is_done(kernel);
     comm->running = NULL;
     running_on[comm->device]--, comm->queued--, counters.running_kernels--;
     pthread_cond_broadcast(&changed);

@@ -2,7 +2,7 @@
  *
  * It works on a stand-in driver that holds real memory. A collective is a host function that blocks until
  * every rank runs its part, and so for ever if they differ. What the vendor forbids is counted as a misuse.
- * It is kinder than the vendor's in one way: an aborted kernel sends nothing, where theirs only stops waiting.
+ * As the vendor's does, an aborted kernel only stops waiting: it still sends, and the ranks that it leaves end with junk.
  */
 #pragma once
 #define _GNU_SOURCE
@@ -22,9 +22,10 @@ enum { SUM, PRODUCT, MAXIMUM, MINIMUM, AVERAGE, REDUCTIONS };
 enum { MAX_RANKS = 16, CONNECTION_BYTES = 4 << 20 };
 
 /* `overlaps` counts kernels that began while another communicator's was running on their device.
+ * `mismatches` counts kernels that met one of another shape, where the vendor's could overrun a buffer.
  * `stranded_jobs` counts those whose thread ended, or turned to another communicator, before they were retired. */
 #define COUNTERS(X) X(misuses) X(communicators) X(destroys) X(destroys_by_callers) X(aborts) X(kernels) \
-    X(running_kernels) X(overlaps) X(stranded_jobs)
+    X(running_kernels) X(overlaps) X(mismatches) X(stranded_jobs) X(begun_destroys)
 
 typedef struct {
 #define X(name) _Atomic uint64_t name;
@@ -66,6 +67,7 @@ typedef struct Comm {
     Clique *clique;
     int rank, device, error;
     bool blocking, aborted;
+    bool has_sent_junk;            /* whether a kernel has left before it was done */
     Stage stage;
     int polls;                     /* since the stage began */
     const void *job_owner;         /* the thread whose storage holds its latest job, until that is retired */
