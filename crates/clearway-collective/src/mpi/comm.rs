@@ -1,13 +1,14 @@
 //! An MPI communicator, used only through calls that can be given up.
 
 use std::ffi::c_int;
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, mpsc};
 
 use clearway::Error;
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
 use super::library::{self, check};
 use crate::fault::{Fault, Roster, Watch};
+use crate::lock;
 
 pub(super) struct Comm {
     raw: MPI_Comm,
@@ -18,32 +19,76 @@ pub(super) struct Comm {
 // SAFETY: MPI runs at MPI_THREAD_MULTIPLE, where any thread may use a handle.
 unsafe impl Send for Comm {}
 
-/// A call that MPI is working on.
-pub(super) struct Request(Option<MPI_Request>);
+/// The requests that were given up, and that MPI may still be working on.
+static GIVEN_UP: Mutex<Vec<Open>> = Mutex::new(Vec::new());
+
+/// A request that has not been seen to end.
+struct Open {
+    raw: MPI_Request,
+    _memory: Arc<dyn Send + Sync>,
+}
+
+// SAFETY: as for `Comm`.
+unsafe impl Send for Open {}
+
+impl Open {
+    fn has_ended(&mut self) -> Result<bool, Fault> {
+        let mut has_ended = 0;
+        // SAFETY: the request is live until this says that it has ended, and is then dropped.
+        check("MPI_Test", unsafe { ffi::MPI_Test(&mut self.raw, &mut has_ended, ffi::RSMPI_STATUS_IGNORE) })?;
+        Ok(has_ended != 0)
+    }
+}
+
+/// Frees the memory of the requests that were given up, and have ended since. MPI is open.
+pub(super) fn sweep() {
+    let mut given_up = std::mem::take(&mut *lock(&GIVEN_UP));
+    given_up.retain_mut(|open| !open.has_ended().unwrap_or(false));
+    lock(&GIVEN_UP).append(&mut given_up);
+}
+
+/// A call that MPI is working on. It lives only while MPI is held open, and dropping it gives the call up.
+pub(super) struct Request {
+    open: Option<Open>,
+    can_cancel: bool,
+}
 
 impl Request {
     /// # Safety
     /// `begin` is a non-blocking call of that name, which is given the place for its request. What it uses stays
-    /// valid until the request has been seen to end, and for good if it never is.
+    /// valid for as long as `memory` lives.
     pub(super) unsafe fn begin(
         call: &str,
+        memory: Arc<dyn Send + Sync>,
         begin: impl FnOnce(*mut MPI_Request) -> c_int,
     ) -> Result<Self, Fault> {
         // SAFETY: MPI's constants never change.
-        let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
-        check(call, begin(&mut request)).map(|()| Self(Some(request)))
+        let mut raw = unsafe { ffi::RSMPI_REQUEST_NULL };
+        check(call, begin(&mut raw))?;
+        Ok(Self { open: Some(Open { raw, _memory: memory }), can_cancel: call == "MPI_Irecv" })
     }
 
     pub(super) fn has_ended(&mut self) -> Result<bool, Fault> {
-        let Some(request) = &mut self.0 else { return Ok(true) };
-        let mut has_ended = 0;
-        // SAFETY: the request is live until this says that it has ended.
-        check("MPI_Test", unsafe { ffi::MPI_Test(request, &mut has_ended, ffi::RSMPI_STATUS_IGNORE) })?;
-        Ok(self.0.take_if(|_| has_ended != 0).is_some())
+        if self.open.as_mut().map_or(Ok(true), Open::has_ended)? {
+            self.open = None;
+        }
+        Ok(self.open.is_none())
     }
 
     pub(super) fn wait(mut self, watch: Watch<'_>) -> Result<(), Fault> {
         watch.until(|| self.has_ended())
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        let Some(mut open) = self.open.take() else { return };
+        if self.can_cancel {
+            // SAFETY: it is a live receive. The call only marks it, and a later test sees it end.
+            unsafe { ffi::MPI_Cancel(&mut open.raw) };
+        }
+        lock(&GIVEN_UP).push(open);
+        sweep();
     }
 }
 
@@ -78,7 +123,9 @@ impl Comm {
                 ))));
             }
             let copy = Box::into_raw(Box::new(ffi::RSMPI_COMM_NULL));
-            let request = Request::begin("MPI_Comm_idup", |request| ffi::MPI_Comm_idup(world, copy, request));
+            let request = Request::begin("MPI_Comm_idup", Arc::new(()), |request| {
+                ffi::MPI_Comm_idup(world, copy, request)
+            });
             request.and_then(|request| request.wait(watch)).inspect_err(|_| library::note_failure())?;
             Self::new(*Box::from_raw(copy))
         }

@@ -1,7 +1,7 @@
 //! Collectives among host devices of several processes, through MPI.
 //!
 //! MPI cannot cancel a collective, and a rank that comes late may still read and write what it was given. So it is
-//! given only a staging buffer of the group's, which is never freed after a failure. Data passes through that in
+//! given only a staging buffer of the group's, which lives until MPI has let go of it. Data passes through that in
 //! pieces that stay in the cache. Reductions are our own, so that they give the same bits as within a process.
 
 mod comm;
@@ -9,7 +9,7 @@ mod library;
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use clearway::{Buffer, Category, Device, Error, Stream};
 use comm::{Comm, Request};
@@ -35,7 +35,7 @@ pub(crate) struct Mpi(Mutex<Channel>);
 struct Channel {
     comm: Comm,
     /// Two halves, for what goes out and what comes in, each with a piece for every rank.
-    staging: ManuallyDrop<Buffer<u8>>,
+    staging: Arc<Buffer<u8>>,
     rank: usize,
     size: usize,
 }
@@ -44,8 +44,8 @@ struct Channel {
 macro_rules! begin {
     ($channel:expr, $call:ident($($argument:expr),*)) => {
         // SAFETY: MPI is open, and the arguments name stretches of the staging buffer. Nothing else uses those until
-        // the request has ended, and if it is given up the channel is abandoned, so the buffer lives for good.
-        unsafe { Request::begin(stringify!($call), |request| ffi::$call($($argument,)* $channel.comm.raw(), request)) }
+        // the request has ended, and if it is given up the channel is abandoned.
+        unsafe { Request::begin(stringify!($call), $channel.staging.clone(), |request| ffi::$call($($argument,)* $channel.comm.raw(), request)) }
     };
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn share(id: &mut UniqueId, roster: &Roster, watch: Watch<'_>) -> Res
     let (start, len) = (bytes.as_mut_ptr().cast(), bytes.len() as c_int);
     // SAFETY: MPI is open, and the bytes are freed only once the request has ended.
     let request = unsafe {
-        Request::begin("MPI_Ibcast", |request| {
+        Request::begin("MPI_Ibcast", Arc::new(()), |request| {
             ffi::MPI_Ibcast(start, len, ffi::RSMPI_UINT8_T, 0, comm.raw(), request)
         })
     };
@@ -77,13 +77,14 @@ impl Mpi {
         let staging = stream.in_category(Category::Collective).zeros(2 * size * piece_bytes(size))?;
         // From here on no stream uses it, so it is ours alone.
         stream.synchronize_timeout(roster.timeout)?;
-        Ok(Self(Mutex::new(Channel { comm, staging: ManuallyDrop::new(staging), rank, size })))
+        Ok(Self(Mutex::new(Channel { comm, staging: Arc::new(staging), rank, size })))
     }
 }
 
 impl Carrier for Mpi {
     fn carry_out(&self, call: &Call, input: &[u8], output: &mut [u8], watch: Watch<'_>) -> Result<(), Fault> {
         let (_open, mut channel) = (library::enter()?, lock(&self.0));
+        comm::sweep();
         let partners = call.partners(channel.rank, channel.size);
         let outcome =
             channel.meet(call, &partners, watch).and_then(|()| channel.move_data(call, input, output, watch));
@@ -299,14 +300,5 @@ impl Channel {
         requests.into_iter().try_for_each(|request| request.wait(watch))?;
         receive.into_iter().for_each(|(_, piece)| piece.copy_from_slice(&self.halves().1[..piece.len()]));
         Ok(())
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        if !self.comm.is_abandoned {
-            // SAFETY: it is dropped once, here, and every request on it has ended.
-            unsafe { ManuallyDrop::drop(&mut self.staging) };
-        }
     }
 }
