@@ -56,6 +56,11 @@ impl Call {
         self.count * self.element.bytes()
     }
 
+    /// Whether `rank` reads its output, and does not only replace it.
+    pub(crate) fn reads_output(&self, rank: usize) -> bool {
+        matches!(self.pattern, Pattern::AllReduce(_)) || self.pattern == Pattern::Broadcast { root: rank }
+    }
+
     /// The other ranks that must take part, in their order.
     pub(crate) fn partners(&self, rank: usize, size: usize) -> Vec<usize> {
         let Pattern::Transfer { send, receive } = self.pattern else {

@@ -20,6 +20,10 @@ pub(crate) enum Fault {
     },
     /// This rank has dropped its group.
     Left(usize),
+    /// This rank does not vouch for what it has sent.
+    Unsound(usize),
+    /// A call waits for this rank's, which only the waiting thread would make.
+    SameThread(usize),
     Library(String),
     /// An error that is whole already, such as another group's.
     Failed(Error),
@@ -107,6 +111,22 @@ impl Roster {
                 let message =
                     format!("rank {there} has dropped the group without making the call. See why it left");
                 (CollectiveErrorKind::Aborted, vec![there], message)
+            }
+            Fault::Unsound(rank) => {
+                let there = self.members[rank];
+                let message = format!(
+                    "rank {there}, or one that passes on its data, has failed, so the result on rank {here} cannot be \
+                     trusted. See that rank's error, and join a new group to go on"
+                );
+                (CollectiveErrorKind::Aborted, vec![there], message)
+            }
+            Fault::SameThread(rank) => {
+                let there = self.members[rank];
+                let message = format!(
+                    "rank {here} waits in the call to connect to rank {there}, whose calls the same thread makes. \
+                     Give each rank a thread"
+                );
+                (CollectiveErrorKind::Timeout, vec![there], message)
             }
             Fault::Library(text) => {
                 (CollectiveErrorKind::Library, Vec::new(), format!("on rank {here}, {text}"))

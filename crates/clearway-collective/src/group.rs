@@ -19,17 +19,18 @@ use crate::{Element, Reduction, lock};
 /// calls in one order. [`LaunchOrder`](crate::LaunchOrder) is the rule between groups.
 ///
 /// On a GPU, a call can **block** while NCCL or RCCL makes a connection that it needs for the first time, until
-/// the other ranks make their calls or the timeout has passed. So give each rank a thread of its own.
+/// the other ranks make their calls or the timeout has passed. Among GPUs of several processes, so does a call that
+/// breaks the pattern of the earlier ones, until the ranks have compared it. So give each rank a thread of its own.
 ///
 /// # Failures
 ///
 /// A wrong argument is an [`Error::InvalidArgument`] that queues nothing. All else is returned, as an
-/// [`Error::Collective`], by the waits that depend on the operation. A timeout runs from when the stream
+/// [`Error::Collective`], by the call or by the waits that depend on it. A timeout runs from when the stream
 /// reaches the operation. A failure ends **every group that the device has**, and their later calls return it.
 /// The device stays usable, and may join new groups.
 ///
-/// On host devices, what a failed operation left never reaches another rank. On a GPU it can, since an aborted
-/// kernel may still send. So once any rank has failed, discard that step on all.
+/// Calls that disagree never run against each other, and a rank that may have been sent what a failed operation
+/// left gets an error too. Only [`GroupOptions::unverified`](crate::GroupOptions::unverified) changes that.
 ///
 /// Dropping a group never blocks, and its queued operations still run.
 #[derive(Clone)]

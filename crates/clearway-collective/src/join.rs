@@ -9,7 +9,7 @@ use clearway_vendor::Vendor;
 use crate::fault::{Fault, Roster, Watch, digest};
 use crate::job::MOST_RANKS;
 use crate::local::Local;
-use crate::nccl::Communicator;
+use crate::nccl::{Communicator, Terms};
 use crate::rank::{Rank, Transport};
 use crate::rendezvous::Meeting;
 use crate::station::Station;
@@ -26,6 +26,7 @@ pub struct GroupOptions {
     name: Option<String>,
     timeout: Option<Duration>,
     launch_order: Option<LaunchOrder>,
+    is_unverified: bool,
 }
 
 /// One rank on its way into a group.
@@ -54,6 +55,17 @@ impl GroupOptions {
     /// How its operations, and those of its sub-groups, are ordered with other groups' on the device.
     pub fn launch_order(self, order: LaunchOrder) -> Self {
         Self { launch_order: Some(order), ..self }
+    }
+
+    /// Leaves out the two small exchanges around each operation of GPUs in several processes, and the wait of a call
+    /// that was not forecast. That is done only if every rank asks for it, and none has the checker on. Other
+    /// groups are verified all the same. It holds for sub-groups too.
+    ///
+    /// # Safety
+    /// All ranks make matching calls in one order: others can overrun a buffer. And once any rank has failed, the
+    /// program discards that step on all, since a rank that knows of no failure may have been given wrong data.
+    pub unsafe fn unverified(self) -> Self {
+        Self { is_unverified: true, ..self }
     }
 
     /// A group within this process, with one rank on each device, in their order.
@@ -87,11 +99,13 @@ impl GroupOptions {
     }
 
     /// Joins the group that `id` stands for, as `rank` of `size`.
+    #[track_caller]
     pub fn join(&self, device: &Device, id: &GroupId, rank: usize, size: usize) -> Result<Group> {
         id.check(device)?;
         let mut joining = self.begin(device, rank, size)?;
         joining.roster.id = digest(id);
-        let transport = joining.connect(id, joining.watch());
+        let connect = || joining.connect(id, self.terms(&joining, false), joining.watch());
+        let transport = device.interop().wait_for_ranks("join", joining.roster.timeout, connect);
         self.finish(joining, transport)
     }
 
@@ -99,21 +113,30 @@ impl GroupOptions {
     ///
     /// Host devices use MPI. For GPUs, rank 0 hands out the id at `MASTER_ADDR`, on the port after `MASTER_PORT` or
     /// on `CLEARWAY_RENDEZVOUS_PORT`. Without those variables it does so through MPI.
+    #[track_caller]
     pub fn join_job(&self, device: &Device, job: &Job) -> Result<Group> {
         if job.size() == 1 {
             return self.join(device, &GroupId::new(device)?, 0, 1);
         }
         let mut joining = self.begin(device, job.rank(), job.size())?;
         let watch = joining.watch();
-        let (id, transport) = match Vendor::of(device) {
-            None => (GroupId::new(device)?, joining.through_mpi(job, watch).map(Transport::Host)),
-            Some(_) => match joining.share_id(job, watch) {
-                Ok(id) => (id.clone(), joining.connect(&id, watch)),
-                Err(fault) => return self.finish(joining, Err(fault)),
-            },
+        let connect = || match Vendor::of(device) {
+            None => Ok((GroupId::new(device)?, Transport::Host(joining.through_mpi(job, watch)?))),
+            Some(_) => {
+                let id = joining.share_id(job, watch)?;
+                joining.connect(&id, self.terms(&joining, true), watch).map(|transport| (id, transport))
+            }
         };
-        joining.roster.id = digest(id);
+        let connected = device.interop().wait_for_ranks("join", joining.roster.timeout, connect);
+        let transport = connected.map(|(id, transport)| {
+            joining.roster.id = digest(id);
+            transport
+        });
         self.finish(joining, transport)
+    }
+
+    fn terms(&self, joining: &Joining<'_>, is_of_job: bool) -> Terms {
+        Terms { station: joining.station.clone(), is_of_job, is_unverified: self.is_unverified }
     }
 
     fn begin<'a>(&self, device: &'a Device, rank: usize, size: usize) -> Result<Joining<'a>> {
@@ -156,14 +179,14 @@ impl Joining<'_> {
         Watch::start(self.roster.timeout, &self.station)
     }
 
-    fn connect(&self, id: &GroupId, watch: Watch<'_>) -> Result<Transport, Fault> {
+    fn connect(&self, id: &GroupId, terms: Terms, watch: Watch<'_>) -> Result<Transport, Fault> {
         let Some(vendor) = Vendor::of(self.device) else {
             return Ok(Transport::Host(Box::new(Local::join(&self.roster, self.device, watch)?)));
         };
         let stream = self.device.new_stream()?;
         let turn = self.station.turn();
         turn.precede(&stream)?;
-        Communicator::join(vendor, &id.bytes, &self.roster, &stream, watch).map(Transport::Nccl)
+        Communicator::join(vendor, &id.bytes, &self.roster, terms, &stream, watch).map(Transport::Nccl)
     }
 
     /// Rank 0's new id for a group of GPUs.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use clearway::interop::{Collective, CollectiveCall, GroupInfo, Member, Supervisor};
+use clearway::interop::{Collective, CollectiveCall, GroupInfo, Member, Origin, Supervisor};
 use clearway::{Buffer, Category, CollectiveError, CollectiveErrorKind, Device, Error, Result, Stream};
 
 use crate::call::{Call, Half, Pattern};
@@ -48,6 +48,16 @@ impl Transport {
             Self::Host(carrier) => carrier.abort(cause),
             Self::Nccl(communicator) => communicator.abort(),
         }
+    }
+
+    /// The stations that nothing else would tell of a failure here.
+    pub(crate) fn tied_stations(&self) -> Vec<Arc<Station>> {
+        if let Self::Nccl(communicator) = self { communicator.neighbours.stations() } else { Vec::new() }
+    }
+
+    /// Their devices.
+    pub(crate) fn tied_devices(&self) -> Vec<Device> {
+        if let Self::Nccl(communicator) = self { communicator.neighbours.devices() } else { Vec::new() }
     }
 }
 
@@ -95,7 +105,7 @@ pub(crate) struct Rank {
     pub choices: Mutex<Choices>,
     /// How often each name has been given to a split.
     pub splits: Mutex<HashMap<String, usize>>,
-    /// Taken only during the station's turn.
+    /// Taken before the station's turn.
     order: Mutex<Order>,
 }
 
@@ -105,6 +115,8 @@ pub(crate) struct Operation {
     pub rank: Arc<Rank>,
     pub call: Call,
     pub timeout: Duration,
+    /// What its input was made from.
+    pub origin: Origin,
     sequence: u64,
 }
 
@@ -113,9 +125,22 @@ impl Operation {
         Watch::start(self.timeout, &self.rank.station)
     }
 
+    /// The other ranks that must take part.
+    pub(crate) fn partners(&self) -> Vec<usize> {
+        self.call.partners(self.rank.roster.rank, self.rank.roster.size())
+    }
+
+    /// Fails the groups on the device, unless this rank and its input are sound as far as is known.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Rank { member, station, .. } = &*self.rank;
+        let failure =
+            member.failure().or_else(|| station.check_devices().err()).or_else(|| self.origin.failure());
+        failure.map_or(Ok(()), |error| Err(station.fail(error)))
+    }
+
     /// Who is to blame for a timeout where the library does not say: the other rank, if there is only one.
     fn sole_partner(&self) -> Vec<usize> {
-        let partners = self.call.partners(self.rank.roster.rank, self.rank.roster.size());
+        let partners = self.partners();
         if partners.len() == 1 { partners } else { Vec::new() }
     }
 
@@ -197,6 +222,7 @@ impl Rank {
         let part = |series, name, count: usize| {
             let sequence = order.counts.get(&series).unwrap_or(&0) + 1;
             let part = CollectiveCall::new(name, sequence).elements(count as u64, call.element.name());
+            let part = if call.reads_output(self.roster.rank) { part } else { part.replaces_outputs() };
             let part = match series {
                 Series::Group => part,
                 Series::To(peer) => part.send_to(self.roster.members[peer]),
@@ -224,20 +250,37 @@ impl Rank {
         for buffer in buffers.each().into_iter().flatten() {
             self.check_device(call.name, "buffer", buffer.device())?;
         }
-        let mut serial = self.station.turn();
         let mut order = lock(&self.order);
+        let mut serial = self.station.turn();
         self.station.check()?;
         let parts = self.number(&call, &order);
-        let Order { counts, latest } = &mut *order;
-        let latest: &mut Latest = if self.launch_order == LaunchOrder::Serial { &mut serial } else { latest };
-        latest.precede(stream)?;
-
         let calls: Vec<_> = parts.iter().map(|part| part.2).collect();
-        let operation =
-            Operation { rank: self.clone(), call, timeout: *lock(&self.timeout), sequence: parts[0].1 };
+        let read = buffers.each()[usize::from(call.reads_output(self.roster.rank))];
+        let origin = read.map(|buffer| Origin::of(buffer, stream)).unwrap_or_default();
+        let (timeout, sequence) = (*lock(&self.timeout), parts[0].1);
+        let operation = Operation { rank: self.clone(), call, timeout, origin, sequence };
+        operation.check()?;
+
+        let (Order { counts, latest }, is_serial) = (&mut *order, self.launch_order == LaunchOrder::Serial);
+        let mut is_announced = false;
+        if let Transport::Nccl(communicator) = &self.transport
+            && let Some(comparison) =
+                communicator.announce(&operation, &calls, if is_serial { &serial } else { latest })?
+        {
+            // Under the other rule, the other ranks may first make a call of another group's.
+            let kept = is_serial.then_some(serial);
+            comparison.wait()?;
+            (serial, is_announced) = (kept.unwrap_or_else(|| self.station.turn()), true);
+        }
+        let latest: &mut Latest = if is_serial { &mut serial } else { latest };
+        // The other ranks are launching a call that was announced.
+        let refuse = |error| if is_announced { self.station.fail(error) } else { error };
+        latest.precede(stream).map_err(refuse)?;
         match &self.transport {
             Transport::Host(_) => _ = self.queue_on_host(operation, stream, &calls, buffers)?,
-            Transport::Nccl(communicator) => communicator.queue(operation, stream, &calls, buffers)?,
+            Transport::Nccl(communicator) => {
+                communicator.queue(&operation, stream, &calls, is_announced, buffers).map_err(refuse)?
+            }
         }
         counts.extend(parts.iter().map(|&(series, sequence, _)| (series, sequence)));
         // Without this event the next operation could overtake this one.
@@ -259,13 +302,10 @@ impl Rank {
             let Transport::Host(carrier) = &rank.transport else {
                 unreachable!("only the host's work comes here")
             };
+            operation.check()?;
             let outcome =
-                rank.member.failure().map_or_else(|| rank.station.check(), Err).map_err(Fault::Failed);
-            outcome
-                .and_then(|()| {
-                    carrier.carry_out(call, cast_slice(input), cast_slice_mut(output), operation.watch())
-                })
-                .map_err(|fault| operation.fail(fault))
+                carrier.carry_out(call, cast_slice(input), cast_slice_mut(output), operation.watch());
+            outcome.map_err(|fault| operation.fail(fault))
         };
         match buffers {
             Buffers::Input(input) => self.member.run(stream, calls, input, move |input| work(input, &mut [])),
@@ -299,7 +339,7 @@ impl Supervisor for Rank {
         if let Transport::Nccl(communicator) = &self.transport {
             communicator.look_for_errors();
         }
-        self.station.check()
+        self.station.check_devices()
     }
 
     fn abort(&self, cause: &Error) {

@@ -53,7 +53,7 @@ impl Group {
         // The libraries' colors are small numbers, and a sub-group's first rank is one that no other has.
         let (color, watch) = (fellows[0] as i32, Watch::start(roster.timeout, station));
         let fail = |fault| station.fail(roster.error("split", None, fault));
-        let transport = match &self.0.transport {
+        let connect = || match &self.0.transport {
             Transport::Host(carrier) => carrier.split(color, &child, &stream, watch).map(Transport::Host),
             Transport::Nccl(communicator) => {
                 let turn = station.turn();
@@ -61,7 +61,7 @@ impl Group {
                 communicator.split(color, &child, &stream, watch, fail).map(Transport::Nccl)
             }
         };
-        let transport = transport.map_err(fail)?;
+        let transport = device.interop().wait_for_ranks("split", roster.timeout, connect).map_err(fail)?;
         Ok(Self(Rank::new(child, device, station.clone(), self.0.launch_order, transport)))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
+use clearway::interop::any_device_has_failed;
 use clearway::{Device, Error, Event, Result, Stream};
 
 use crate::lock;
@@ -55,7 +56,7 @@ impl Station {
         station
     }
 
-    pub(crate) fn admit(&self, rank: &Arc<Rank>) {
+    pub(crate) fn admit(self: &Arc<Self>, rank: &Arc<Rank>) {
         let mut ranks = lock(&self.ranks);
         ranks.retain(|rank| rank.strong_count() > 0);
         ranks.push(Arc::downgrade(rank));
@@ -72,13 +73,43 @@ impl Station {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Fails every group here, and returns the first cause. It waits for no queued work, and a stream's closure
-    /// may call it.
-    pub(crate) fn fail(&self, error: Error) -> Error {
+    /// The ranks here, and those of each station that NCCL ties to this one within the process. `visit` is called
+    /// for a station before its ranks are listed.
+    fn tied_ranks(self: &Arc<Self>, visit: impl Fn(&Self)) -> Vec<Arc<Rank>> {
+        let (mut stations, mut ranks, mut done) = (vec![self.clone()], Vec::new(), 0);
+        while let Some(station) = stations.get(done).cloned() {
+            visit(&station);
+            let own: Vec<_> = lock(&station.ranks).iter().filter_map(Weak::upgrade).collect();
+            for tied in own.iter().flat_map(|rank| rank.transport.tied_stations()) {
+                if !stations.iter().any(|known| Arc::ptr_eq(known, &tied)) {
+                    stations.push(tied);
+                }
+            }
+            ranks.extend(own);
+            done += 1;
+        }
+        ranks
+    }
+
+    /// Like [`Self::check`], but first fails the groups if a device that is tied to them has failed. After a panic
+    /// in a closure, a GPU goes on to run the collectives behind it.
+    pub(crate) fn check_devices(self: &Arc<Self>) -> Result<()> {
+        self.check()?;
+        let ranks = if any_device_has_failed() { self.tied_ranks(|_| ()) } else { Vec::new() };
+        let devices = ranks.iter().flat_map(|rank| rank.transport.tied_devices());
+        devices
+            .filter_map(|device| device.interop().failure())
+            .next()
+            .map_or(Ok(()), |error| Err(self.fail(error)))
+    }
+
+    /// Fails every group here and at the stations that are tied to it, since an aborted kernel may still send. It
+    /// returns the first cause, and waits for no queued work. A stream's closure may call it.
+    pub(crate) fn fail(self: &Arc<Self>, error: Error) -> Error {
         let cause = self.failure.get_or_init(|| error);
-        let ranks: Vec<_> = lock(&self.ranks).iter().filter_map(Weak::upgrade).collect();
+        let ranks = self.tied_ranks(|station| _ = station.failure.get_or_init(|| cause.clone()));
         // The runtime must know of all before any stream goes on.
-        ranks.iter().for_each(|rank| rank.member.fail(cause.clone()));
+        ranks.iter().for_each(|rank| rank.member.fail(rank.station.failure.get().unwrap_or(cause).clone()));
         ranks.iter().for_each(|rank| rank.transport.abort(cause));
         cause.clone()
     }

@@ -42,6 +42,19 @@ impl Api {
         Ok(Self { name: spec.name, functions, statistics: statistics.ok() })
     }
 
+    /// Such as 22304 for 2.23.4.
+    fn version(&self) -> Result<c_int, Fault> {
+        let (call, mut version) = (self.functions.version, 0);
+        // SAFETY: it writes one integer.
+        self.outcome(call.name, unsafe { (call.pointer)(&mut version) }).map(|_| version)
+    }
+
+    /// Whether a rank's kernel writes straight into the buffers of the other ranks in its process.
+    pub(super) fn writes_to_neighbours(&self) -> Result<bool, Fault> {
+        let is_disabled = std::env::var_os("NCCL_P2P_DIRECT_DISABLE").is_some_and(|value| value == "1");
+        Ok(self.version()? < 22300 && !is_disabled)
+    }
+
     /// Fails if the library would block a call until other ranks arrive, where no timeout reaches it.
     pub(super) fn check_keeps_timeouts(&self, vendor: Vendor) -> Result<(), Fault> {
         let refuse = |message: String| Err(Error::InvalidArgument(message).into());
@@ -51,9 +64,7 @@ impl Api {
                 "NCCL_COMM_BLOCKING is {value:?}, with which no timeout can be kept: unset it"
             ));
         }
-        let (call, mut version) = (self.functions.version, 0);
-        // SAFETY: it writes one integer.
-        self.outcome(call.name, unsafe { (call.pointer)(&mut version) })?;
+        let version = self.version()?;
         let connects_late = std::env::var_os("NCCL_RUNTIME_CONNECT").is_none_or(|value| value != "0");
         if vendor == Vendor::Cuda && version / 100 == 222 && connects_late {
             return refuse(format!(
@@ -163,7 +174,7 @@ impl Link {
     }
 
     /// Issues the movements as one group, and **blocks** until they are on the stream. That is at once, unless
-    /// the library must first connect to other ranks.
+    /// the library must first connect to other ranks. `look` is told how long that has taken, and may end it.
     ///
     /// # Safety
     /// It is the station's turn. The stream is live, and the addresses are those of buffers of the device that fit
@@ -173,6 +184,7 @@ impl Link {
         movements: &[Movement],
         stream: RawStream,
         watch: Watch<'_>,
+        look: impl Fn(Duration) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let Functions { group_start, group_end, .. } = self.api.functions;
         // SAFETY: the group is closed on this thread whatever happens within it. The rest is as the caller says.
@@ -182,10 +194,15 @@ impl Link {
             let ended = self.api.outcome(group_end.name, (group_end.pointer)());
             added.and(ended)
         })?;
-        let start = Instant::now();
-        watch.until(|| Ok(self.is_ready()? || start.elapsed() > PROMPT))?;
-        if !self.is_ready()? {
-            self.counted(group_end.name, || watch.until(|| self.is_ready()))?;
+        let (start, mut is_ready) = (Instant::now(), false);
+        watch.until(|| {
+            is_ready = self.is_ready()?;
+            Ok(is_ready || start.elapsed() > PROMPT)
+        })?;
+        if !is_ready {
+            self.counted(group_end.name, || {
+                watch.until(|| look(start.elapsed()).and_then(|()| self.is_ready()))
+            })?;
         }
         self.count_memory()
     }

@@ -1,35 +1,47 @@
 //! Collectives on GPUs, through NCCL or RCCL.
+//!
+//! The library trusts its callers: kernels that disagree can overrun a buffer, and one that is aborted may send
+//! garbage. Ranks of one process guard against both as [`Neighbours`], and others by a [`Message`].
 
+mod forecast;
 #[cfg(all(test, feature = "header-check"))]
 mod header_check;
 mod link;
+mod message;
+mod neighbours;
 mod symbols;
 mod watchdog;
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use clearway::interop::{CollectiveCall, Progress};
-use clearway::{Buffer, Category, Device, Error, Result, Stream};
+use clearway::{Buffer, Category, Device, Error, MemoryMode, Operands, Result, Stream};
 use clearway_vendor::Vendor;
+use forecast::Forecast;
 use link::{Api, Link, Movement};
+use message::{Channel, Message, Purpose};
+use neighbours::Neighbours;
 use symbols::{Config, Handle, RawId, RawStream};
 use watchdog::{Flight, Watchdog};
 
-use crate::call::{Half, Header, Pattern};
+use crate::call::Pattern;
 use crate::element::Type;
 use crate::fault::{Fault, Roster, Watch};
 use crate::rank::{Buffers, Operation};
-use crate::{Element, Reduction};
+use crate::station::{Latest, Station};
+use crate::{Element, Reduction, lock};
 
 pub(crate) type UniqueId = [u8; 128];
 
 /// How long a call that has failed halfway waits for the abort. Until then a thread of the library's may still
 /// work on it, so its thread, its stream and its buffers must be kept.
 const ABORT_WAIT: Duration = Duration::from_secs(5);
-const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
+/// For how many of the checker's graces a call waits for a rank of this process before that is taken for a mistake.
+const STALL_GRACES: u32 = 20;
 
 pub(crate) fn unique_id(device: &Device, vendor: Vendor) -> Result<UniqueId> {
     let (api, mut id) = (Api::load(device, vendor)?, RawId([0; _]));
@@ -45,16 +57,51 @@ pub(crate) fn unique_id(device: &Device, vendor: Vendor) -> Result<UniqueId> {
 /// One rank's communicator. Dropping it leaves the rest to its watchdog.
 pub(crate) struct Communicator {
     watchdog: Arc<Watchdog>,
-    /// Whether ranks compare their calls first, as they do if any has the checker on.
-    compares: bool,
+    pub neighbours: Neighbours,
+    terms: Terms,
+    guard: Guard,
 }
 
-/// Device memory for this rank's headers, and for those of its partners.
-struct Comparison {
-    ours: Buffer<u64>,
-    theirs: Buffer<u64>,
-    /// The rank of each header in `theirs`.
-    ranks: Vec<usize>,
+/// What a communicator, and each that is split from it, is set up with.
+#[derive(Clone)]
+pub(crate) struct Terms {
+    pub station: Arc<Station>,
+    /// Whether its ranks are the processes of a job.
+    pub is_of_job: bool,
+    /// Whether this rank would do without [`Guard::Messages`].
+    pub is_unverified: bool,
+}
+
+/// What keeps the ranks from launching calls that disagree, and from trusting a result that is garbage.
+enum Guard {
+    Neighbours,
+    Messages {
+        forecasts: Mutex<BTreeMap<Channel, Forecast>>,
+        /// Where a call that was not forecast is announced, so that it waits for no other work of its own stream.
+        side: Stream,
+    },
+    Nothing,
+}
+
+/// The announcement of a call that may be launched only once the ranks have compared it.
+pub(crate) struct Comparison<'a> {
+    operation: &'a Operation,
+    side: &'a Stream,
+}
+
+impl Comparison<'_> {
+    /// **Blocks** until all partners have made the call, for at most the operation's timeout.
+    #[track_caller]
+    pub(crate) fn wait(self) -> Result<()> {
+        let fault = |error| match error {
+            Error::Timeout { .. } => Fault::Timeout(Vec::new()),
+            error => Fault::Failed(error),
+        };
+        self.side
+            .synchronize_timeout(self.operation.timeout)
+            .map_err(|error| self.operation.fail(fault(error)))?;
+        self.operation.check()
+    }
 }
 
 impl Communicator {
@@ -63,13 +110,14 @@ impl Communicator {
         vendor: Vendor,
         id: &UniqueId,
         roster: &Roster,
+        terms: Terms,
         stream: &Stream,
         watch: Watch<'_>,
     ) -> Result<Self, Fault> {
         let api = Api::load(stream.device(), vendor)?;
         api.check_keeps_timeouts(vendor)?;
         let (init, size, rank) = (api.functions.init, roster.size() as c_int, roster.rank as c_int);
-        Self::set_up(api, init.name, roster, stream, watch, || {
+        Self::set_up(api, init.name, roster, terms, stream, watch, || {
             let (mut handle, mut config) = (0, Config::NON_BLOCKING);
             // SAFETY: it reads the configuration and writes the handle, both before it returns.
             let status = unsafe { (init.pointer)(&mut handle, size, RawId(*id), rank, &mut config) };
@@ -89,7 +137,7 @@ impl Communicator {
     ) -> Result<Self, Fault> {
         let link = &self.watchdog.link;
         let split = link.api.functions.split;
-        Self::set_up(link.api, split.name, child, stream, watch, || {
+        Self::set_up(link.api, split.name, child, self.terms.clone(), stream, watch, || {
             // A thread of the library's writes the handle later, and may do so even after we have given up.
             let (handle, mut config) = (Box::new(AtomicUsize::new(0)), Config::NON_BLOCKING);
             // SAFETY: the parent is live and ready. `handle` is freed only once it has been written.
@@ -117,13 +165,16 @@ impl Communicator {
         api: Api,
         call: &'static str,
         roster: &Roster,
+        terms: Terms,
         stream: &Stream,
         watch: Watch<'_>,
         begin: impl FnOnce() -> (Handle, Result<(), Fault>),
     ) -> Result<Self, Fault> {
         let device = stream.device();
         let stream = stream.in_category(Category::Collective);
-        let mut flag = stream.upload(&[u8::from(device.checker().is_on())])?;
+        let wants_messages = !terms.is_unverified || device.checker().is_on();
+        let mut flag = stream.upload(&[u8::from(wants_messages)])?;
+        let neighbours = Neighbours::enter(roster, device, &terms.station, terms.is_of_job);
         let outside = || {
             api.statistics
                 .is_none()
@@ -140,7 +191,7 @@ impl Communicator {
             };
             let watchdog = Watchdog::start(Link::new(api, device, handle, roster.size()), roster.timeout)?;
             let ready = begun.and_then(|()| watch.until(|| watchdog.link.is_ready()));
-            Ok::<_, Fault>((Self { watchdog, compares: false }, ready))
+            Ok::<_, Fault>((Self { watchdog, neighbours, terms, guard: Guard::Nothing }, ready))
         })??;
         let link = &communicator.watchdog.link;
         let give_up = |_: &Fault| {
@@ -148,21 +199,48 @@ impl Communicator {
             communicator.watchdog.await_abort(ABORT_WAIT);
         };
         // The first collective also makes the first connections, which the user's would else wait for.
+        let ready = ready.and_then(|()| communicator.admit_neighbours());
         let warmed_up = ready.inspect_err(give_up).and_then(|()| {
             let (pattern, output) = (Pattern::AllReduce(Reduction::Max), flag.address());
             let movement = Movement { pattern, element: Type::U8, count: 1, input: 0, output };
             // SAFETY: it is the station's turn, and the one byte is declared.
             unsafe {
                 stream.launch(&mut flag, |handle, _| {
-                    link.issue(&[movement], handle, watch).inspect_err(give_up)
+                    link.issue(&[movement], handle, watch, |_| Ok(())).inspect_err(give_up)
                 })
             }??;
             watch.until(|| Ok(link.is_ready()? && stream.is_idle()?))?;
             before.zip(outside()?).inspect(|(before, after)| link.set_memory(after.saturating_sub(*before)));
             Ok(stream.download(&flag)? != [0])
         });
-        communicator.compares = warmed_up.inspect_err(|_| communicator.abort())?;
+        let any_wants_messages = warmed_up.inspect_err(|_| communicator.abort())?;
+        if communicator.neighbours.are_all() {
+            communicator.guard = Guard::Neighbours;
+        } else if wants_messages || any_wants_messages {
+            communicator.guard = Guard::Messages { forecasts: Mutex::default(), side: stream };
+        }
         Ok(communicator)
+    }
+
+    /// Lets the other ranks of this process reach the device's memory, if the library's kernels will. The peer
+    /// access that the library enables for itself does not cover mapped memory.
+    fn admit_neighbours(&self) -> Result<(), Fault> {
+        let Link { api, device, .. } = &self.watchdog.link;
+        if device.memory_mode() != MemoryMode::Mapped || !api.writes_to_neighbours()? {
+            return Ok(());
+        }
+        self.neighbours.devices().iter().try_for_each(|neighbour| {
+            match neighbour.enable_peer_access(device) {
+                // Then the library does not reach it directly either.
+                Ok(()) | Err(Error::Unsupported(_)) => Ok(()),
+                Err(Error::InvalidArgument(cause)) => Err(Fault::Failed(Error::InvalidArgument(format!(
+                    "{} before 2.23 needs peer access among the ranks of a process, but {cause}, \
+                 or set NCCL_P2P_DIRECT_DISABLE=1",
+                    api.name
+                )))),
+                Err(error) => Err(error.into()),
+            }
+        })
     }
 
     /// Has the watchdog abort it. It never waits.
@@ -172,6 +250,28 @@ impl Communicator {
 
     pub(crate) fn look_for_errors(&self) {
         self.watchdog.look_for_errors();
+    }
+
+    /// Looks at a call that has `waited` for a connection. If a rank of this process has yet to make that call, it may
+    /// be that only this thread would.
+    fn look_for_stall(&self, operation: &Operation, waited: Duration) -> Result<(), Fault> {
+        let (interop, roster) = (operation.rank.device.interop(), &operation.rank.roster);
+        if waited < interop.deadlock_grace().saturating_mul(STALL_GRACES) {
+            return Ok(());
+        }
+        for (rank, is_ours) in self.neighbours.late() {
+            if is_ours {
+                return Err(Fault::SameThread(rank));
+            }
+            let (name, group, here, there) =
+                (operation.call.name, &roster.name, roster.global_rank(), roster.members[rank]);
+            let message = format_args!(
+                "{name} of group {group:?} on rank {here} has waited {waited:.1?} in the call to connect to rank \
+                 {there}. If this thread is to make that rank's call too, it will time out: give each rank a thread"
+            );
+            interop.warn_of_stall(name, message);
+        }
+        Ok(())
     }
 
     /// Issues movements for `operation`, or else fails it and waits for the abort.
@@ -185,54 +285,139 @@ impl Communicator {
         stream: RawStream,
         watch: Watch<'_>,
     ) -> Result<()> {
+        let look = |waited| self.look_for_stall(operation, waited);
         // SAFETY: as the caller says.
-        unsafe { self.watchdog.link.issue(movements, stream, watch) }.map_err(|fault| {
+        unsafe { self.watchdog.link.issue(movements, stream, watch, look) }.map_err(|fault| {
             let error = operation.fail(fault);
             self.watchdog.await_abort(ABORT_WAIT);
             error
         })
     }
 
+    /// Has `enqueue` queue work of `operation` on the stream, which the runtime and the watchdog then follow.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`].
+    #[track_caller]
+    unsafe fn launch(
+        &self,
+        operation: &Operation,
+        stream: &Stream,
+        calls: &[CollectiveCall],
+        operands: impl Operands,
+        enqueue: impl FnOnce(RawStream, Watch<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (mut before, mut after) = (None, None);
+        let enqueue = |handle| {
+            before = Some(Progress::of(stream)?);
+            enqueue(handle, operation.watch())?;
+            Progress::of(stream).map(|end| after = Some(end))
+        };
+        // SAFETY: as the caller says.
+        let launched =
+            unsafe { operation.rank.member.launch(stream, calls, operands, |handle, _| enqueue(handle)) };
+        match (launched, before, after) {
+            (Ok(_), Some(before), Some(after)) => {
+                self.watchdog.follow(Flight { operation: operation.clone(), before, after })
+            }
+            // The other ranks may have been sent a part of it.
+            (Err(error), Some(_), _) => return Err(operation.fail(error.into())),
+            (outcome, ..) => drop(outcome?),
+        }
+        Ok(())
+    }
+
+    /// `None` unless the guard is by messages.
+    fn message(&self, purpose: Purpose, operation: &Operation, stream: &Stream) -> Result<Option<Message>> {
+        let Guard::Messages { forecasts, .. } = &self.guard else { return Ok(None) };
+        let count = |channel| lock(forecasts).get(&channel).map_or(0, |forecast| forecast.count);
+        Message::new(purpose, operation, stream, count).map(Some)
+    }
+
+    /// Announces a call after `latest`, if it may not be launched before the ranks have compared it. It is the
+    /// station's turn, and [`Self::queue`] follows.
+    #[track_caller]
+    pub(crate) fn announce<'a>(
+        &'a self,
+        operation: &'a Operation,
+        calls: &[CollectiveCall],
+        latest: &Latest,
+    ) -> Result<Option<Comparison<'a>>> {
+        let Guard::Messages { forecasts, side } = &self.guard else { return Ok(None) };
+        let is_forecast = |channel| {
+            lock(forecasts)
+                .get(&channel)
+                .is_some_and(|forecast| forecast.expects(message::header(operation, channel)))
+        };
+        if message::channels(operation).into_iter().all(is_forecast) {
+            return Ok(None);
+        }
+        let message = self.message(Purpose::Announce, operation, side)?;
+        latest.precede(side)?;
+        // SAFETY: the message declares its own buffers.
+        unsafe {
+            self.launch(operation, side, calls, (), |_, watch| {
+                message.map_or(Ok(()), |message| message.queue(self, operation, side, watch))
+            })
+        }?;
+        Ok(Some(Comparison { operation, side }))
+    }
+
     /// Puts an operation on the stream. It is the station's turn.
     #[track_caller]
     pub(crate) fn queue<T: Element>(
         &self,
-        operation: Operation,
+        operation: &Operation,
         stream: &Stream,
         calls: &[CollectiveCall],
+        is_announced: bool,
         buffers: Buffers<'_, T>,
     ) -> Result<()> {
-        let comparison = self.compares.then(|| Comparison::new(&operation, stream)).transpose()?;
+        let announcement =
+            if is_announced { None } else { self.message(Purpose::Announce, operation, stream)? };
+        let voucher = self.message(Purpose::Vouch, operation, stream)?;
         let [input, output] = buffers.each().map(|buffer| buffer.map_or(0, Buffer::address));
         let call = operation.call;
         let movement =
             Movement { pattern: call.pattern, element: call.element, count: call.count, input, output };
-        let (mut before, mut after) = (None, None);
-        let enqueue = |handle: RawStream| {
-            before = Some(Progress::of(stream)?);
-            let watch = operation.watch();
-            comparison.map_or(Ok(()), |comparison| comparison.queue(self, &operation, stream, watch))?;
-            // SAFETY: it is the station's turn, and the launch below declares the buffers, which fit the call.
-            unsafe { self.issue(&operation, &[movement], handle, watch) }?;
-            Progress::of(stream).map(|end| after = Some(end))
+        let enqueue = |handle, watch: Watch<'_>| {
+            self.admit(operation, stream)?;
+            announcement.map_or(Ok(()), |message| message.queue(self, operation, stream, watch))?;
+            // SAFETY: it is the station's turn, and the launch below declares the buffers, which fit the call. The
+            // guard lets no rank launch another call, or else the user has vouched for that.
+            unsafe { self.issue(operation, &[movement], handle, watch) }?;
+            voucher.map_or(Ok(()), |message| message.queue(self, operation, stream, watch))
         };
-        let member = &operation.rank.member;
         // SAFETY: the work is on the handle when `enqueue` returns. It stays within the buffers, and writes only
         // the output.
-        let collective = unsafe {
+        unsafe {
             match buffers {
-                Buffers::Input(input) => member.launch(stream, calls, input, |handle, _| enqueue(handle)),
-                Buffers::Output(output) => member.launch(stream, calls, output, |handle, _| enqueue(handle)),
+                Buffers::Input(input) => self.launch(operation, stream, calls, input, enqueue),
+                Buffers::Output(output) => self.launch(operation, stream, calls, output, enqueue),
                 Buffers::Both(input, output) => {
-                    member.launch(stream, calls, (input, output), |handle, _| enqueue(handle))
+                    self.launch(operation, stream, calls, (input, output), enqueue)
                 }
             }
-        };
-        match (collective, before, after) {
-            (Ok(_), Some(before), Some(after)) => self.watchdog.follow(Flight { operation, before, after }),
-            // The other ranks may have been sent a part of it.
-            (Err(error), Some(_), _) => return Err(operation.fail(error.into())),
-            (outcome, ..) => drop(outcome?),
+        }
+    }
+
+    /// Tells the guard of a call that is launched next, unless this fails.
+    fn admit(&self, operation: &Operation, stream: &Stream) -> Result<()> {
+        match &self.guard {
+            Guard::Neighbours => {
+                self.neighbours.compare(&operation.call).map_err(|fault| operation.fail(fault))?;
+                // A failure of another device's work would not fail these groups by itself.
+                if operation.origin.crosses_devices() {
+                    let operation = operation.clone();
+                    stream.run((), move |()| _ = operation.check())?;
+                }
+            }
+            Guard::Messages { forecasts, .. } => {
+                for channel in message::channels(operation) {
+                    lock(forecasts).entry(channel).or_default().note(message::header(operation, channel));
+                }
+            }
+            Guard::Nothing => {}
         }
         Ok(())
     }
@@ -241,60 +426,5 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         self.watchdog.close();
-    }
-}
-
-impl Comparison {
-    fn new(operation: &Operation, stream: &Stream) -> Result<Self> {
-        let (call, roster) = (&operation.call, &operation.rank.roster);
-        let (ranks, headers) = match call.pattern {
-            Pattern::Transfer { .. } => {
-                let peers = call.partners(roster.rank, roster.size());
-                (peers.clone(), peers.into_iter().flat_map(|peer| call.header(peer).0).collect())
-            }
-            _ => ((0..roster.size()).collect(), Vec::from(call.header(roster.rank).0)),
-        };
-        let stream = stream.in_category(Category::Collective);
-        Ok(Self { ours: stream.upload(&headers)?, theirs: stream.zeros(ranks.len() * HEADER_WORDS)?, ranks })
-    }
-
-    /// Queues the exchange of headers, and a closure that fails the group before the operation itself can end.
-    fn queue(
-        mut self,
-        communicator: &Communicator,
-        operation: &Operation,
-        stream: &Stream,
-        watch: Watch<'_>,
-    ) -> Result<()> {
-        let (input, output, count) = (self.ours.address(), self.theirs.address(), HEADER_WORDS);
-        let movement = |pattern, at: usize| {
-            let offset = (at * size_of::<Header>()) as u64;
-            Movement { pattern, element: Type::U64, count, input: input + offset, output: output + offset }
-        };
-        let swap = |(at, &peer)| {
-            movement(
-                Pattern::Transfer { send: Some(Half { peer, count }), receive: Some(Half { peer, count }) },
-                at,
-            )
-        };
-        let movements: Vec<_> = match operation.call.pattern {
-            Pattern::Transfer { .. } => self.ranks.iter().enumerate().map(swap).collect(),
-            _ => vec![movement(Pattern::AllGather, 0)],
-        };
-        // SAFETY: it is the station's turn, and the movements stay within the two buffers that are declared.
-        unsafe {
-            stream.launch((&self.ours, &mut self.theirs), |handle, _| {
-                communicator.issue(operation, &movements, handle, watch)
-            })
-        }??;
-        let (operation, ranks) = (operation.clone(), self.ranks);
-        stream.run(&self.theirs, move |theirs| {
-            let mut headers = ranks.into_iter().zip(theirs.as_chunks().0);
-            if let Err(fault) =
-                headers.try_for_each(|(rank, &header)| operation.call.check(rank, Header(header)))
-            {
-                operation.fail(fault);
-            }
-        })
     }
 }

@@ -11,7 +11,7 @@ use crate::element::Type;
 
 pub(super) const SPECS: [&Spec; 2] = [
     &Spec { name: "NCCL", files: &["libnccl.so.2"], product: "NCCL 2.18 or later" },
-    &Spec { name: "RCCL", files: &["librccl.so.1"], product: "the RCCL of ROCm 6 or later" },
+    &Spec { name: "RCCL", files: &["librccl.so.1", "librccl.so"], product: "the RCCL of ROCm 6 or later" },
 ];
 
 pub(super) type Status = c_int;

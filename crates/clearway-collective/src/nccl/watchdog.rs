@@ -1,11 +1,12 @@
 //! The thread that keeps a communicator's deadlines, and makes its blocking calls.
 //!
-//! It sleeps while nothing is queued. An abort can hang, so each communicator has its own.
+//! It sleeps while nothing is queued. An abort or a destroy can hang, so each communicator has its own.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
+use clearway::check::allow_device_waits;
 use clearway::interop::Progress;
 
 use super::link::Link;
@@ -15,10 +16,6 @@ use crate::rank::Operation;
 use crate::station::Station;
 
 const PERIOD: Duration = Duration::from_millis(10);
-/// How long a running kernel goes on holding its stream after a failure. Waits have returned the error by then.
-/// Meanwhile ranks that began with this one time out too, and the groups queued behind it are aborted. That makes
-/// it less likely that garbage reaches a rank that knows of no failure, but an aborted kernel can still send.
-const HEAD_START: Duration = Duration::from_millis(250);
 
 /// An operation that is on a stream.
 pub(super) struct Flight {
@@ -139,10 +136,6 @@ impl Watchdog {
 
     fn end_by_abort(&self) {
         let flights = std::mem::take(&mut lock(&self.state).flights);
-        let unfinished = flights.iter().find(|flight| !flight.after.has_ended());
-        if unfinished.is_some_and(|flight| flight.before.has_ended()) {
-            std::thread::sleep(HEAD_START);
-        }
         drop(flights);
         if let Some(handle) = self.link.take() {
             // SAFETY: the communicator is non-blocking, and the handle is ours alone (the link's rule 2).
@@ -153,7 +146,8 @@ impl Watchdog {
         self.change(|state| state.has_aborted = true);
     }
 
-    /// Lets the other ranks finish, and has the memory freed once that waits for nothing.
+    /// Lets the other ranks finish, and frees the memory at a time that the device's reaper finds fit. It does not
+    /// make the call there, since that can wait for other ranks.
     fn end_quietly(&self) {
         let (link, functions) = (&self.link, self.link.api.functions);
         let begun = link.with(|handle| {
@@ -163,16 +157,25 @@ impl Watchdog {
         let finalized =
             begun.and_then(|_| Watch::start(self.timeout, &Station::default()).until(|| link.is_ready()));
         let end = if finalized.is_ok() { functions.destroy } else { functions.abort };
-        let (Some(handle), memory) = (link.take(), lock(&link.memory).take()) else { return };
-        let (pending, ended) = mpsc::channel::<()>();
-        link.device.interop().reaper().when_idle(move || {
-            // SAFETY: the handle is ours alone, and none of its work is queued.
-            unsafe { (end.pointer)(handle) };
-            drop((memory, pending));
-        });
-        if finalized.is_err() {
-            // The finalizing that this thread began lasts until the abort (the link's rule 4).
-            let _ = ended.recv();
+        let (Some(handle), interop, mut has_ended) = (link.take(), link.device.interop(), false) else {
+            return;
+        };
+        // A capture may begin after the reaper's word, and then the call is refused.
+        while !has_ended && interop.failure().is_none() {
+            let (word, is_fit) = mpsc::channel();
+            interop.reaper().when_idle(move || _ = word.send(()));
+            if is_fit.recv().is_err() {
+                break;
+            }
+            let call = || {
+                // SAFETY: the handle is ours alone, and none of its work is queued. The loop ends with this call.
+                unsafe { (end.pointer)(handle) };
+                has_ended = true;
+            };
+            if allow_device_waits(|| interop.may_wait(end.name, call)).is_err() {
+                std::thread::sleep(PERIOD);
+            }
         }
+        lock(&link.memory).take();
     }
 }

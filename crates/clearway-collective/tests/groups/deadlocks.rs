@@ -68,14 +68,36 @@ fn tuning_between_two_groups_finishes_and_their_order_is_only_a_warning() {
 }
 
 #[test]
-fn opposite_orders_under_the_serial_rule_are_reported_as_a_deadlock() {
-    let rig = Rig::with(Kind::Nccl, 2, builder().check(true));
+fn opposite_orders_under_the_serial_rule_are_a_deadlock_with_the_checker_off_too() {
+    [true, false].into_iter().for_each(queue_in_opposite_orders);
+}
+
+fn queue_in_opposite_orders(checks: bool) {
+    let rig = Rig::with(Kind::Nccl, 2, builder().check(checks).deadlock_grace(BRIEF / 4));
     let groups = ["a", "b"].map(|name| GroupOptions::new().name(name).local(&rig.devices).unwrap());
     each(&[0, 1], |&rank| {
         let streams = [(); 2].map(|()| rig.devices[rank].new_stream().unwrap());
         let queued = [rank, 1 - rank].into_iter().try_for_each(|at| groups[at][rank].barrier(&streams[at]));
         let outcome = queued.and_then(|()| streams[1 - rank].synchronize());
         assert!(matches!(outcome, Err(Error::Deadlock(_))), "{outcome:?}");
+    });
+}
+
+#[test]
+fn with_the_checker_off_a_cycle_that_another_thread_can_end_is_named_and_fails_nobody() {
+    let rig = Rig::with(Kind::Host, 2, builder().deadlock_grace(BRIEF / 20));
+    let (world, streams) = (rig.world(), [0, 1].map(|rank| rig.devices[rank].new_stream().unwrap()));
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| {
+            [0, 1, 0].into_iter().try_for_each(|rank| world[rank].barrier(&streams[rank]))?;
+            streams[0].synchronize()
+        });
+        let warnings = || rig.devices[0].checker().warnings();
+        clearway_testkit::eventually("it warns", || !warnings().is_empty());
+        assert!(
+            warnings()[0].kind == WarningKind::Stalled && warnings()[0].message.contains("has not queued it")
+        );
+        world[1].barrier(&streams[1]).and(waiting.join().unwrap()).unwrap();
     });
 }
 

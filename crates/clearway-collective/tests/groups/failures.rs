@@ -1,11 +1,9 @@
 //! A rank that is absent, gone or wrong gives an error that says so, on every transport.
 
-use std::sync::Barrier;
-
 use clearway::CollectiveErrorKind::{Aborted, Mismatch, Timeout};
 use clearway::{Result, Stream};
-use clearway_collective::{Group, GroupOptions, Reduction};
-use clearway_testkit::Gate;
+use clearway_collective::{Group, Reduction};
+use clearway_testkit::{Gate, PATIENCE};
 
 use crate::rig::{ALL, BRIEF, Kind, Rig, builder, each, failure};
 
@@ -90,32 +88,58 @@ pub(crate) fn make_mistake(group: &Group, at: usize) {
 }
 
 #[test]
-fn mismatched_calls_are_errors_on_the_host_and_with_the_checker_on_gpus() {
-    each(&ALL, |&kind| {
-        let rig = Rig::with(kind, 3, builder().check(kind != Kind::Host));
-        for at in 0..MISTAKES.len() {
-            rig.run(|group| make_mistake(group, at));
+fn mismatched_calls_are_errors_on_every_rank_and_never_meet() {
+    each(&Rig::all(3), |rig| {
+        // After the same call twice, the ranks that make it again launch it without waiting.
+        for (at, rounds) in (0..MISTAKES.len()).flat_map(|at| [(at, 0), (at, 2)]) {
+            let world = rig.world();
+            each(&world, |group| {
+                let stream = group.device().new_stream().unwrap();
+                let mut buffer = stream.zeros::<u32>(4).unwrap();
+                (0..rounds).for_each(|_| group.all_reduce(&stream, &mut buffer, Reduction::Sum).unwrap());
+                stream.synchronize().unwrap();
+            });
+            each(&world, |group| make_mistake(group, at));
         }
     });
 }
 
 #[test]
 fn mismatched_transfers_are_errors_at_both_ends() {
-    for (kind, both_send) in ALL.into_iter().zip([true, false, true]).chain([(Kind::Host, false)]) {
-        Rig::with(kind, 2, builder().check(kind != Kind::Host)).run(|group| {
-            let (stream, peer) = (group.device().new_stream().unwrap(), 1 - group.rank());
-            let mut buffer = stream.zeros::<u8>(if both_send { 3 } else { 3 + peer }).unwrap();
-            let queued = match both_send || peer == 1 {
-                true => group.send(&stream, &buffer, peer),
-                false => group.receive(&stream, &mut buffer, peer),
+    each(&Rig::all(2), |rig| {
+        for both_send in [true, false] {
+            rig.run(|group| {
+                let (stream, peer) = (group.device().new_stream().unwrap(), 1 - group.rank());
+                let mut buffer = stream.zeros::<u8>(if both_send { 3 } else { 3 + peer }).unwrap();
+                let queued = match both_send || peer == 1 {
+                    true => group.send(&stream, &buffer, peer),
+                    false => group.receive(&stream, &mut buffer, peer),
+                };
+                let error = failure(queued.and_then(|()| stream.synchronize()), Mismatch);
+                let words = if both_send { "send of 3 u8" } else { "receive of 3 u8" };
+                assert!(error.message.contains(words), "{error}");
+            });
+        }
+    });
+}
+
+#[test]
+fn a_send_that_meets_a_collective_is_an_error_on_both_ranks() {
+    each(&Rig::all(2), |rig| {
+        rig.run(|group| {
+            let stream = group.device().new_stream().unwrap();
+            // Across processes the two never meet, so nobody can tell what the other has called.
+            group.set_timeout(if rig.is_job() { BRIEF } else { PATIENCE }).unwrap();
+            let queued = match group.rank() {
+                0 => group.send(&stream, &stream.zeros::<u8>(1).unwrap(), 1),
+                _ => group.barrier(&stream),
             };
-            let error = failure(queued.and_then(|()| stream.synchronize()), Mismatch);
-            assert!(
-                error.message.contains(if both_send { "send of 3 u8" } else { "receive of 3 u8" }),
-                "{error}"
+            failure(
+                queued.and_then(|()| stream.synchronize()),
+                if rig.is_job() { Timeout } else { Mismatch },
             );
         });
-    }
+    });
 }
 
 #[test]
@@ -129,36 +153,8 @@ fn a_rank_that_drops_or_aborts_its_group_is_named_at_once() {
         } else {
             world.truncate(1)
         }
-        assert_eq!(failure(stream.synchronize_timeout(clearway_testkit::PATIENCE), Aborted).ranks, [1]);
+        assert_eq!(failure(stream.synchronize_timeout(PATIENCE), Aborted).ranks, [1]);
     }
-}
-
-#[test]
-fn what_a_failed_collective_left_never_reaches_another_group() {
-    each(&ALL, |&kind| {
-        let rig = Rig::new(kind, 3);
-        let pair = |name, other: usize| {
-            GroupOptions::new().name(name).local(&[0, other].map(|at| rig.devices[at].clone()))
-        };
-        let (stuck, sound, queued) = (pair("stuck", 1).unwrap(), pair("sound", 2).unwrap(), Barrier::new(2));
-        each(&sound, |group| {
-            let stream = group.device().new_stream().unwrap();
-            let mut buffer = stream.upload(&[1u32]).unwrap();
-            if group.rank() == 0 {
-                stuck[0].all_reduce(&stream, &mut buffer, Reduction::Sum).unwrap();
-            }
-            group.set_timeout(BRIEF * 10).unwrap();
-            group.all_reduce(&stream, &mut buffer, Reduction::Sum).unwrap();
-            if queued.wait().is_leader() {
-                stuck[0].abort();
-            }
-            // A GPU's library cannot tell the other rank why nothing comes.
-            failure(
-                stream.download(&buffer),
-                if group.rank() == 0 || kind == Kind::Host { Aborted } else { Timeout },
-            );
-        });
-    });
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What is particular to NCCL and RCCL. Every rig also checks that no rule of theirs was broken.
 
 use clearway::CollectiveErrorKind::{Library, Timeout};
-use clearway::check::Use;
+use clearway::check::{Use, WaitKind, WarningKind};
 use clearway_collective::{GroupId, GroupOptions, LaunchOrder, Reduction};
 use clearway_testkit::{Gate, eventually};
 use clearway_vendor::use_library_file;
@@ -104,7 +104,7 @@ fn a_first_send_waits_for_its_connection_as_a_counted_wait_with_a_deadline() {
     let error = failure(world[0].send(&stream, &stream.zeros::<u8>(4).unwrap(), 2), Timeout);
     assert_eq!((error.operation, error.ranks), ("send", vec![2]));
     assert_eq!(connections(), before + 1);
-    eventually("it is aborted", || rig.library().counter("aborts") == 1);
+    eventually("all are aborted", || rig.library().counter("aborts") == 3);
 }
 
 #[test]
@@ -138,6 +138,73 @@ fn the_librarys_memory_is_in_the_ledger_until_it_is_freed_in_the_background() {
         eventually("the other is too", || rig.library().counter("destroys") == 2 && held().is_none());
         assert_eq!(rig.library().counter("destroys_by_callers"), 0);
     }
+}
+
+#[test]
+fn a_destroy_that_hangs_holds_up_no_release() {
+    let rig = Rig::new(Kind::Nccl, 1);
+    let (device, world) = (&rig.devices[0], rig.world());
+    rig.library().hang_destroys(true);
+    drop(world);
+    eventually("the destroy has begun", || rig.library().counter("begun_destroys") == 1);
+    drop(device.new_stream().unwrap().zeros::<u8>(32 << 20).unwrap());
+    let pending = device.trim_timeout(clearway_testkit::PATIENCE).unwrap().pending_bytes;
+    rig.library().hang_destroys(false);
+    assert_eq!(pending, 0);
+}
+
+#[test]
+fn ranks_of_one_process_get_peer_access_where_the_library_writes_to_their_buffers() {
+    for (version, is_granted) in [(22105, true), (22304, false)] {
+        let rig = Rig::new(Kind::Nccl, 2);
+        rig.library().set_version(version);
+        let _world = rig.world();
+        for (user, owner) in [(0, 1), (1, 0)] {
+            let (stream, user) =
+                (rig.devices[owner].new_stream().unwrap(), rig.driver().backend().open(user).unwrap());
+            let theirs =
+                stream.zeros::<u8>(1).and_then(|buffer| stream.synchronize().map(|()| buffer)).unwrap();
+            // SAFETY: the byte outlives the fill, which reaches it as a kernel would.
+            let filled = unsafe { user.memset(clearway_driver::RawStream::DEFAULT, theirs.address(), 1, 1) };
+            user.synchronize().unwrap();
+            assert_eq!(filled.is_ok(), is_granted);
+        }
+    }
+}
+
+#[test]
+fn one_thread_for_two_ranks_is_told_so_long_before_the_timeout() {
+    let builder = builder().deadlock_grace(BRIEF / 20);
+    let rig = Rig::with(Kind::Nccl, 2, builder.collective_timeout(std::time::Duration::MAX));
+    let streams = [0, 1].map(|rank| rig.devices[rank].new_stream().unwrap());
+    let send = |group: &clearway_collective::Group| group.send(&streams[0], &streams[0].zeros::<u8>(1)?, 1);
+
+    let world = rig.world();
+    (0..2).for_each(|rank| world[rank].barrier(&streams[rank]).unwrap());
+    assert!(failure(send(&world[0]), Timeout).message.contains("Give each rank a thread"));
+
+    // Before a rank's first call, nothing shows which thread will make it.
+    let (world, checker) = (rig.world(), rig.devices[0].checker());
+    streams.iter().for_each(|stream| while stream.synchronize().is_err() {});
+    std::thread::scope(|scope| {
+        let sending = scope.spawn(|| send(&world[0]));
+        eventually("it warns", || {
+            checker.warnings().iter().any(|warning| warning.kind == WarningKind::Stalled)
+        });
+        world[1].receive(&streams[1], &mut streams[1].zeros::<u8>(1).unwrap(), 0).unwrap();
+        sending.join().unwrap().and(streams[1].synchronize()).unwrap();
+    });
+}
+
+#[test]
+fn the_waits_of_a_set_up_are_counted() {
+    let rig = Rig::new(Kind::Nccl, 1);
+    rig.world()[0].split("all", 0).unwrap();
+    let waits = rig.devices[0].checker().waits();
+    let mut calls: Vec<_> =
+        waits.iter().filter(|wait| wait.kind == WaitKind::Ranks).map(|wait| wait.call).collect();
+    calls.sort_unstable();
+    assert_eq!(calls, ["join", "split"]);
 }
 
 /// Has each later join and split fail once its communicator exists.

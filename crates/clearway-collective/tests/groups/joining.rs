@@ -3,24 +3,13 @@
 use std::io::{Read, Write};
 use std::net::TcpListener;
 
+use clearway::Category;
 use clearway::CollectiveErrorKind::Timeout;
-use clearway::{Category, Result};
-use clearway_collective::{GroupId, GroupOptions, Job};
+use clearway_collective::{GroupId, GroupOptions};
 use clearway_testkit::eventually;
 
 use crate::failures::sum;
-use crate::rig::{ALL, BRIEF, GPUS, Kind, Rig, assert_refused, each, failure};
-
-fn job(variables: &str) -> Result<Job> {
-    let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
-    Job::from_variables(|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
-}
-
-/// The variables of a job on this machine, but for the rank. `MASTER_PORT` is the one before a free port.
-fn torchrun(size: usize) -> String {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    format!("WORLD_SIZE={size} MASTER_ADDR=127.0.0.1 MASTER_PORT={}", port - 1)
-}
+use crate::rig::{ALL, BRIEF, GPUS, Kind, Rig, assert_refused, each, failure, job, torchrun};
 
 #[test]
 fn ranks_join_by_an_id_that_has_passed_through_text() {
@@ -162,4 +151,13 @@ fn what_cannot_be_joined_is_refused_with_a_next_step() {
     assert_refused(options.join_job(&gpu.devices[0], &of_two), "set MASTER_ADDR");
     assert_refused(id.to_string()[..100].parse::<GroupId>(), "not a group's id");
     assert_eq!(options.join_job(device, &job("").unwrap()).unwrap().size(), 1);
+}
+
+#[test]
+fn the_text_of_an_id_of_version_1_still_reads() {
+    let digits = format!("00017f80ff{}a5", "0".repeat(244));
+    for text in ["cuda", "hip", "host"].map(|family| format!("clearway1-{family}-{digits}")) {
+        assert_eq!(text.parse::<GroupId>().unwrap().to_string(), text);
+    }
+    assert_refused(format!("clearway2-cuda-{digits}").parse::<GroupId>(), "not a group's id");
 }

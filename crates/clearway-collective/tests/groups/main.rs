@@ -10,4 +10,5 @@ mod joining;
 mod processes;
 mod results;
 mod rig;
+mod soundness;
 mod tuning;

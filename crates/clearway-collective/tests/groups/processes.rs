@@ -55,6 +55,10 @@ fn as_processes(ranks: usize, body: impl FnOnce(&Process)) -> bool {
     output.status.success()
 }
 
+fn held(process: &Process) -> u64 {
+    process.device.ledger().unwrap().categories.get(&Category::Collective).copied().unwrap_or(0)
+}
+
 fn signal(name: &str, process: u32) {
     assert!(Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success());
 }
@@ -84,6 +88,7 @@ fn mismatched_calls_are_errors_in_every_process() {
         for at in 0..MISTAKES.len() {
             make_mistake(&process.join(), at);
         }
+        eventually("MPI's memory is freed", || held(process) == 0);
     });
 }
 
@@ -123,11 +128,10 @@ fn stop_a_rank(process: &Process, is_midway: bool) {
     assert_eq!(sum(&again, &stream).unwrap(), [3]);
     assert!(again.rank() == 2 || stream.download(&buffer).unwrap().iter().all(|&word| word == 0x0707_0707));
     drop(again);
-    assert_ne!(
-        process.device.ledger().unwrap().categories[&Category::Collective],
-        0,
-        "MPI's memory was freed"
-    );
+    // MPI cannot cancel a collective that has begun, which the stopped rank may never end.
+    if !is_midway && process.job.rank() < 2 {
+        eventually("MPI's memory is freed", || held(process) == 0);
+    }
 }
 
 #[test]

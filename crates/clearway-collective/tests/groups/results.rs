@@ -142,6 +142,12 @@ fn every_operation_gives_the_right_data_for_every_type_and_size() {
 }
 
 #[test]
+fn every_operation_gives_the_right_data_among_the_gpus_of_a_job() {
+    Rig::job(Kind::Nccl, 3).run(|group| every_operation(group, 2500).unwrap());
+    Rig::job(Kind::Rccl, 4).run(|world| mesh_sums(world).unwrap());
+}
+
+#[test]
 fn a_mesh_and_its_sub_groups_reduce_over_their_own_members() {
     for kind in ALL {
         Rig::new(kind, 6).run(|world| mesh_sums(world).unwrap());

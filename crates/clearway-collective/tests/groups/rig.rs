@@ -1,9 +1,10 @@
 //! Devices of each kind, and a thread for each rank.
 
+use std::net::TcpListener;
 use std::time::Duration;
 
 use clearway::{Backend, Builder, CollectiveError, CollectiveErrorKind, Device, Error, Result, Runtime};
-use clearway_collective::{Group, GroupOptions};
+use clearway_collective::{Group, GroupOptions, Job};
 use clearway_testkit::{NcclStandIn, PATIENCE, StandIn, Switches};
 use clearway_vendor::use_library_file;
 
@@ -23,6 +24,8 @@ pub(crate) const GPUS: [Kind; 2] = [Kind::Nccl, Kind::Rccl];
 pub(crate) struct Rig {
     pub(crate) devices: Vec<Device>,
     vendor: Option<(StandIn, NcclStandIn)>,
+    /// Whether its groups are joined as a job, whose ranks know no more of each other than processes do.
+    is_job: bool,
 }
 
 pub(crate) fn builder() -> Builder {
@@ -56,15 +59,48 @@ impl Rig {
             }
             (driver, library)
         });
-        Self { devices, vendor }
+        Self { devices, vendor, is_job: false }
+    }
+
+    pub(crate) fn job(kind: Kind, ranks: usize) -> Self {
+        Self::new(kind, ranks).into_job()
+    }
+
+    pub(crate) fn into_job(mut self) -> Self {
+        self.is_job = true;
+        self
+    }
+
+    /// One of each kind, and for GPUs also one that is a job.
+    pub(crate) fn all(ranks: usize) -> Vec<Self> {
+        let jobs = GPUS.map(|kind| Self::job(kind, ranks));
+        ALL.map(|kind| Self::new(kind, ranks)).into_iter().chain(jobs).collect()
+    }
+
+    pub(crate) fn is_job(&self) -> bool {
+        self.is_job
     }
 
     pub(crate) fn library(&self) -> &NcclStandIn {
         &self.vendor.as_ref().unwrap().1
     }
 
+    pub(crate) fn driver(&self) -> &StandIn {
+        &self.vendor.as_ref().unwrap().0
+    }
+
     pub(crate) fn world(&self) -> Vec<Group> {
-        GroupOptions::new().local(&self.devices).unwrap()
+        self.group(&GroupOptions::new(), &self.devices)
+    }
+
+    pub(crate) fn group(&self, options: &GroupOptions, devices: &[Device]) -> Vec<Group> {
+        if !self.is_job {
+            return options.local(devices).unwrap();
+        }
+        let variables = torchrun(devices.len());
+        each(&Vec::from_iter(devices.iter().enumerate()), |(rank, device)| {
+            options.join_job(device, &job(&format!("{variables} RANK={rank}")).unwrap()).unwrap()
+        })
     }
 
     /// Runs `rank` on a thread for each rank of a new group. The groups outlive all of the threads.
@@ -77,9 +113,21 @@ impl Drop for Rig {
     fn drop(&mut self) {
         if let (Some((_, library)), false) = (&self.vendor, std::thread::panicking()) {
             assert_eq!(library.counter("misuses"), 0, "a rule of the vendor's was broken");
+            assert_eq!(library.counter("mismatches"), 0, "kernels that disagree have met");
             assert_eq!(library.counter("stranded_jobs"), 0, "a thread left a job of the library's behind");
         }
     }
+}
+
+pub(crate) fn job(variables: &str) -> Result<Job> {
+    let pairs = || variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+    Job::from_variables(|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+}
+
+/// The variables of a job on this machine, but for the rank. `MASTER_PORT` is the one before a free port.
+pub(crate) fn torchrun(size: usize) -> String {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    format!("WORLD_SIZE={size} MASTER_ADDR=127.0.0.1 MASTER_PORT={}", port - 1)
 }
 
 pub(crate) fn library_name(kind: Kind) -> &'static str {
