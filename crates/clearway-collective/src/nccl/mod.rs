@@ -199,7 +199,7 @@ impl Communicator {
             communicator.watchdog.await_abort(ABORT_WAIT);
         };
         // The first collective also makes the first connections, which the user's would else wait for.
-        let ready = ready.and_then(|()| communicator.admit_neighbours());
+        let ready = ready.and_then(|()| communicator.admit_neighbours(watch));
         let warmed_up = ready.inspect_err(give_up).and_then(|()| {
             let (pattern, output) = (Pattern::AllReduce(Reduction::Max), flag.address());
             let movement = Movement { pattern, element: Type::U8, count: 1, input: 0, output };
@@ -224,13 +224,13 @@ impl Communicator {
 
     /// Lets the other ranks of this process reach the device's memory, if the library's kernels will. The peer
     /// access that the library enables for itself does not cover mapped memory.
-    fn admit_neighbours(&self) -> Result<(), Fault> {
+    fn admit_neighbours(&self, watch: Watch<'_>) -> Result<(), Fault> {
         let Link { api, device, .. } = &self.watchdog.link;
         if device.memory_mode() != MemoryMode::Mapped || !api.writes_to_neighbours()? {
             return Ok(());
         }
         self.neighbours.devices().iter().try_for_each(|neighbour| {
-            match neighbour.enable_peer_access(device) {
+            match neighbour.enable_peer_access_timeout(device, watch.left(Vec::new)?) {
                 // Then the library does not reach it directly either.
                 Ok(()) | Err(Error::Unsupported(_)) => Ok(()),
                 Err(Error::InvalidArgument(cause)) => Err(Fault::Failed(Error::InvalidArgument(format!(

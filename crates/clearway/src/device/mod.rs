@@ -268,9 +268,21 @@ impl Device {
     /// devices are idle.
     ///
     /// It sets the access of each of `owner`'s mappings, after any release that is in progress there.
+    #[track_caller]
     pub fn enable_peer_access(&self, owner: &Self) -> Result<()> {
+        self.reach(owner, None)
+    }
+
+    /// Like [`Self::enable_peer_access`], but gives up on that release with [`Error::Timeout`].
+    #[track_caller]
+    pub fn enable_peer_access_timeout(&self, owner: &Self, timeout: Duration) -> Result<()> {
+        self.reach(owner, Some(timeout))
+    }
+
+    #[track_caller]
+    fn reach(&self, owner: &Self, timeout: Option<Duration>) -> Result<()> {
         self.check_same_runtime(owner)?;
-        if self == owner { Ok(()) } else { owner.memory().admit_peer(&self.memory().timeline) }
+        if self == owner { Ok(()) } else { owner.memory().admit_peer(&self.memory().timeline, timeout) }
     }
 }
 

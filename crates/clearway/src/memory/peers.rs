@@ -1,11 +1,13 @@
 //! Letting another device reach this one's memory.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use clearway_heap::Range;
 
 use super::Memory;
 use super::store::{Handle, Store};
+use crate::check::Call;
 use crate::order::Timeline;
 use crate::{Error, Result};
 
@@ -37,7 +39,8 @@ impl Store {
 
 impl Memory {
     /// Gives `peer` access to all present and future memory. From here on its work counts in fences.
-    pub(crate) fn admit_peer(&self, peer: &Arc<Timeline>) -> Result<()> {
+    #[track_caller]
+    pub(crate) fn admit_peer(&self, peer: &Arc<Timeline>, timeout: Option<Duration>) -> Result<()> {
         let (driver, ordinal) = (&self.timeline.driver, peer.driver.info().ordinal);
         if self.store.lock().granted.contains(&ordinal) {
             return Ok(());
@@ -49,7 +52,8 @@ impl Memory {
                 peer.driver.name, driver.name
             )));
         }
-        let _mappings = self.mappings.write();
+        let _mappings =
+            driver.await_lock(&self.mappings, Call::here("enable_peer_access"), timeout, "a release")?;
         let (peers, runs) = {
             let mut store = self.store.lock();
             if !store.peer_ordinals().contains(&ordinal) {
