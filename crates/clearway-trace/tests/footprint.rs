@@ -1,6 +1,6 @@
 //! The allocator keeps its promises on memory and on driver calls, on the histories of real programs.
 //!
-//! Without `../shared`, the tests that need it say that they were skipped.
+//! The tests that need `../shared` run with `--include-ignored`, which `scripts/test` passes where it exists.
 
 mod support;
 
@@ -41,15 +41,15 @@ fn measure(folder: &Path, name: &str, results: &Value) -> Recording {
 }
 
 /// Every workload, replayed once for all tests.
-fn recordings() -> Option<&'static [Recording]> {
+fn recordings() -> &'static [Recording] {
     static RECORDINGS: OnceLock<Vec<Recording>> = OnceLock::new();
-    let folder = shared("recordings")?;
-    Some(RECORDINGS.get_or_init(|| {
+    let folder = shared("recordings");
+    RECORDINGS.get_or_init(|| {
         let results: Value = serde_json::from_str(RESULTS).unwrap();
         let names = results.as_object().unwrap().keys();
         assert!(names.len() >= 7);
         names.map(|name| measure(&folder, name, &results)).collect()
-    }))
+    })
 }
 
 /// 1.02 times the peak requested, and 64 MiB.
@@ -76,20 +76,23 @@ fn sample_reserves_within_two_percent_and_no_more_than_expandable_segments() {
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn every_recording_reserves_within_two_percent_and_64_mib_of_its_requests() {
-    let Some(recordings) = recordings() else { return };
+    let recordings = recordings();
     assert_within(recordings.iter().map(|each| (&each.name[..], &each.mapped, bound(&each.mapped))));
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn no_recording_reserves_more_than_under_expandable_segments() {
-    let Some(recordings) = recordings() else { return };
+    let recordings = recordings();
     assert_within(recordings.iter().map(|each| (&each.name[..], &each.mapped, each.expandable_bytes)));
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn every_public_history_reserves_within_two_percent_and_64_mib_of_its_requests() {
-    let Some(folder) = shared("public/snapshots") else { return };
+    let folder = shared("public/snapshots");
     let mut replays = Vec::new();
     for entry in folder.read_dir().unwrap().map(Result::unwrap) {
         let snapshot = match Snapshot::open(entry.path()) {
@@ -106,8 +109,9 @@ fn every_public_history_reserves_within_two_percent_and_64_mib_of_its_requests()
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn recordings_need_at_most_250_mappings_per_gib_on_average() {
-    let Some(recordings) = recordings() else { return };
+    let recordings = recordings();
     let per_gib = |replay: &Replay| (replay.mappings << 30) as f64 / replay.peak_requested_bytes as f64;
     let each: Vec<_> = recordings.iter().map(|recording| per_gib(&recording.mapped)).collect();
     let mean = each.iter().sum::<f64>() / each.len() as f64;
@@ -115,8 +119,9 @@ fn recordings_need_at_most_250_mappings_per_gib_on_average() {
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn segment_mode_reserves_no_more_than_the_native_allocator_in_the_geometric_mean() {
-    let Some(recordings) = recordings() else { return };
+    let recordings = recordings();
     let ratios: Vec<_> = recordings
         .iter()
         .map(|each| each.segment.peak_reserved_bytes as f64 / each.native_bytes as f64)

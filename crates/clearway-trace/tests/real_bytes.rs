@@ -128,7 +128,8 @@ fn sample_keeps_every_block_intact_while_pages_move() {
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn recording_of_several_streams_keeps_every_block_intact_while_pages_move() {
-    let Some(folder) = shared("recordings") else { return };
+    let folder = shared("recordings");
     assert!(assert_intact(&folder.join("vit_prefetch_streams.pickle.gz"), 2) > 1);
 }

@@ -2,7 +2,7 @@
 //! counts the same peak requested when it replays them.
 //!
 //! All but the sample lie outside the repository, in `../shared`, since they are large or belong to
-//! other people. Without that folder their tests say that they were skipped.
+//! other people. Their tests run with `--include-ignored`, which `scripts/test` passes where it exists.
 
 mod support;
 
@@ -91,20 +91,23 @@ fn sample_gives_its_listed_peaks() {
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn every_recording_gives_its_listed_peaks() {
-    let Some(folder) = shared("recordings") else { return };
+    let folder = shared("recordings");
     assert_peaks(&folder, RECORDINGS);
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn every_public_snapshot_gives_its_listed_peaks() {
-    let Some(folder) = shared("public/snapshots") else { return };
+    let folder = shared("public/snapshots");
     assert_peaks(&folder, PUBLIC);
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn public_out_of_memory_event_is_real_exhaustion_at_a_named_line() {
-    let Some(folder) = shared("public/snapshots") else { return };
+    let folder = shared("public/snapshots");
     let snapshot = Snapshot::open(folder.join("three-gpu-expandable-oom.pickle.gz")).unwrap();
     let failures: Vec<_> = snapshot.devices()[1].out_of_memory().collect();
     let [failure] = &failures[..] else { panic!("{failures:?}") };
@@ -114,8 +117,9 @@ fn public_out_of_memory_event_is_real_exhaustion_at_a_named_line() {
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn public_snapshot_with_a_trimmed_history_is_refused() {
-    let Some(folder) = shared("public/snapshots") else { return };
+    let folder = shared("public/snapshots");
     let error = Snapshot::open(folder.join("trimmed-inconsistent-history.pickle.gz")).unwrap_err();
     assert!(matches!(error, ReadError::Inconsistent { device: 0, .. }), "{error}");
     assert!(error.to_string().contains("24 of 50"), "{error}");

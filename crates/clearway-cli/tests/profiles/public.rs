@@ -11,11 +11,10 @@ fn table<'a>(page: &'a str, header: &str) -> Vec<Vec<&'a str>> {
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn counts_and_totals_are_the_published_ones_and_only_the_uncached_trace_is_flagged() {
     let public = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/public");
-    let Ok(page) = std::fs::read_to_string(public.join("README.md")) else {
-        return eprintln!("skipped: {} is absent", public.display());
-    };
+    let page = std::fs::read_to_string(public.join("README.md")).expect("../shared/public/README.md");
     let (counts, calls) = (table(&page, "| File | Events | Rank |"), table(&page, "| File | Syncs |"));
     assert!(counts.len() > 20 && counts.len() == calls.len());
     for (counts, calls) in counts.iter().zip(&calls) {

@@ -7,8 +7,9 @@ use crate::support::files::shared;
 use crate::{check, found};
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn the_injected_ranks_of_the_public_jobs_are_the_suspects() {
-    let Some(folder) = shared("public/flight-recorder") else { return };
+    let folder = shared("public/flight-recorder");
     assert_eq!(check(&folder.join("megatron-gil-lock-a")).suspect_ranks, [9, 14]);
     assert_eq!(check(&folder.join("megatron-gil-lock-b")).suspect_ranks, [10, 15]);
     let suspects = check(&folder.join("megatron-gpu-error")).suspect_ranks;
@@ -16,8 +17,9 @@ fn the_injected_ranks_of_the_public_jobs_are_the_suspects() {
 }
 
 #[test]
+#[ignore = "reads ../shared, which is no part of the repository"]
 fn no_innocent_rank_of_a_public_job_is_blamed_whichever_dump_is_missing() {
-    let Some(folder) = shared("public/flight-recorder") else { return };
+    let folder = shared("public/flight-recorder");
     for (job, injected) in [("gil-lock-a", [9, 14]), ("gil-lock-b", [10, 15]), ("gpu-error", [12, 14])] {
         for missing in 0..16 {
             let others = (0..16).filter(|&rank| rank != missing);
