@@ -33,7 +33,18 @@ def enable(settings: dict[str, str], *, full: bool) -> None:
     if _enabled_at_full is full:
         return
     disable()
-    from clearway._fixes import autotuners, benchmarks, convolution, flush, graph_caches, padding, timing
+    from clearway._fixes import (
+        autotuners,
+        benchmarks,
+        collectives,
+        convolution,
+        estimates,
+        flush,
+        graph_caches,
+        padding,
+        timing,
+        workers,
+    )
 
     timing.deadline_seconds = seconds(settings["CLEARWAY_TUNING_WAIT"])
     if full:
@@ -48,6 +59,9 @@ def enable(settings: dict[str, str], *, full: bool) -> None:
         benchmarks.INDUCTOR,
         autotuners.KERNELS,
         autotuners.TEMPLATES,
+        workers.WORKERS,
+        collectives.COLLECTIVES,
+        estimates.ESTIMATES,
         padding.PADDING,
         graph_caches.GRAPH_CACHES,
         benchmarks.TRITON,

@@ -1,7 +1,9 @@
-"""Gives each of Inductor's autotuners a default for when its stream does not drain in time."""
+"""Gives each of Inductor's autotuners a default for when its timing is given up."""
 
+import functools
 import math
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -14,6 +16,17 @@ _SELECTION = "torch._inductor.select_algorithm"
 
 # The candidates of each kernel that runs on its default for now.
 _untuned: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+# Candidates whose trials were left queued. Dropping one would unload its code.
+_abandoned: list[Any] = []
+
+
+class _Thread(threading.local):
+    # The times of the candidates that the search in hand has tried, and the one that it is trying.
+    times: dict[Any, float] | None = None
+    on_trial: Any = None
+
+
+_thread = _Thread()
 
 
 def keep_default(timeout: TuningTimeout) -> None:
@@ -22,37 +35,54 @@ def keep_default(timeout: TuningTimeout) -> None:
     warn_once(f"Clearway let an autotuner keep its default, which may be slower and is not cached:\n{timeout}")
 
 
-def _time_candidate(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _time_candidate(original: Function, kernel: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
     # The kernel's arguments are backed up before the benchmarker is called, which is a launch already.
     if kernel.device_props.type in ("cuda", "hip"):
         timing.admit()
-    return original(kernel, *args, **kwargs)
+    _thread.on_trial = launcher
+    milliseconds = original(kernel, launcher, *args, **kwargs)
+    _thread.on_trial = None
+    if _thread.times is not None:
+        _thread.times[launcher] = milliseconds
+    return milliseconds
 
 
-def _put_off(kernel: Any, timeout: TuningTimeout) -> None:
-    keep_default(timeout)
+def _tune(kernel: Any, search: Function, args: Any, kwargs: Any) -> Any:
+    """Return what the search does, or else `None`, with the kernel on a default and its arguments as they came."""
+    decision, outer_times = timing.Decision(), _thread.times
+    times: dict[Any, float] = {}
+    _thread.times = times
+    try:
+        with decision:
+            return search(*args, **kwargs)
+    except TuningTimeout as timeout:
+        keep_default(timeout)
+    finally:
+        _thread.times = outer_times
+    if decision.has_begun:
+        # Each trial works on clones, or queues their restoring itself. Only this step is left to the search's end.
+        kernel.reset_to_zero_args(*args, **kwargs)
+        _abandoned.append(_thread.on_trial)
+    if len(kernel.launchers) > 1:
+        # Inductor unloads each candidate as soon as it has lost.
+        timed = [one for one in kernel.launchers if math.isfinite(times.get(one, math.inf))]
+        untimed = [one for one in kernel.launchers if one not in times]
+        kernel.launchers = sorted(timed, key=times.__getitem__)[:1] + untimed
     # `run` is on the path of every launch, so it is left alone until there is a reason.
     KERNELS.add(Patch(_HEURISTICS, "CachingAutotuner.run", _run_and_tune_again, ("self",)))
     _untuned[kernel] = kernel.launchers
     kernel.launchers = kernel.launchers[:1]
+    return None
 
 
 def _choose_candidate(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
-    try:
-        with timing.Decision():
-            original(kernel, *args, **kwargs)
-    except TuningTimeout as timeout:
-        _put_off(kernel, timeout)
+    _tune(kernel, functools.partial(original, kernel), args, kwargs)
 
 
 def _refine_candidate(original: Function, kernel: Any, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kernel not in _untuned:
-        try:
-            with timing.Decision():
-                return original(kernel, launcher, *args, **kwargs)
-        except TuningTimeout as timeout:
-            _put_off(kernel, timeout)
-    return launcher
+    if kernel in _untuned:
+        return launcher
+    return _tune(kernel, functools.partial(original, kernel, launcher), args, kwargs) or launcher
 
 
 def _run_and_tune_again(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,10 +116,15 @@ def _choose_template(original: Function, cache: Any, /, *args: Any, **kwargs: An
             return original(cache, *args, **kwargs)
     except TuningTimeout as timeout:
         keep_default(timeout)
-    usable = [choice for choice in args[_CHOOSE_TEMPLATE.index("choices") - 1] if not choice.failed]
+    return default_template(args[_CHOOSE_TEMPLATE.index("choices") - 1])
+
+
+def default_template(choices: list[Any]) -> dict[Any, float]:
+    """Times under which the library's kernel wins, or else the first."""
+    usable = [choice for choice in choices if not choice.failed]
     from_library = [choice for choice in usable if isinstance(choice, sys.modules[_SELECTION].ExternKernelCaller)]
     # A lone choice wins whatever its time, and with this time no fusion is tried in order to beat it.
-    return {(from_library or usable)[0]: 0.0}
+    return {(from_library or usable)[0]: 1e-9}
 
 
 def _time_templates(
@@ -105,12 +140,22 @@ def _time_templates(
 def _time_fusion(original: Function, scheduling: Any, mod: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         with timing.Decision():
-            # The original would catch the timeout, and store it on disk as this kernel's time.
+            # The original launches the kernel once before it calls the benchmarker.
             timing.admit()
             return original(scheduling, mod, *args, **kwargs)
     except TuningTimeout as timeout:
         keep_default(timeout)
     return math.inf, mod.__file__  # which the scheduler takes as "do not fuse"
+
+
+def _time_combo_kernel(original: Function, *args: Any, **kwargs: Any) -> Any:
+    try:
+        # It empties the cache after each kernel.
+        with timing.Decision(), timing.stream_only():
+            return original(*args, **kwargs)
+    except TuningTimeout as timeout:
+        keep_default(timeout)
+    return False
 
 
 _CHOOSE_TEMPLATE = ("self", "name", "input_nodes", "layout", "input_gen_fns", "inputs_key", "choices")
@@ -136,4 +181,11 @@ TEMPLATES = PatchSet(
     Patch(
         "torch._inductor.codegen.triton", "TritonScheduling.benchmark_codegened_module", _time_fusion, ("self", "mod")
     ),
+    Patch(
+        "torch._inductor.codegen.cuda_combined_scheduling",
+        "CUDACombinedScheduling._benchmark_nvgemm_module",
+        _time_fusion,
+        optional=True,
+    ),
+    Patch("torch._inductor.scheduler", "Scheduler.speedup_by_combo_kernel", _time_combo_kernel, ("self",)),
 )

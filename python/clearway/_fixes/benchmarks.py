@@ -14,6 +14,7 @@ def _with_real_waits(timed: Function) -> Function:
     """Code under test that waits for the device may need to, for work on its other streams."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        timing.note_call()
         with timing.stream_only(False):
             return timed(*args, **kwargs)
 
@@ -32,14 +33,18 @@ def _measure_method(original: Function, self: Any, _callable: Function, *args: A
 
 
 def _run_tritons_autotuner(original: Function, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    decision = timing.Decision()
     try:
-        with timing.Decision():
+        with decision:
             return original(tuner, *args, **kwargs)
     except TuningTimeout as timeout:
         keep_default(timeout)
     # A tuner with one configuration launches it and caches nothing. This one thus tries again at its next launch.
     untuned = copy.copy(tuner)
     *others, last = tuner.prune_configs(kwargs)
+    if decision.has_begun:
+        # Each trial queues the restoring of its arguments. Only their zeroing is left to the search's end.
+        tuner.pre_hook({**tuner.nargs, **kwargs, **[*others, last][0].all_kwargs()}, reset_only=True)
     tuner.nargs = None
     for config in others:
         untuned.configs, tuner.best_config = [config], config
@@ -62,11 +67,14 @@ INDUCTOR = PatchSet(
     _method("TorchProfilerBenchmarker.benchmark_gpu", optional=True),
     _method("Benchmarker.benchmark_gpu_with_cuda_graph", optional=True),
     Patch("torch._inductor.utils", "_do_bench_using_profiling", _measure, ("fn",)),
+    Patch("torch._inductor.utils", "fp8_bench", _measure, ("fn",), optional=True),
 )
 
 TRITON = PatchSet(
     "triton_benchmarks",
     Patch("triton.testing", "do_bench", _measure, ("fn",)),
     Patch("triton.testing", "do_bench_cudagraph", _measure, ("fn",), optional=True),
+    Patch("triton.testing", "do_bench_proton", _measure, ("fn",), optional=True),
+    Patch("triton.testing", "do_bench_cudagraph_proton", _measure, ("fn",), optional=True),
     Patch("triton.runtime.autotuner", "Autotuner.run", _run_tritons_autotuner, ("self",)),
 )

@@ -9,9 +9,10 @@ _given: set[str] = set()
 
 
 class TuningTimeout(TimeoutError):
-    """A benchmark gave up, since earlier work on its stream outlasted `CLEARWAY_TUNING_WAIT`.
+    """A benchmark gave up, since work on its stream outlasted `CLEARWAY_TUNING_WAIT`.
 
-    PyTorch's and Triton's autotuners keep their default instead, so only a direct call of a benchmark raises it.
+    PyTorch's and Triton's autotuners keep their default instead, so only a direct call of a benchmark raises it,
+    and the timing of a collective.
     """
 
 

@@ -41,7 +41,7 @@ def _decide(original: Function, match: Any, mat1: Any, *args: Any, **kwargs: Any
     writes: list[Callable[[], object]] = []
     _thread.held_writes = writes
     try:
-        with torch.cuda.device(device), torch.cuda.stream(_private_stream(device)), timing.Decision(abandonable=True):
+        with torch.cuda.device(device), torch.cuda.stream(_private_stream(device)), timing.Decision():
             should_pad = original(match, mat1, *args, **kwargs)
     except TuningTimeout as timeout:
         keep_default(timeout)
