@@ -56,4 +56,6 @@ def _pytorchs_peaks() -> list[str]:
             lines.append(
                 f"cuda:{device}: peak {allocated / 2**20:,.1f} MiB allocated, {reserved / 2**20:,.1f} MiB reserved"
             )
+        if retries := torch.cuda.memory_stats(device).get("num_alloc_retries"):
+            lines.append(f"cuda:{device}: {retries} flushes on a full device, which wait for it under PyTorch's lock")
     return lines

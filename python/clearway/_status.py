@@ -29,8 +29,8 @@ class Counters:
         flushes_deferred: Calls of `empty_cache` that were put off, at the fixes level.
         flushes_completed: Those of them that have since been carried out.
         waits_avoided: Waits for a whole device, during timing, that became waits for one stream.
-        waits_made: Times that a tuner or a flush found earlier work in its way, and polled it.
-        timeouts: Times that a tuner gave up, and timed nothing.
+        waits_made: Times that a tuner or a flush found earlier work in its way, and waited for it.
+        timeouts: Times that a tuner gave up.
     """
 
     flushes_deferred: int = 0

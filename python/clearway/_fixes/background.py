@@ -1,20 +1,15 @@
-"""A thread that repeats a step until it succeeds, and that is safe at a fork and at exit."""
+"""A thread that repeats a step until it succeeds, and that is safe at a fork and at exit.
+
+No step may record an event, wait for a device or free its memory: that would invalidate another library's capture.
+"""
 
 import atexit
+import contextlib
 import threading
 from collections.abc import Callable
 
-# A step may be inside a driver call that waits for another rank, and exit must not hang on that.
+# A step may be inside a write to a file server that has hung, and exit must not hang on that.
 _PATIENCE_SECONDS = 5.0
-
-
-def try_to_start(thread: threading.Thread) -> bool:
-    """Python refuses new threads while it exits, which is when a destructor may empty the cache."""
-    try:
-        thread.start()
-    except RuntimeError:
-        return False
-    return True
 
 
 class Repeater:
@@ -25,7 +20,9 @@ class Repeater:
         self._thread = threading.Thread(target=self._run, args=(step, interval_seconds), name=name, daemon=True)
         # A daemon thread that returns from a PyTorch call while the interpreter ends aborts the process.
         atexit.register(self.stop)
-        try_to_start(self._thread)
+        # Python refuses new threads while it exits.
+        with contextlib.suppress(RuntimeError):
+            self._thread.start()
 
     def _run(self, step: Callable[[], bool], interval_seconds: float) -> None:
         try:

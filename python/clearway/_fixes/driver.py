@@ -4,13 +4,14 @@ import abc
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 _NOT_SUPPORTED, _NOT_READY = 801, 600
 _STREAM_NON_BLOCKING, _DEFAULT_PRIORITY, _EVENT_DISABLE_TIMING = 1, 0, 2
+_CAPTURE_MODE_RELAXED = 2
 
 
 class DriverError(Exception):
@@ -21,7 +22,7 @@ class Driver(abc.ABC):
     """What CUDA and HIP have in common. Streams and events are kept for the life of the process."""
 
     _create_stream: str
-    _synchronize: str
+    _exchange_capture_mode: str
 
     def __init__(self, library: str) -> None:
         try:
@@ -49,18 +50,19 @@ class Driver(abc.ABC):
             self._call(self._create_stream, ctypes.byref(stream), _STREAM_NON_BLOCKING, _DEFAULT_PRIORITY)
         return stream.value or 0
 
-    def synchronize(self, device: int, entering: Callable[[], None]) -> None:
-        """Wait for the whole device. A daemon thread may be in this at exit, where PyTorch's own call would abort.
-
-        `entering` is called once the device is current, which on a new thread can take longer than an idle wait.
-        """
-        with self._on(device):
-            entering()
-            self._call(self._synchronize)
+    @contextlib.contextmanager
+    def relaxed(self) -> Iterator[None]:
+        """Within it, this thread's queries and frees do not invalidate captures on other devices."""
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        self._call(self._exchange_capture_mode, ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self._call(self._exchange_capture_mode, ctypes.byref(mode))
 
 
 class Cuda(Driver):
-    _create_stream, _synchronize = "cuStreamCreateWithPriority", "cuCtxSynchronize"
+    _create_stream, _exchange_capture_mode = "cuStreamCreateWithPriority", "cuThreadExchangeStreamCaptureMode"
 
     def __init__(self) -> None:
         super().__init__("libcuda.so.1")
@@ -97,7 +99,7 @@ class Cuda(Driver):
 
 
 class Hip(Driver):
-    _create_stream, _synchronize = "hipStreamCreateWithPriority", "hipDeviceSynchronize"
+    _create_stream, _exchange_capture_mode = "hipStreamCreateWithPriority", "hipThreadExchangeStreamCaptureMode"
 
     def _call(self, name: str, *arguments: object, allow: int = 0) -> bool:
         try:
@@ -127,6 +129,14 @@ def load() -> Driver:
         # A lookup covers a library's dependencies, so this finds the very copy of HIP that the wheel uses.
         return Hip(str(Path(torch.__file__).with_name("lib") / "libc10_hip.so"))
     return Cuda()
+
+
+def has_fences() -> bool:
+    """Whether the driver has an event over a whole device. Asking does not start it."""
+    try:
+        return not torch.version.hip and hasattr(ctypes.CDLL("libcuda.so.1"), "cuCtxRecordEvent")
+    except OSError:
+        return False
 
 
 def devices_in_use() -> list[int]:

@@ -1,7 +1,8 @@
 """Puts off `empty_cache` while a device is busy, at the fixes level and with more than one device in use.
 
-PyTorch's allocator frees on every device, each under that device's lock, and a free waits for its device. So the
-flush runs only when all are idle: at once if they are, and otherwise from a thread that looks until they are.
+PyTorch's allocator frees on every device that has a cache, under that device's lock, and a free waits for its device.
+So the flush runs only when those are idle. A look at a device or a free would invalidate a capture that Clearway cannot
+see, so both happen only within calls of the program's that wait for that device or flush it anyway.
 """
 
 import os
@@ -12,15 +13,34 @@ from typing import Any
 
 import torch
 
-from clearway._fixes import counters, driver
-from clearway._fixes.background import Repeater
+from clearway._fixes import counters, driver, timing
 from clearway._fixes.errors import warn_once
 from clearway._fixes.idleness import Idleness
 from clearway._fixes.patching import Function, Patch, PatchSet
 from clearway._status import FixStatus
 
-_INTERVAL_SECONDS = 0.01
 _NOT_NOW = -1
+# The longest gap between the calls of a thread that synchronizes several devices in turn.
+_IN_TURN_SECONDS = 0.05
+# A flush of idle devices that takes longer is taken to have waited.
+_SLOW_FLUSH_SECONDS = 1.0
+
+
+class _Thread(threading.local):
+    synchronized: frozenset[int] = frozenset()
+    synchronized_at = 0.0
+
+
+def _devices_with_cache() -> list[int]:
+    """The devices on which a flush may free something."""
+
+    def has_cache(device: int) -> bool:
+        stats = torch.cuda.memory_stats_as_nested_dict(device)
+        reserved, *kept = (stats[f"{of}_bytes"]["all"]["current"] for of in ("reserved", "allocated", "inactive_split"))
+        return bool(reserved > sum(kept))
+
+    is_native = torch.cuda.get_allocator_backend() == "native"
+    return [device for device in driver.devices_in_use() if not is_native or has_cache(device)]
 
 
 class DeferredFlush:
@@ -35,14 +55,19 @@ class DeferredFlush:
 
     def __init__(self, own_wait_seconds: float, *, off_because: str) -> None:
         self._own_wait_seconds, self._off_because = own_wait_seconds, off_because
+        self._idleness = Idleness()
+        self._thread = _Thread()
         self._patches = PatchSet(
             self.name,
             Patch("torch._C", "_cuda_emptyCache", self._request),
             Patch("torch._C", "_accelerator_emptyCache", self._request),
+            Patch("torch._C", "_cuda_synchronize", self._synchronize),
+            Patch("torch._C", "_accelerator_synchronizeDevice", self._synchronize, optional=True),
             Patch("torch.cuda.graphs", "CUDAGraph.capture_begin", self._begin_capture, ("self",)),
             Patch("torch.cuda.graphs", "CUDAGraph.capture_end", self._end_capture, ("self",)),
             Patch("torch.accelerator.graphs", "Graph.capture_begin", self._begin_capture, ("self",), optional=True),
             Patch("torch.accelerator.graphs", "Graph.capture_end", self._end_capture, ("self",), optional=True),
+            *([] if off_because else self._idleness.patches()),
         )
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -51,11 +76,9 @@ class DeferredFlush:
         # Held for each look and each flush, so that no capture begins during one.
         self._gate = threading.RLock()
         self._capturing: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._idleness: Idleness | None = None
-        # Guards the two fields after it. It is never held over a driver call.
+        # Guards the field after it. It is never held over a driver call.
         self._lock = threading.RLock()
         self._pending = 0
-        self._repeater: Repeater | None = None
 
     def start(self) -> None:
         if not self._off_because:
@@ -65,25 +88,9 @@ class DeferredFlush:
 
     def stop(self) -> None:
         self._patches.stop()
-        if repeater := self._repeater:
-            repeater.stop()
 
     def status(self) -> FixStatus:
         return FixStatus("off", self._off_because) if self._off_because else self._patches.status()
-
-    def _begin_capture(self, original: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._gate:
-            if self._idleness is not None:
-                self._idleness.settle(torch.cuda.current_device())
-            result = original(graph, *args, **kwargs)
-            self._capturing.add(graph)
-            return result
-
-    def _end_capture(self, original: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(graph, *args, **kwargs)
-        finally:
-            self._capturing.discard(graph)
 
     def _request(self, original: Function) -> None:
         if len(driver.devices_in_use()) <= 1:
@@ -109,13 +116,62 @@ class DeferredFlush:
             with self._lock:
                 counters.add("flushes_deferred")
                 self._pending += 1
-                if self._repeater is None:
-                    self._repeater = Repeater("clearway-flush", self._retry, _INTERVAL_SECONDS)
+            cause = "another thread captures or flushes" if obstacle == _NOT_NOW else f"cuda:{obstacle} is busy"
+            warn_once(
+                "Clearway put off an empty_cache(), since PyTorch can only flush all devices together.\n"
+                f"Now {cause}. Other libraries and processes get the memory once empty_cache() is called with all "
+                "devices idle. Without --fixes-only, each device gives its memory back by itself."
+            )
 
-    def _try_flush(self, own: int | None) -> int | None:
-        """Flush if all is idle, and return `None`. Otherwise return a busy device, a peer for choice, or `_NOT_NOW`.
+    def _synchronize(self, original: Function, *device: int) -> None:
+        began = time.monotonic()
+        original(*device)
+        if not self._pending:
+            return
+        own, thread = device[0] if device else torch.cuda.current_device(), self._thread
+        in_turn = began - thread.synchronized_at < _IN_TURN_SECONDS
+        thread.synchronized = (thread.synchronized if in_turn else frozenset()) | {own}
+        try:
+            self._try_flush(own, within=thread.synchronized)
+        except driver.DriverError as error:
+            self._pending = 0
+            warn_once(f"Clearway dropped a deferred empty_cache(), so the memory stays cached: {error}")
+        thread.synchronized_at = time.monotonic()
 
-        `own` is the caller's device, or `None` in the background.
+    def _begin_capture(self, original: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._gate:
+            # Timing through a graph must not wait for a device.
+            if self._pending and not timing.is_stream_only() and not torch.cuda.is_current_stream_capturing():
+                self._make_room(torch.cuda.current_device())
+            result = original(graph, *args, **kwargs)
+            self._capturing.add(graph)
+            return result
+
+    def _end_capture(self, original: Function, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(graph, *args, **kwargs)
+        finally:
+            self._capturing.discard(graph)
+
+    def _make_room(self, own: int) -> None:
+        """During a capture PyTorch frees nothing, so the capture's device must have had its flush before."""
+        if own not in _devices_with_cache():
+            return
+        if self._capturing:
+            warn_once("Clearway cannot flush while another thread captures, so this capture may find less memory free")
+        elif (busy := self._try_flush(own)) is not None:
+            counters.add("waits_made")
+            warn_once(
+                "Clearway lets a capture wait for a busy device, as PyTorch alone does.\n"
+                f"It may need the memory of an empty_cache() that was put off, and that waits for cuda:{busy}. "
+                "Without --fixes-only, it would not wait."
+            )
+            self._flush()
+
+    def _try_flush(self, own: int, within: frozenset[int] | None = None) -> int | None:
+        """Flush if that will not wait, and return `None`. Or return a busy device, a peer for choice, or `_NOT_NOW`.
+
+        With `within`, no other devices than those may be touched.
         """
         # Another thread's look is brief. Its flush may not be.
         if not self._gate.acquire(timeout=5e-3):
@@ -123,29 +179,29 @@ class DeferredFlush:
         try:
             if self._capturing:
                 return _NOT_NOW
-            self._idleness = self._idleness or Idleness(driver.load())
-            for device in sorted(driver.devices_in_use(), key=lambda device: device == own):
-                if not self._idleness.is_idle(device, patient=own is None):
-                    return device
-            served = self._pending
-            self._flush_freeing_the_gil()
-            with self._lock:
-                self._pending -= served
-                counters.add("flushes_completed", served)
-            return None
+            devices = _devices_with_cache()
+            if within is not None and not within.issuperset(devices):
+                return _NOT_NOW
+            with driver.load().relaxed():
+                for device in sorted(devices, key=lambda device: device == own):
+                    if not self._idleness.is_idle(device):
+                        return device
+                began = time.monotonic()
+                self._flush()
         finally:
             self._gate.release()
+        if (seconds := time.monotonic() - began) > _SLOW_FLUSH_SECONDS:
+            counters.add("waits_made")
+            warn_once(
+                "Clearway found the devices idle, but PyTorch's flush still waited, with its allocator locked.\n"
+                f"It took {seconds:.1f} s: work was queued just before it, or on a stream that Clearway cannot see. "
+                "Without --fixes-only, no free waits under a lock."
+            )
+        return None
 
-    def _retry(self) -> bool:
-        try:
-            if self._pending:
-                # A new thread starts on device 0, and would create a context there.
-                torch.cuda.set_device(driver.devices_in_use()[0])
-                self._try_flush(None)
-        except (driver.DriverError, RuntimeError) as error:
-            self._pending = 0
-            warn_once(f"Clearway dropped a deferred empty_cache(), so the memory stays cached: {error}")
+    def _flush(self) -> None:
+        served = self._pending
+        self._flush_freeing_the_gil()
         with self._lock:
-            if not self._pending:
-                self._repeater = None
-            return not self._pending
+            self._pending -= served
+            counters.add("flushes_completed", served)

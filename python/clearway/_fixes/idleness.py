@@ -1,57 +1,46 @@
-"""Finds out whether a device is idle on all its streams, without waiting for its work.
+"""Finds out whether a device is idle, without waiting for its work.
 
-Neither way of looking is allowed during a graph capture on that device. Callers look one at a time.
+A look may invalidate a graph capture on that device. Callers look one at a time, on a thread of the program's.
 """
 
-import contextlib
-import threading
+from typing import Any
+
+import torch
 
 from clearway._fixes import driver
-from clearway._fixes.background import try_to_start
+from clearway._fixes.patching import Function, Patch
 from clearway._fixes.timing import poll
 
 # Even on an idle device, a fresh fence takes a moment to pass.
 _GRACE_SECONDS = 2e-3
-# A waiting thread needs the GIL several times to report, and a busy interpreter hands it over every 5 ms.
-_PATIENT_GRACE_SECONDS = 0.1
 
 
 class Idleness:
-    """Uses a fence over the device where the driver has one, and otherwise lets a thread wait for the device."""
+    """Uses a fence over the device where the driver has one, and otherwise asks the streams that it knows."""
 
-    def __init__(self, loaded: driver.Driver) -> None:
-        self._driver = loaded
+    def __init__(self) -> None:
         self._fenced: set[int] = set()
-        self._waiters: dict[int, threading.Thread] = {}
+        # By handle. PyTorch's pool is small, and its streams are never destroyed.
+        self._streams: dict[int, Any] = {}
 
-    def is_idle(self, device: int, *, patient: bool) -> bool:
+    def patches(self) -> list[Patch]:
+        """What must be in place for it to know the program's streams."""
+        return [] if driver.has_fences() else [Patch("torch.cuda.streams", "Stream.__new__", self._note, ("cls",))]
+
+    def _note(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        stream = original(*args, **kwargs)
+        # One that is named by its id or handle may be another library's, and be destroyed.
+        if not kwargs.keys() & {"stream_id", "stream_ptr"}:
+            self._streams[stream.cuda_stream] = stream
+        return stream
+
+    def is_idle(self, device: int) -> bool:
         """Whether all work queued before this call has ended. One look is outstanding on a device at most."""
-        if device in self._waiters and self._waiters[device].is_alive():
-            return False
-        if isinstance(cuda := self._driver, driver.Cuda):
+        if isinstance(cuda := driver.load(), driver.Cuda):
             if device in self._fenced and not cuda.has_passed_fence(device):
                 return False
             if cuda.record_fence(device):
                 self._fenced.add(device)
                 return poll(lambda: cuda.has_passed_fence(device), _GRACE_SECONDS)
-        calling = threading.Event()
-        waiter = threading.Thread(target=self._wait, args=(device, calling), name="clearway-wait", daemon=True)
-        if not try_to_start(waiter):
-            return False
-        self._waiters[device] = waiter
-        calling.wait()
-        waiter.join(_PATIENT_GRACE_SECONDS if patient else _GRACE_SECONDS)
-        return not waiter.is_alive()
-
-    def settle(self, device: int) -> None:
-        """Return once no thread of ours waits for the device, which a capture on it could not survive."""
-        if waiter := self._waiters.get(device):
-            waiter.join()
-
-    def _wait(self, device: int, calling: threading.Event) -> None:
-        try:
-            # A device that has failed is idle, and the program's next call on it reports the failure.
-            with contextlib.suppress(driver.DriverError):
-                self._driver.synchronize(device, calling.set)
-        finally:
-            calling.set()
+        known = [stream for stream in list(self._streams.values()) if stream.device_index == device]
+        return all(stream.query() for stream in (torch.cuda.default_stream(device), *known))
