@@ -39,6 +39,7 @@ def cycle(rank, first, second):
 def busy(rank, first, second):
     if rank == 1:
         if os.fork() == 0:
+            os.close(1)  # so that the test sees the end of the output, if this program fails
             time.sleep(FOR_EVER)
         while True:
             time.sleep(0.01)  # polls
@@ -108,8 +109,29 @@ def disk(rank, first, second):
     os._exit(0)
 
 
+def garbled(rank, first, second):
+    # A frame that is freed while it is read cannot be had at will. So this one points nowhere while it keeps the GIL.
+    code, libc = sys._getframe().f_code, ctypes.PyDLL(None)
+    words = (ctypes.c_size_t * (type(code).__basicsize__ // 8)).from_address(id(code))
+    name = id(code.co_filename)
+    at = list(words).index(name)
+    dump = f"clearway-dumps/clearway-watch-{os.uname().nodename}-{os.getpid()}.json".encode()
+    children = []
+    signal.signal(signal.SIGCHLD, lambda *_: children.append(1))
+    sys.setswitchinterval(FOR_EVER)
+    time.sleep(0.5)  # so that no thread still asks for the GIL at the earlier interval
+    words[at] = 8
+    for _ in range(6000):
+        if libc.access(dump, os.F_OK) == 0:
+            break
+        libc.usleep(10_000)
+    words[at] = name
+    sys.setswitchinterval(0.005)
+    assert os.path.exists(dump) and not children
+
+
 def be_a_rank(name, rank):
-    if name in ("loop", "disk"):
+    if name in ("loop", "disk", "garbled"):
         return globals()[name](rank, None, None)
     store = f"file://{Path('store').absolute()}"
     dist.init_process_group("gloo", store, timedelta(seconds=FOR_EVER), world_size=2, rank=rank)

@@ -135,6 +135,13 @@ def a_dump_that_is_slow_to_write_is_not_taken_for_a_held_gil(jobs):
     assert not [dump for dump in jobs.folder.glob("disk/*/*.json") if "kept the GIL" in dump.read_text()]
 
 
+def frames_that_cannot_be_read_cost_the_dump_its_stacks_and_the_job_nothing(jobs):
+    jobs.ask("garbled")
+    jobs.ask("join")
+    dumps = [json.loads(dump.read_text()) for dump in jobs.folder.glob("garbled/*/*.json")]
+    assert [(dump["reason"], dump["waits"][0]["stack"]) for dump in dumps] == [("a thread kept the GIL", [])] * 2
+
+
 def test_stuck_jobs_are_explained_and_moving_ones_are_not_blamed(tmp_path):
     jobs = Jobs(tmp_path)
     try:
@@ -143,6 +150,7 @@ def test_stuck_jobs_are_explained_and_moving_ones_are_not_blamed(tmp_path):
         a_wait_for_the_device_on_another_thread_is_named(jobs)
         a_wait_at_a_line_that_calls_no_sync_closes_a_cycle_too(jobs)
         a_rank_that_keeps_the_gil_still_writes_its_line(jobs)
+        frames_that_cannot_be_read_cost_the_dump_its_stacks_and_the_job_nothing(jobs)
         a_stall_that_ended_is_no_problem(jobs)
         a_dump_outlasts_the_error_that_ends_its_wait(jobs)
         a_loop_that_is_always_at_one_line_is_not_stuck(jobs)
@@ -150,6 +158,26 @@ def test_stuck_jobs_are_explained_and_moving_ones_are_not_blamed(tmp_path):
     finally:
         os.killpg(jobs.process.pid, signal.SIGKILL)
         jobs.process.communicate()
+
+
+def test_reading_the_recorder_leaves_another_threads_capture_whole(run):
+    run(
+        """
+        from clearway._watch import job
+
+        # There is no NCCL here. Its recorder queries the events of the entries that it dumps.
+        event, asked = torch.cuda.current_stream().record_event(), []
+        torch._C._distributed_c10d._dump_nccl_trace_json = lambda entries: asked.append(event.query()) or b"{}"
+        job._has_joined = True
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            kept = block(1).zero_()
+            (reader := threading.Thread(target=job.recorders, kwargs={"entries": True})).start()
+            reader.join()
+        assert asked and nullgpu.counters()["invalidated_captures"] == 0
+        """,
+        CLEARWAY_FIXES_ONLY="1",
+        NULLGPU_REAL_GRAPHS="1",
+    )
 
 
 @pytest.mark.parametrize("options", [["--watch", "90", "--report"], ["--report", "--watch=90s"]])

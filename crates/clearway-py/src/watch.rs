@@ -12,6 +12,8 @@ use std::time::{Duration, SystemTime};
 use pyo3::prelude::*;
 use serde_json::{Value, json};
 
+const CHILD_STACK_BYTES: usize = 256 << 10;
+
 static MAIN_THREAD_HAS_RUN: AtomicBool = AtomicBool::new(true);
 
 extern "C" fn note_main_thread(_: *mut c_void) -> c_int {
@@ -46,7 +48,7 @@ struct Shared {
     identity: Mutex<(PathBuf, String)>,
 }
 
-/// How to get every thread's stack without the GIL: `faulthandler` writes them to a file on a signal.
+/// How to get every thread's stack without the GIL: `faulthandler` writes them to a file, in its handler of a signal.
 struct Stacks {
     signal: c_int,
     handler: libc::sighandler_t,
@@ -60,6 +62,9 @@ impl GilWatch {
     fn new(tick_seconds: f64, ticks: u32, signal: c_int, stacks: PathBuf) -> PyResult<Self> {
         let tick = Duration::try_from_secs_f64(tick_seconds).map_err(io::Error::other)?;
         let mut stacks = Stacks { signal, handler: handler_of(signal), file: File::open(stacks)? };
+        if [libc::SIG_DFL, libc::SIG_IGN].contains(&stacks.handler) {
+            return Err(io::Error::other(format!("signal {signal} has no handler")).into());
+        }
         let shared = Arc::new(Shared::default());
         let watch = Self(shared.clone());
         std::thread::Builder::new().name("clearway-gil".into()).spawn(move || {
@@ -129,18 +134,61 @@ impl Shared {
 }
 
 impl Stacks {
-    /// Empty if the program has since taken the signal for itself.
+    /// Empty if the program has since taken the signal for itself, or if the frames could not be read.
     fn read(&mut self) -> io::Result<String> {
         let mut text = Vec::new();
-        if handler_of(self.signal) == self.handler {
-            self.file.seek(io::SeekFrom::End(0))?;
-            // SAFETY: the handler is `faulthandler`'s, which is made to run on any thread without the GIL.
-            // It has returned when `raise` does.
-            unsafe { libc::raise(self.signal) };
+        self.file.seek(io::SeekFrom::End(0))?;
+        if handler_of(self.signal) == self.handler && self.write_from_a_child() {
             self.file.read_to_end(&mut text)?;
         }
         Ok(String::from_utf8_lossy(&text).into())
     }
+
+    /// Calls the handler in a process of its own, and returns whether that ended well.
+    ///
+    /// The handler follows pointers that another thread may free at any moment, and a fault would end this whole
+    /// process. The child shares its memory, as that of `posix_spawn` does, so nothing is copied however large the
+    /// job is. It sends no `SIGCHLD`, and the program's own `wait` does not see it.
+    fn write_from_a_child(&self) -> bool {
+        let mut stack = vec![0_u128; CHILD_STACK_BYTES / size_of::<u128>()];
+        let mut status = 0;
+        // SAFETY: all zeros is a valid signal set. This thread is ours, so its signals may stay blocked. The child has
+        // an aligned stack of its own, and `CLONE_VFORK` suspends this thread until it has ended, so that stack, `self`
+        // and this thread's own storage outlive it and have no other user.
+        unsafe {
+            // The program's handlers must not run in the child, when a signal is sent to the process group.
+            let mut all: libc::sigset_t = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, std::ptr::null_mut());
+            let (top, this) = (stack.as_mut_ptr_range().end, std::ptr::from_ref(self).cast_mut());
+            let child =
+                libc::clone(call_handler, top.cast(), libc::CLONE_VM | libc::CLONE_VFORK, this.cast());
+            child > 0 && libc::waitpid(child, &mut status, libc::__WCLONE) == child && status == 0
+        }
+    }
+}
+
+/// The whole life of the child. It has signal handlers of its own, and makes only calls that are safe in one.
+extern "C" fn call_handler(stacks: *mut c_void) -> c_int {
+    extern "C" fn leave(_: c_int) {
+        // SAFETY: it ends the child alone, and runs nothing on the way.
+        unsafe { libc::_exit(1) }
+    }
+    // SAFETY: `write_from_a_child` passes a `Stacks` that outlives the child. All zeros is a valid `sigaction`. The
+    // handler is `faulthandler`'s, which takes the signal's number, needs no GIL, and only reads Python's objects.
+    unsafe {
+        let stacks = &*stacks.cast::<Stacks>();
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = leave as extern "C" fn(c_int) as libc::sighandler_t;
+        // A fault must not dump core: before Linux 5.16, that ends every process that shares the memory.
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT] {
+            libc::sigaction(fault, &action, std::ptr::null_mut());
+            libc::sigaddset(&mut action.sa_mask, fault);
+        }
+        libc::sigprocmask(libc::SIG_UNBLOCK, &action.sa_mask, std::ptr::null_mut());
+        std::mem::transmute::<libc::sighandler_t, extern "C" fn(c_int)>(stacks.handler)(stacks.signal);
+    }
+    0
 }
 
 fn handler_of(signal: c_int) -> libc::sighandler_t {

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from clearway._fixes import driver
+
 HOST_BACKEND = "gloo"
 
 _has_joined = False
@@ -46,6 +48,12 @@ def recorders(*, entries: bool) -> dict[str, Any]:
     # A recorder reads its settings when it is first used, and the program may have yet to set them.
     if not _has_joined:
         return {}
+    # NCCL's recorder queries its entries' events, which must not invalidate another thread's capture.
+    with driver.load().relaxed() if entries and torch.cuda.is_initialized() else contextlib.nullcontext():
+        return _read_recorders(entries)
+
+
+def _read_recorders(entries: bool) -> dict[str, Any]:
     library = getattr(torch._C, "_distributed_c10d", None)
     texts = {}
     if hasattr(library, "_dump_nccl_trace_json"):
