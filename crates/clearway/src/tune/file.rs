@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -117,10 +118,11 @@ impl File {
     }
 
     /// Removes the entries for which `keep` is false, with those that are damaged or were replaced. Those
-    /// of later releases stay. It **blocks** for up to five seconds while another process writes.
+    /// of later releases stay, and so do those that arrive meanwhile. It **blocks** for up to five seconds while another process writes.
     pub fn retain(&self, mut keep: impl FnMut(&Entry) -> bool) -> Result<()> {
         let Ok(path) = self.0.canonicalize() else { return Ok(()) };
         let _lock = self.lock(Duration::from_secs(5)).map_err(|error| self.error("lock", &error))?;
+        let mut old = fs::File::open(&path).map_err(|error| self.error("read", &error))?;
         let text = self.read_from(0)?;
         self.check_kind(&text)?;
         let (mut entries, mut kept) = (Vec::new(), Vec::new());
@@ -133,12 +135,13 @@ impl File {
         }
         kept.extend(lines(in_force(entries).iter().filter(|entry| keep(entry))).bytes());
         let draft = beside(&path, ".new");
-        let replace = || {
+        let mut replace = || {
             let mut file = fs::File::create(&draft)?;
             file.write_all(&kept)?;
             file.set_permissions(path.metadata()?.permissions())?;
             file.sync_all()?;
-            fs::rename(&draft, &path)
+            fs::rename(&draft, &path)?;
+            self.append_text(&added_since(&mut old, &text)?)
         };
         replace().map_err(|error| self.error("rewrite", &error))
     }
@@ -147,18 +150,28 @@ impl File {
     pub(super) fn append(&self, entries: &[Entry]) -> Result<()> {
         let write = || {
             self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
-            // The lock keeps a rewrite from losing this, and orders appends over NFS. But its holder may be
-            // stopped, or the file system may have no locks, and neither is worth a stall or the result.
+            // The lock orders appends over NFS. But its holder may be stopped, or the file system may have no
+            // locks, and neither is worth a stall or the result.
             let _lock = self.lock(Duration::from_millis(200));
+            self.append_text(lines(entries.iter()).as_bytes())
+        };
+        write().map_err(|error| self.error("write", &error))
+    }
+
+    /// A rewrite carries over what reaches the old file before it is replaced. What comes later is written again.
+    fn append_text(&self, text: &[u8]) -> io::Result<()> {
+        loop {
             let mut file = OpenOptions::new().create(true).read(true).append(true).open(&self.0)?;
             let mut last = [b'\n'];
             if file.seek(SeekFrom::End(-1)).is_ok() {
                 file.read_exact(&mut last)?;
             }
-            let fresh_line = if last == [b'\n'] { "" } else { "\n" };
-            file.write_all(format!("{fresh_line}{}", lines(entries.iter())).as_bytes())
-        };
-        write().map_err(|error| self.error("write", &error))
+            let fresh_line: &[u8] = if last == [b'\n'] { b"" } else { b"\n" };
+            file.write_all(&[fresh_line, text].concat())?;
+            if file.metadata()?.ino() == self.0.metadata()?.ino() {
+                return Ok(());
+            }
+        }
     }
 
     pub(super) fn read_from(&self, offset: u64) -> Result<Vec<u8>> {
@@ -214,6 +227,19 @@ impl File {
             self.0.display()
         ))
     }
+}
+
+/// The sound records that a writer without the lock has added to `file` since it held `before`.
+fn added_since(file: &mut fs::File, before: &[u8]) -> io::Result<Vec<u8>> {
+    // A last line that could not be read may have been half written.
+    let torn = records(before)
+        .last()
+        .filter(|(record, own)| matches!(record, Record::Damaged) && before.ends_with(own));
+    file.seek(SeekFrom::Start((before.len() - torn.map_or(0, |(_, own)| own.len())) as u64))?;
+    let mut added = Vec::new();
+    file.take(MOST_BYTES).read_to_end(&mut added)?;
+    let sound = records(&added).filter(|(record, _)| !matches!(record, Record::Damaged));
+    Ok(sound.flat_map(|(_, own)| [own, b"\n"].concat()).collect())
 }
 
 fn lines<'a>(entries: impl Iterator<Item = &'a Entry>) -> String {

@@ -69,6 +69,16 @@ fn a_running_process_sees_what_others_add_even_after_a_rewrite() {
 }
 
 #[test]
+fn a_result_that_arrives_during_a_rewrite_is_kept() {
+    let (_folder, path) = folder();
+    let writer = start(&path);
+    tuned(&writer, &job(1));
+    // The writer gives up on the lock, which the rewrite holds.
+    File::new(&path).retain(|_| tuned(&writer, &job(2)).1 != Source::Search).unwrap();
+    assert_eq!(keys(&path), ["2"]);
+}
+
+#[test]
 fn a_result_from_a_device_that_was_short_of_memory_is_not_forced_on_one_with_room() {
     let (_folder, path) = folder();
     let job = Job::new(1, [slow("lean", 0), fast("large", 900 * MIB)]);
