@@ -94,13 +94,15 @@ pub struct Function<F> {
 }
 
 impl Library {
-    /// Loads the first of the spec's files that the loader accepts.
+    /// Takes the first of the spec's files that the process has already, since another release would bring a
+    /// second copy of the vendor's runtime. With none, it loads the first that the loader accepts.
     pub fn load(device: &Device, spec: &'static Spec) -> Result<Self, Missing> {
         let substitutes = device.interop().state(Substitutes::default);
         let substitute = substitutes.0.lock().unwrap_or_else(PoisonError::into_inner).get(spec.name).cloned();
         let is_substituted = substitute.is_some();
-        let files =
+        let mut files: Vec<_> =
             substitute.map_or_else(|| spec.files.iter().map(PathBuf::from).collect(), |file| vec![file]);
+        files.sort_by_cached_key(|file| !is_loaded(file));
         let mut causes = Vec::new();
         for file in files {
             // SAFETY: a file of this name is trusted to be the vendor's library, and `use_library_file`'s
@@ -134,6 +136,14 @@ impl Library {
         })?;
         Ok(Function { name: symbol.trim_end_matches("_v2"), pointer })
     }
+}
+
+fn is_loaded(file: &Path) -> bool {
+    // SAFETY: it loads nothing, so no code of the library runs.
+    unsafe {
+        libloading::os::unix::Library::open(Some(file.as_os_str()), libc::RTLD_NOLOAD | libc::RTLD_LAZY)
+    }
+    .is_ok()
 }
 
 /// Where one of NVIDIA's wheels has the library, in a Python whose `bin` is on `PATH`, if the loader has not been

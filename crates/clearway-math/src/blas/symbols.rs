@@ -13,12 +13,16 @@ const ROCM: &str = "ROCm 6 or later";
 
 pub(super) const BLAS: [&Spec; 2] = [
     &Spec { name: "cuBLAS", files: &["libcublas.so.13", "libcublas.so.12"], product: CUDA },
-    &Spec { name: "hipBLAS", files: &["libhipblas.so.3", "libhipblas.so.2"], product: ROCM },
+    &Spec { name: "hipBLAS", files: &["libhipblas.so.3", "libhipblas.so.2", "libhipblas.so"], product: ROCM },
 ];
 
 pub(super) const LT: [&Spec; 2] = [
     &Spec { name: "cuBLASLt", files: &["libcublasLt.so.13", "libcublasLt.so.12"], product: CUDA },
-    &Spec { name: "hipBLASLt", files: &["libhipblaslt.so.1", "libhipblaslt.so.0"], product: ROCM },
+    &Spec {
+        name: "hipBLASLt",
+        files: &["libhipblaslt.so.1", "libhipblaslt.so.0", "libhipblaslt.so"],
+        product: ROCM,
+    },
 ];
 
 pub(super) type Status = c_int;
