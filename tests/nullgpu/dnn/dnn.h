@@ -20,7 +20,7 @@ typedef struct {
 
 typedef struct {
     int padding[2], stride[2], dilation[2], groups, math;
-    bool is_deterministic;
+    bool is_deterministic, rounds_to_tf32;
 } Convolution;
 
 typedef struct {

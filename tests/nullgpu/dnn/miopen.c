@@ -1,7 +1,7 @@
 /* The entry points of MIOpen. */
 #include "dnn.h"
 
-enum { OWN_BYTES = 26 << 20, FIRST_ID = 84, ATTRIBUTE_DETERMINISTIC = 1 };
+enum { OWN_BYTES = 26 << 20, FIRST_ID = 84, ATTRIBUTE_DETERMINISTIC = 1, ATTRIBUTE_MATH_TYPE = 3, PEDANTIC = 1 };
 
 /* MIOpen's family for each of our algorithms. */
 static const int FAMILIES[ALGORITHMS] = {1, 0, 3};
@@ -50,14 +50,18 @@ API int miopenSet4dTensorDescriptorEx(Tensor *tensor, int type, int n, int c, in
     return *tensor = (Tensor){false, type, {n, c, h, w}, {n_stride, c_stride, h_stride, w_stride}}, OK;
 }
 
+/* At patch level 0 it plays a release that has neither TF32 nor the attribute. Otherwise TF32 is the default. */
+static bool has_tf32(void) { return patch_level > 0; }
+
 /* Like the real one, it resets the groups and the attributes. */
 API int miopenInitConvolutionDescriptor(Convolution *c, int mode, int pad_h, int pad_w, int stride_h, int stride_w,
                                         int dilation_h, int dilation_w) {
-    *c = (Convolution){{pad_h, pad_w}, {stride_h, stride_w}, {dilation_h, dilation_w}, 1, 0, false};
+    *c = (Convolution){{pad_h, pad_w}, {stride_h, stride_w}, {dilation_h, dilation_w}, 1, 0, false, has_tf32()};
     return mode == 0 ? OK : misuse(BAD_PARAM);
 }
 
 API int miopenSetConvolutionAttribute(Convolution *convolution, int attribute, int value) {
+    if (attribute == ATTRIBUTE_MATH_TYPE) return has_tf32() ? convolution->rounds_to_tf32 = value != PEDANTIC, OK : BAD_PARAM;
     convolution->is_deterministic = value;
     return attribute == ATTRIBUTE_DETERMINISTIC && (value == 0 || value == 1) ? OK : misuse(BAD_PARAM);
 }
@@ -104,9 +108,10 @@ static int compile(Session *session, const Problem *p, uint64_t id) {
     return session->kernels = kernel, OK;
 }
 
-/* The real one would compile unseen here, and could use its own allocator. */
+/* The real one would compile unseen here, could use its own allocator, and could round to TF32. */
 static int run(Session *session, const Problem *p, uint64_t id, Memory memory) {
     if (!applies(p, id) || !is_compiled(session, p, id) || !session->has_allocator) return misuse(BAD_PARAM);
+    if (p->x.type == FLOAT && p->convolution.rounds_to_tf32) return misuse(BAD_PARAM);
     return queue_convolution(&session->plain, p, id - FIRST_ID, memory);
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::{c_int, c_void};
+use std::io::Write;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,7 +12,7 @@ use super::element::Kind;
 use super::gpu::{Caller, Described, Session, ints, name_of, of_pass, sized};
 use super::shape::{Pass, Problem, Tensor};
 use super::symbols::amd::*;
-use super::symbols::{Amd, Common, MIOPEN, Solution};
+use super::symbols::{Amd, Common, MIOPEN, NO_TF32, Solution};
 use super::{Algorithm, Element, Operands};
 use crate::Result;
 use crate::handles::{Demand, Handle, HandlePool, Lease};
@@ -21,6 +22,7 @@ pub(super) struct Miopen {
     pub version: String,
     common: Common,
     api: Amd,
+    has_tf32: bool,
     pool: Arc<HandlePool<Session>>,
     /// What has been run, other than on trial. A warm-up compiles it for every handle.
     used: Mutex<HashSet<Algorithm>>,
@@ -41,6 +43,26 @@ fn reorder<T>(problem: &Problem, operands: &mut [T]) {
     }
 }
 
+/// Whether it takes the attribute. Releases with TF32 and without it share a version number.
+fn has_tf32(caller: Caller<'_>, api: &Amd) -> Result<bool> {
+    // SAFETY: the descriptor is made, set and destroyed by the functions of its own kind.
+    unsafe {
+        let convolution =
+            caller.descriptor(caller.common.create_convolution, caller.common.destroy_convolution)?;
+        Ok((api.set_attribute.pointer)(convolution.raw, NO_TF32.0, NO_TF32.1) == SUCCESS)
+    }
+}
+
+/// In the first releases with TF32, either variable outranks the attribute.
+fn warn_of_overrides() {
+    for name in ["MIOPEN_TF32_OVERRIDE", "NVIDIA_TF32_OVERRIDE"] {
+        if std::env::var_os(name).is_some_and(|value| value != "0") {
+            let advice = "so MIOpen may round f32 convolutions to TF32. Unset it for full precision";
+            let _ = writeln!(std::io::stderr(), "clearway: warning: {name} is set, {advice}");
+        }
+    }
+}
+
 impl Miopen {
     pub(super) fn load(device: &Device) -> Result<Self> {
         let library = Library::load(device, MIOPEN)?;
@@ -52,7 +74,12 @@ impl Miopen {
         // SAFETY: the pointers are to live locals.
         caller.call(api.version, |version| unsafe { version(&mut major, &mut minor, &mut patch) })?;
         let version = format!("MIOpen {major}.{minor}.{patch}");
-        Ok(Self { version, common, api, pool: HandlePool::of(device), used: Mutex::default() })
+        // An older release would print an error about the attribute.
+        let has_tf32 = (major, minor) >= (3, 5) && has_tf32(caller, &api)?;
+        if has_tf32 {
+            warn_of_overrides();
+        }
+        Ok(Self { version, common, api, has_tf32, pool: HandlePool::of(device), used: Mutex::default() })
     }
 
     fn caller<'a>(&'a self, device: &'a Device) -> Caller<'a> {
@@ -113,6 +140,9 @@ impl Miopen {
                 .call(api.set_convolution, |set| set(raw, UNFLIPPED, p[0], p[1], u[0], u[1], d[0], d[1]))?;
             caller.call(common.set_groups, |set| set(raw, conv.groups as c_int))?;
             caller.call(api.set_attribute, |set| set(raw, DETERMINISTIC, is_deterministic.into()))?;
+            if self.has_tf32 {
+                caller.call(api.set_attribute, |set| set(raw, NO_TF32.0, NO_TF32.1))?;
+            }
             let [a, b, c] = problem.operands(problem.tensors()).map(describe);
             let mut tensors = [a?, b?, c?];
             reorder(problem, &mut tensors);

@@ -7,8 +7,11 @@ use std::ffi::{c_char, c_int, c_void};
 use crate::library::{Spec, table};
 
 pub(super) const CUDNN: &Spec = &Spec { name: "cuDNN", files: &["libcudnn.so.9"], product: "cuDNN 9" };
-pub(super) const MIOPEN: &Spec =
-    &Spec { name: "MIOpen", files: &["libMIOpen.so.1"], product: "MIOpen of ROCm 6 or later" };
+pub(super) const MIOPEN: &Spec = &Spec {
+    name: "MIOpen",
+    files: &["libMIOpen.so.1", "libMIOpen.so"],
+    product: "MIOpen of ROCm 6 or later",
+};
 
 pub(super) type Status = c_int;
 // These are pointers that only the library follows, and are passed exactly as integers of their size.
@@ -134,6 +137,9 @@ constants! {
         "implicit-gemm" = 5 miopenConvolutionAlgoImplicitGEMM;
     }
 }
+
+/// `MIOPEN_CONVOLUTION_ATTRIB_MATH_TYPE` and `miopenMathPedantic`. They came with TF32, so older headers lack them.
+pub(super) const NO_TF32: (Attribute, c_int) = (3, 1);
 
 table! {
     /// What both libraries have alike. cuDNN's name comes first.

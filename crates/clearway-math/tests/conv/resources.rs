@@ -140,3 +140,16 @@ fn checker_names_the_callers_line_for_a_convolution_and_for_its_librarys_waits()
         }
     });
 }
+
+#[test]
+fn miopen_is_denied_tf32_where_it_has_that_and_still_works_where_it_does_not() {
+    for patch_level in [0, 1] {
+        // The stand-in takes a pass in `f32` that may round to TF32 for a misuse.
+        on(&[Backend::Hip], |rig| {
+            rig.library().set_patch_level(patch_level);
+            let mut layer = Layer::new(&rig.stream, 2.0);
+            layer.forward(rig, &rig.stream).unwrap();
+            layer.check(&rig.stream);
+        });
+    }
+}
