@@ -25,6 +25,22 @@ pub enum Error {
     #[error(transparent)]
     Library(Box<LibraryError>),
 
+    /// One of AMD's libraries was not asked for a handle, since it can end the process if that does not fit.
+    #[error(
+        "{call} needs up to {} MiB outside Clearway, and the device has {} MiB free: trim it, or warm up earlier",
+        needed_bytes >> 20,
+        free_bytes >> 20
+    )]
+    #[non_exhaustive]
+    NoRoomForHandle {
+        /// The call that was not made, by the vendor's name for it.
+        call: &'static str,
+        /// The most that the handle can take.
+        needed_bytes: u64,
+        /// What the driver has free.
+        free_bytes: u64,
+    },
+
     /// LU met a pivot of exactly zero.
     #[error("the matrix is singular: pivot {pivot}, counted from 0, is zero. Regularize it, or use the SVD")]
     #[non_exhaustive]
@@ -33,10 +49,20 @@ pub enum Error {
         pivot: usize,
     },
 
-    /// Cholesky met a pivot that is not positive.
+    /// LU met a pivot that is a NaN or an infinity.
     #[error(
-        "the matrix is not positive definite: pivot {pivot}, counted from 0, is not positive. \
-         Add to its diagonal, or use LU"
+        "pivot {pivot}, counted from 0, is not finite: look for NaN or infinity in the matrix, or scale it down"
+    )]
+    #[non_exhaustive]
+    NotFinite {
+        /// The first such place on the diagonal, counted from 0.
+        pivot: usize,
+    },
+
+    /// Cholesky met a pivot that is not positive, or not finite.
+    #[error(
+        "the matrix is not positive definite: pivot {pivot}, counted from 0, is not positive, or not finite. \
+         Look for NaN or infinity, add to its diagonal, or use LU"
     )]
     #[non_exhaustive]
     NotPositiveDefinite {

@@ -15,14 +15,18 @@ use clearway::interop::{Progress, Reaper};
 use clearway::tune::is_searching;
 use clearway::{Device, Stream};
 
-use crate::Result;
 use crate::library::Vendor;
+use crate::{Error, Result};
 
 /// How many free handles a pool keeps beyond its largest warm-up.
 const SLACK: usize = 4;
 
 /// A vendor's handle. Dropping one leaks it, which is what becomes of those of a failed device.
 pub(crate) trait Handle: Send + 'static {
+    /// The most device memory that creating one takes on ROCm: rocBLAS's arena of up to 128 MiB, and two
+    /// hipBLASLt handles of about 25 MiB.
+    const ROCM_BYTES: u64 = 192 << 20;
+
     /// Whether queued work uses memory of the handle's own. Such a handle serves another stream only
     /// once that work has ended.
     fn keeps_scratch(&self) -> bool {
@@ -138,9 +142,23 @@ pub(crate) struct Lease<'a, H: Handle> {
     spare: Option<Spare<H>>,
 }
 
+/// hipBLASLt ends the process if a new handle's memory does not fit, and each of AMD's libraries can create one.
+fn check_room<H: Handle>(device: &Device, call: &'static str) -> Result<()> {
+    if Vendor::of(device) != Some(Vendor::Hip) {
+        return Ok(());
+    }
+    match device.memory_info()?.free_bytes {
+        free_bytes if free_bytes < H::ROCM_BYTES => {
+            Err(Error::NoRoomForHandle { call, needed_bytes: H::ROCM_BYTES, free_bytes })
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Creates a handle that any stream may use at once, as a counted wait named `call`.
 fn make<H: Handle>(device: &Device, call: &'static str, create: impl FnOnce() -> Result<H>) -> Result<H> {
     device.interop().may_wait(call, || {
+        check_room::<H>(device, call)?;
         let handle = create()?;
         // Each of AMD's handles can hold one of hipBLASLt, which clears its memory on the default stream and
         // returns early. A non-blocking stream's kernels would race with that.

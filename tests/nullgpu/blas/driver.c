@@ -40,7 +40,9 @@ int create_handle(Handle **out, size_t own_bytes) {
     if (device < 0) return misuse(NOT_INITIALIZED);
     if (wait_for_device()) return NOT_INITIALIZED;
     void *own_memory = NULL;
-    if (own_bytes && DRIVER(cuMemAlloc_v2, hipMalloc, void **, size_t)(&own_memory, own_bytes)) return ALLOC_FAILED;
+    /* Each of AMD's libraries can create a hipBLASLt handle, which ends the process if it finds no memory. */
+    if (own_bytes && DRIVER(cuMemAlloc_v2, hipMalloc, void **, size_t)(&own_memory, own_bytes))
+        return HIP ? misuse(ALLOC_FAILED) : ALLOC_FAILED;
     if (!(*out = calloc(1, sizeof **out))) return ALLOC_FAILED;
     (*out)->device = device, (*out)->own_memory = own_memory;
     counters.creates++;

@@ -72,7 +72,7 @@ int dense_potrf(Matrix a) {
     FOR(j, 0, a.rows) FOR(i, j, a.rows) {
         double rest = get(a, i, j);
         FOR(k, 0, j) rest -= get(a, i, k) * get(a, j, k);
-        if (i == j && !(rest > 0)) return j + 1;
+        if (i == j && rest <= 0) return j + 1; /* As on a GPU, a NaN passes. */
         set(a, i, j, i == j ? root(rest) : rest / get(a, j, j));
     }
     return 0;

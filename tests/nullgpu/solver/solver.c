@@ -205,3 +205,30 @@ static int queue(Handle *handle, bool known_mode, Job job) {
 
 ROUTINES(S, float)
 ROUTINES(D, double)
+
+typedef struct { char *from, *to; size_t count, width, from_step, to_step; } Gather;
+
+static void gather(void *argument) {
+    Gather *it = argument;
+    for (size_t i = 0; i < it->count; i++) memcpy(it->to + i * it->to_step, it->from + i * it->from_step, it->width);
+    free(it);
+}
+
+/* It is a function of the BLAS that the solvers are linked to. Pageable memory would make it block. */
+#ifdef NULLGPU_HIP
+#define GET_VECTOR rocblas_get_vector_async
+#else
+#define GET_VECTOR cublasGetVectorAsync
+#endif
+API int GET_VECTOR(int count, int width, void *from, int from_step, void *to, int to_step, Stream *stream) {
+    int ordinal;
+    if (!current || count < 1 || from_step < 1 || to_step < 1 || !on_device((Matrix){from, 1, count, from_step, width}) ||
+        classify_pointer((uintptr_t)to, &ordinal) != MEMORY_HOST)
+        return misuse(BAD_VALUE, __func__, "a malformed vector, or one that is not device or pinned memory");
+    Gather *queued = malloc(sizeof *queued);
+    if (!queued) abort();
+    *queued = (Gather){from, to, count, width, (size_t)from_step * width, (size_t)to_step * width};
+    if (!cuLaunchHostFunc(stream, gather, queued)) return OK;
+    free(queued);
+    return EXECUTION_FAILED;
+}

@@ -45,6 +45,8 @@ struct Session {
 }
 
 impl Handle for Session {
+    const ROCM_BYTES: u64 = 32 << 20;
+
     /// hipBLASLt's kernels synchronize through memory of the handle's, and can deadlock if two streams share it.
     fn keeps_scratch(&self) -> bool {
         self.vendor == Vendor::Hip

@@ -15,6 +15,7 @@ mod tuning;
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once, OnceLock};
+use std::time::Duration;
 
 use clearway::check::CallSite;
 use clearway::interop::BlasWorkspace;
@@ -176,6 +177,16 @@ impl Blas {
             Ok(outcome) if self.provider == BlasProvider::Lt => outcome,
             _ => Ok(()),
         }
+    }
+
+    /// Like [`Self::warm_up`], but it first waits at most `timeout` for the work that the device has now, and
+    /// otherwise gives up with [`clearway::Error::Timeout`].
+    #[track_caller]
+    pub fn warm_up_timeout(&self, count: usize, timeout: Duration) -> Result<()> {
+        if Vendor::of(&self.device).is_some() {
+            self.device.synchronize_timeout(timeout)?;
+        }
+        self.warm_up(count)
     }
 
     /// Gives up the device's free handles, which undoes every [warm-up](Self::warm_up), and returns their

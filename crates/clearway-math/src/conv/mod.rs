@@ -34,6 +34,7 @@ mod symbols;
 mod tuning;
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use clearway::check::CallSite;
 use clearway::{Buffer, Device, Stream};
@@ -98,6 +99,16 @@ impl Convolver {
             Engine::Cudnn(cudnn) => cudnn.warm_up(&self.device, demand),
             Engine::Miopen(miopen) => miopen.warm_up(&self.device, demand),
         }
+    }
+
+    /// Like [`Self::warm_up`], but it first waits at most `timeout` for the work that the device has now, and
+    /// otherwise gives up with [`clearway::Error::Timeout`].
+    #[track_caller]
+    pub fn warm_up_timeout(&self, count: usize, timeout: Duration) -> Result<()> {
+        if Vendor::of(&self.device).is_some() {
+            self.device.synchronize_timeout(timeout)?;
+        }
+        self.warm_up(count)
     }
 
     /// Gives up the device's free handles, which undoes every [warm-up](Self::warm_up), and returns their

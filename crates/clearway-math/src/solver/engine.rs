@@ -19,7 +19,7 @@ impl Real for f64 {}
 // These are `pub` only because `Real` leads to them. No other crate can name them.
 #[allow(unreachable_pub)]
 mod sealed {
-    use clearway::{Buffer, Pod, Stream};
+    use clearway::{Buffer, PinnedBuffer, Pod, Stream};
 
     use crate::Result;
     use crate::solver::Svd;
@@ -67,6 +67,9 @@ mod sealed {
             a: &mut Buffer<T>,
             info: &mut Buffer<i32>,
         ) -> Result<()>;
+
+        /// Queues a copy of the diagonal of `a`, which is square.
+        fn diagonal(&self, stream: &Stream, a: &Buffer<T>, to: &mut PinnedBuffer<T>) -> Result<()>;
 
         /// `q` comes as zeros.
         fn qr(&self, stream: &Stream, shape: [usize; 2], a: &mut Buffer<T>, q: &mut Buffer<T>) -> Result<()>;

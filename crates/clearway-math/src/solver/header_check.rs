@@ -17,7 +17,8 @@ typedef int c_int; typedef signed char c_schar;
 
 fn c_type(rust: &str, element: &str) -> String {
     match rust {
-        "()" => "void".to_owned(),
+        "()" | "c_void" => "void".to_owned(),
+        "*const c_void" => "void *".to_owned(),
         "T" => element.to_owned(),
         _ => rust.strip_prefix("*mut ").map_or(rust.to_owned(), |target| c_type(target, element) + " *"),
     }
@@ -88,9 +89,19 @@ fn every_signature_and_constant_matches_hipsolver_h() {
 }
 
 #[test]
-fn the_version_call_matches_rocblas_h() {
-    let source = "#include <rocblas/rocblas.h>\ntypedef rocblas_status Status; typedef char c_char; typedef size_t usize;\n";
-    assert_claims("ROCBLAS_INCLUDE_PATH", source, &claims(RocblasVersion::SIGNATURES, 0, ""));
+fn the_vector_copy_matches_cublas_v2_h() {
+    let types = [("Status", "cublasStatus_t"), ("RawStream", "cudaStream_t")];
+    check("cublas_v2.h", &types, &[], claims(Vectors::SIGNATURES, 0, ""));
+}
+
+#[test]
+fn the_version_call_and_the_vector_copy_match_rocblas_h() {
+    let source = format!(
+        "{PRELUDE}#include <rocblas/rocblas.h>
+        typedef rocblas_status Status; typedef hipStream_t RawStream; typedef char c_char; typedef size_t usize;\n"
+    );
+    let claims = [claims(RocblasVersion::SIGNATURES, 0, ""), claims(Vectors::SIGNATURES, 1, "")];
+    assert_claims("ROCBLAS_INCLUDE_PATH", &source, &claims.concat());
 }
 
 #[test]

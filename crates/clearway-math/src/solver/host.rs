@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use clearway::{Buffer, Stream};
+use clearway::{Buffer, PinnedBuffer, Stream};
 use faer::dyn_stack::{MemStack, StackReq};
 use faer::linalg::cholesky::llt::factor as llt;
 use faer::linalg::lu::partial_pivoting::factor as lu;
@@ -158,6 +158,16 @@ impl<T: Real + RealField> Routines<T> for Faer {
                 info[0] = index as i32 + 1;
             }
         })?)
+    }
+
+    fn diagonal(&self, stream: &Stream, a: &Buffer<T>, to: &mut PinnedBuffer<T>) -> Result<()> {
+        // SAFETY: the closure fills it.
+        let mut packed = unsafe { scratch::<T>(stream, to.len()) }?;
+        stream.run((a, &mut packed), |(a, packed)| {
+            let diagonal = a.iter().step_by(packed.len() + 1);
+            packed.iter_mut().zip(diagonal).for_each(|(to, from)| *to = *from);
+        })?;
+        Ok(stream.copy_to_host(&packed, to)?)
     }
 
     fn qr(&self, stream: &Stream, [m, n]: [usize; 2], a: &mut Buffer<T>, q: &mut Buffer<T>) -> Result<()> {

@@ -7,11 +7,11 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clearway::{Buffer, Device, Guard, Operands, Pointers, Stream};
+use clearway::{Buffer, Device, Guard, Operands, PinnedBuffer, Pointers, Stream};
 
 use super::engine::{Routines, are_finite, loaded};
 use super::symbols::{
-    MAGMA_LOWER, MAGMA_NO_TRANSPOSE, MAGMA_STATUSES, MAGMA_THIN, MagmaRoutines, MagmaStart,
+    MAGMA_LOWER, MAGMA_NO_TRANSPOSE, MAGMA_STATUSES, MAGMA_THIN, MagmaRoutines, MagmaStart, Vectors,
 };
 use super::{Real, Svd, native};
 use crate::library::{Function, Library, Spec, Vendor};
@@ -30,6 +30,8 @@ struct Loaded {
     double: MagmaRoutines<f64>,
     /// `None` if MAGMA holds a private copy of the vendor's runtime.
     last_error: Option<LastError>,
+    /// `None` if it holds a private copy of the vendor's BLAS.
+    vectors: Option<Vectors>,
 }
 
 /// One device's MAGMA, with one caller's deadline.
@@ -91,7 +93,9 @@ fn load(device: &Device, vendor: Vendor) -> Result<Loaded> {
     // SAFETY: it takes no argument, and may be called many times.
     let status = device.interop().may_wait(start.init.name, || unsafe { (start.init.pointer)() })?;
     check(device, start.init.name, status)?;
-    Ok(Loaded { single, double, last_error })
+    // SAFETY: the BLAS that it is linked to is this vendor's.
+    let vectors = unsafe { Vectors::find(&library, vendor) }.ok();
+    Ok(Loaded { single, double, last_error, vectors })
 }
 
 impl Magma {
@@ -118,6 +122,10 @@ impl Magma {
     ) -> Result<c_int> {
         let guard = Guard::new(routine.name).waits_for_device();
         let guard = self.loaded.last_error.into_iter().fold(guard, Guard::last_error);
+        // MAGMA will wait for the whole device. Here that wait can end.
+        if let Some(timeout) = self.timeout {
+            stream.device().synchronize_timeout(timeout)?;
+        }
         let mut info = 0;
         // SAFETY: MAGMA's streams are blocking ones, so they are ordered with the default stream.
         let guarded =
@@ -193,8 +201,15 @@ where
         })
     }
 
+    fn diagonal(&self, stream: &Stream, a: &Buffer<T>, to: &mut PinnedBuffer<T>) -> Result<()> {
+        match &self.loaded.vectors {
+            Some(vectors) => vectors.diagonal(stream, a, to),
+            None => T::routines(&*native(stream, None)?).diagonal(stream, a, to),
+        }
+    }
+
     fn qr(&self, stream: &Stream, shape: [usize; 2], a: &mut Buffer<T>, q: &mut Buffer<T>) -> Result<()> {
-        T::routines(&*native(stream)?).qr(stream, shape, a, q)
+        T::routines(&*native(stream, self.timeout)?).qr(stream, shape, a, q)
     }
 
     fn eigen(
@@ -205,7 +220,7 @@ where
         values: &mut Buffer<T>,
         info: &mut Buffer<i32>,
     ) -> Result<()> {
-        T::routines(&*native(stream)?).eigen(stream, n, a, values, info)
+        T::routines(&*native(stream, self.timeout)?).eigen(stream, n, a, values, info)
     }
 
     fn svd(

@@ -15,6 +15,7 @@
 //! # Ok::<(), clearway_math::Error>(())
 //! ```
 
+mod diagonal;
 mod engine;
 #[cfg(all(test, feature = "header-check"))]
 mod header_check;
@@ -29,7 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clearway::check::CallSite;
-use clearway::{Buffer, Stream};
+use clearway::{Buffer, PinnedBuffer, Stream};
 
 pub use engine::Real;
 use engine::{Engine, Routines};
@@ -59,7 +60,8 @@ pub enum Provider {
 /// vendor's library: see [`Self::warm_up`]. The exceptions are [`Self::svd`] and [`Self::symmetric_eigen`],
 /// which **block** on a GPU. No call can be captured in a graph.
 ///
-/// A vendor's library may answer a NaN in the input with [`Error::Library`] or, in Cholesky, with success.
+/// A [`Pending`] never gives factors that are not finite. A vendor's library may also refuse a NaN at once,
+/// with [`Error::Library`].
 #[derive(Debug, Clone, Copy, Default)]
 #[must_use]
 pub struct Solver {
@@ -106,9 +108,22 @@ fn transposed<T: Real>(stream: &Stream, matrix: &Buffer<T>, rows: usize) -> Resu
     Ok(result)
 }
 
-fn native(stream: &Stream) -> Result<Arc<dyn Engine>> {
+fn on_host<T: Real>(stream: &Stream, values: &Buffer<T>) -> Result<PinnedBuffer<T>> {
+    let mut copy = stream.device().pinned_zeros(values.len())?;
+    stream.copy_to_host(values, &mut copy)?;
+    Ok(copy)
+}
+
+/// Making a handle can wait for the device, so with a `timeout` that wait is made first, where it can end.
+fn native(stream: &Stream, timeout: Option<Duration>) -> Result<Arc<dyn Engine>> {
     match Vendor::of(stream.device()) {
-        Some(vendor) => Ok(vendor::Dense::of(stream.device(), vendor)?),
+        Some(vendor) => {
+            let dense = vendor::Dense::of(stream.device(), vendor)?;
+            if let Some(timeout) = timeout.filter(|_| !dense.has_handle_for(stream)) {
+                stream.device().synchronize_timeout(timeout)?;
+            }
+            Ok(dense)
+        }
         #[cfg(feature = "faer")]
         None => Ok(Arc::new(host::Faer)),
         #[cfg(not(feature = "faer"))]
@@ -130,16 +145,17 @@ impl Solver {
         Self { provider, ..self }
     }
 
-    /// A call to MAGMA, and on a GPU any SVD or eigenvalue call, first waits at most this long for the work
-    /// on its stream, and otherwise gives up with [`clearway::Error::Timeout`]. Nothing can interrupt the
-    /// waits within a library.
+    /// A call that can block first waits at most this long for the work that the library would wait for, and
+    /// otherwise gives up with [`clearway::Error::Timeout`]. For MAGMA and for a new handle that is the whole
+    /// device's, and for an SVD or eigenvalues on a GPU it is the stream's. Nothing can interrupt a library's
+    /// wait for work that another thread queues after that.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
     fn engine(&self, stream: &Stream) -> Result<Arc<dyn Engine>> {
         match self.provider {
-            Provider::Native => native(stream),
+            Provider::Native => native(stream, self.timeout),
             Provider::Magma => Ok(Arc::new(magma::Magma::of(stream.device(), self.timeout)?)),
         }
     }
@@ -176,16 +192,18 @@ impl Solver {
     }
 
     /// Factors an `n` by `n` matrix as `P A = L U`, with partial pivoting.
-    /// A pivot of exactly zero is [`Error::Singular`].
+    /// A pivot of exactly zero is [`Error::Singular`], and one that is not finite is [`Error::NotFinite`].
     #[track_caller]
     pub fn lu<T: Real>(&self, stream: &Stream, a: &Buffer<T>, n: usize) -> Result<Pending<Lu<T>>> {
         let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut factors, mut pivots, mut info) = (duplicate(stream, a)?, stream.zeros(n)?, stream.zeros(1)?);
+        let mut diagonal = stream.device().pinned_zeros(n)?;
         self.unless_empty(stream, n == 0, |routines| {
-            routines.lu(stream, n, &mut factors, &mut pivots, &mut info)
+            routines.lu(stream, n, &mut factors, &mut pivots, &mut info)?;
+            routines.diagonal(stream, &factors, &mut diagonal)
         })?;
-        Pending::new(stream, &info, Breakdown::Singular, Lu { factors, pivots })
+        Pending::new(stream, &info, diagonal, Breakdown::Singular, Lu { factors, pivots })
     }
 
     /// Gives the `X` of `A X = B`, where `lu` factors `A`, and `b` has `columns` right-hand sides.
@@ -215,7 +233,7 @@ impl Solver {
     }
 
     /// Factors a symmetric `n` by `n` matrix as `A = L Lᵀ`. It reads only the lower triangle.
-    /// A pivot that is not positive is [`Error::NotPositiveDefinite`].
+    /// A pivot that is not positive, or not finite, is [`Error::NotPositiveDefinite`].
     #[track_caller]
     pub fn cholesky<T: Real>(
         &self,
@@ -226,8 +244,12 @@ impl Solver {
         let _site = CallSite::enter();
         check_shape(stream, a, n, n)?;
         let (mut lower, mut info) = (duplicate(stream, a)?, stream.zeros(1)?);
-        self.unless_empty(stream, n == 0, |routines| routines.cholesky(stream, n, &mut lower, &mut info))?;
-        Pending::new(stream, &info, Breakdown::NotPositiveDefinite, Cholesky { lower })
+        let mut diagonal = stream.device().pinned_zeros(n)?;
+        self.unless_empty(stream, n == 0, |routines| {
+            routines.cholesky(stream, n, &mut lower, &mut info)?;
+            routines.diagonal(stream, &lower, &mut diagonal)
+        })?;
+        Pending::new(stream, &info, diagonal, Breakdown::NotPositiveDefinite, Cholesky { lower })
     }
 
     /// Factors a matrix as `A = Q R`, in the reduced form. Every matrix has such factors.
@@ -261,7 +283,13 @@ impl Solver {
             self.catch_up(stream)?;
             routines.eigen(stream, n, &mut vectors, &mut values, &mut info)
         })?;
-        Pending::new(stream, &info, Breakdown::NoConvergence, Eigen { values, vectors })
+        Pending::new(
+            stream,
+            &info,
+            on_host(stream, &values)?,
+            Breakdown::NoConvergence,
+            Eigen { values, vectors },
+        )
     }
 
     /// Factors a matrix as `A = U diag(values) Vᵀ`, in the reduced form.
@@ -294,6 +322,6 @@ impl Solver {
         if is_wide {
             (svd.u, svd.vt) = (transposed(stream, &svd.vt, n)?, transposed(stream, &svd.u, m)?);
         }
-        Pending::new(stream, &info, Breakdown::NoConvergence, svd)
+        Pending::new(stream, &info, on_host(stream, &svd.values)?, Breakdown::NoConvergence, svd)
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clearway::{Buffer, PinnedBuffer, Stream};
 
+use super::Real;
 use crate::{Error, Result};
 
 /// What a positive `info` means.
@@ -14,31 +15,59 @@ pub(super) enum Breakdown {
     NoConvergence,
 }
 
+/// The pivots, or the eigenvalues or singular values. A NaN or an infinity anywhere in the factors spreads to
+/// one of them, while a vendor's `info` may stay zero.
+trait Diagonal: std::fmt::Debug + Send + Sync {
+    #[track_caller]
+    fn first_not_finite(&self) -> Result<Option<usize>>;
+}
+
+impl<T: Real> Diagonal for PinnedBuffer<T> {
+    fn first_not_finite(&self) -> Result<Option<usize>> {
+        Ok(self.read(|numbers| numbers.iter().position(|&number| !number.into().is_finite()))?)
+    }
+}
+
 /// Factors whose work is queued. Only once that has ended is it known whether the matrix has any.
 #[derive(Debug)]
 #[must_use = "only a wait tells whether the factorization succeeded"]
 pub struct Pending<F> {
     factors: F,
     info: PinnedBuffer<i32>,
+    /// Its copy is queued before that of `info`, so it needs no wait of its own.
+    diagonal: Box<dyn Diagonal>,
     breakdown: Breakdown,
 }
 
 impl<F> Pending<F> {
-    pub(super) fn new(stream: &Stream, info: &Buffer<i32>, breakdown: Breakdown, factors: F) -> Result<Self> {
+    pub(super) fn new<T: Real>(
+        stream: &Stream,
+        info: &Buffer<i32>,
+        diagonal: PinnedBuffer<T>,
+        breakdown: Breakdown,
+        factors: F,
+    ) -> Result<Self> {
         let mut on_host = stream.device().pinned_zeros(1)?;
         stream.copy_to_host(info, &mut on_host)?;
-        Ok(Self { factors, info: on_host, breakdown })
+        Ok(Self { factors, info: on_host, diagonal: Box::new(diagonal), breakdown })
     }
 
+    #[track_caller]
     fn judge(&self, info: i32) -> Result<()> {
         let place = info.unsigned_abs() as usize;
-        Err(match self.breakdown {
-            _ if info == 0 => return Ok(()),
-            _ if info < 0 => Error::Unsupported(format!(
+        if info < 0 {
+            return Err(Error::Unsupported(format!(
                 "the vendor's solver refused its argument {place}: update the library, or try another provider"
-            )),
-            Breakdown::Singular => Error::Singular { pivot: place - 1 },
-            Breakdown::NotPositiveDefinite => Error::NotPositiveDefinite { pivot: place - 1 },
+            )));
+        }
+        let reported = place.checked_sub(1);
+        let Some(pivot) = reported.into_iter().chain(self.diagonal.first_not_finite()?).min() else {
+            return Ok(());
+        };
+        Err(match self.breakdown {
+            Breakdown::Singular if reported == Some(pivot) => Error::Singular { pivot },
+            Breakdown::Singular => Error::NotFinite { pivot },
+            Breakdown::NotPositiveDefinite => Error::NotPositiveDefinite { pivot },
             Breakdown::NoConvergence => Error::NoConvergence,
         })
     }

@@ -75,6 +75,14 @@ table! {
 }
 
 table! {
+    /// A strided copy to the host, which takes no handle. It is in the BLAS that every solver is linked to.
+    Vectors {
+        fn get(c_int, c_int, *const c_void, c_int, *mut c_void, c_int, RawStream) -> Status
+            = cublasGetVectorAsync | rocblas_get_vector_async;
+    }
+}
+
+table! {
     /// What MAGMA needs before its first routine.
     MagmaStart {
         fn version(*mut c_int, *mut c_int, *mut c_int) -> () = magma_version;

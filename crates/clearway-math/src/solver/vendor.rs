@@ -7,11 +7,11 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use clearway::{Buffer, Device, Operands, Pointers, Stream};
+use clearway::{Buffer, Device, Operands, PinnedBuffer, Pointers, Stream};
 
 use super::engine::{Routines, loaded, scratch};
 use super::symbols::{
-    self, CudaOnly, Handles, HipOnly, Named, RawHandle, RocblasVersion, Shared, Status, THIN,
+    self, CudaOnly, Handles, HipOnly, Named, RawHandle, RocblasVersion, Shared, Status, THIN, Vectors,
 };
 use super::{Real, Svd};
 use crate::handles::{Handle, HandlePool, Lease};
@@ -35,6 +35,7 @@ static SPECS: [Spec; 2] = [
 pub(super) struct Dense {
     vendor: Vendor,
     handles: Handles,
+    vectors: Vectors,
     /// Whether the size of every workspace is known to be in bytes.
     counts_bytes: bool,
     pool: Arc<HandlePool<SolverHandle>>,
@@ -125,16 +126,21 @@ impl Dense {
         loaded(device, || {
             let library = Library::load(device, &SPECS[vendor as usize])?;
             // SAFETY: it is that vendor's solver.
-            let (handles, single, double, counts_bytes) = unsafe {
+            let (handles, vectors, single, double, counts_bytes) = unsafe {
                 (
                     Handles::find(&library, vendor)?,
+                    Vectors::find(&library, vendor)?,
                     Table::find(&library, vendor)?,
                     Table::find(&library, vendor)?,
                     vendor == Vendor::Hip && is_of_rocm_6(&library),
                 )
             };
-            Ok(Self { vendor, handles, counts_bytes, pool: HandlePool::of(device), single, double })
+            Ok(Self { vendor, handles, vectors, counts_bytes, pool: HandlePool::of(device), single, double })
         })
+    }
+
+    pub(super) fn has_handle_for(&self, stream: &Stream) -> bool {
+        self.pool.has_one_for(stream)
     }
 
     fn constant(&self, pair: [Named; 2]) -> c_int {
@@ -321,6 +327,10 @@ where
                 f(h, lower, n, a, n, work, size, info)
             })
         }
+    }
+
+    fn diagonal(&self, stream: &Stream, a: &Buffer<T>, to: &mut PinnedBuffer<T>) -> Result<()> {
+        self.vectors.diagonal(stream, a, to)
     }
 
     fn qr(&self, stream: &Stream, shape: [usize; 2], a: &mut Buffer<T>, q: &mut Buffer<T>) -> Result<()> {

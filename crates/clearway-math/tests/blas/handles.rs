@@ -3,12 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::thread;
+use std::time::Duration;
 
 use clearway::check::Use;
-use clearway_math::{BlasProvider, Gemm};
+use clearway_math::{BlasProvider, Error, Gemm};
 use clearway_testkit::{BlasRelease, PATIENCE, eventually};
 
-use crate::rig::{PROVIDERS, RELEASES, Rig, Square, everywhere, everywhere_with, hold, on_gpus};
+use crate::rig::{MIB, PROVIDERS, RELEASES, Rig, Square, everywhere, everywhere_with, hold, on_gpus};
 
 #[test]
 fn the_checker_names_the_callers_line_for_a_product_and_for_its_librarys_waits() {
@@ -62,6 +63,38 @@ fn creating_a_handle_is_counted_by_name() {
         assert_eq!(waits, names.map(|name| (name, 3)));
         assert_eq!(rig.vendor().driver.counter(1, "device_syncs"), 6);
     });
+}
+
+#[test]
+fn warm_up_with_a_deadline_gives_up_before_it_enters_the_library() {
+    on_gpus(|rig| {
+        let stream = rig.stream();
+        let gate = hold(&stream);
+        let result = rig.blas.warm_up_timeout(1, Duration::ZERO);
+        assert!(matches!(result, Err(Error::Runtime(clearway::Error::Timeout { .. }))), "{result:?}");
+        assert_eq!(rig.device.library_waits(), []);
+        gate.open();
+        rig.blas.warm_up_timeout(1, PATIENCE).unwrap();
+        assert_eq!(rig.counter("creates"), 2);
+    });
+}
+
+#[test]
+fn rocm_library_is_never_asked_for_a_handle_that_has_no_room() {
+    for provider in PROVIDERS {
+        Rig::on(BlasRelease::Rocm7).run(|rig| {
+            let (stream, blas) = (rig.stream(), rig.through(provider));
+            let (mut square, driver) =
+                (Square::new(&stream, 2), rig.vendor().driver.backend().open(1).unwrap());
+            let all = driver.allocate(rig.device.memory_info().unwrap().free_bytes - 16 * MIB).unwrap();
+            let result = square.queue(&blas, &stream);
+            assert!(matches!(result, Err(Error::NoRoomForHandle { .. })), "{result:?}");
+            // SAFETY: nothing uses it.
+            unsafe { driver.free(all) }.unwrap();
+            square.queue(&blas, &stream).unwrap();
+            square.check(&stream);
+        });
+    }
 }
 
 #[test]

@@ -63,6 +63,35 @@ fn numbers_that_are_not_finite_neither_hang_nor_fail_the_device() {
 }
 
 #[test]
+fn no_verdict_is_a_success_where_the_factors_are_not_finite() {
+    everywhere(|Rig { stream, solver, .. }| {
+        let n = 40;
+        for bad in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
+            for place in [(0, 0), (17, 17), (39, 39), (1, 0), (39, 20)] {
+                let element = |i, j| if (i, j) == place { bad } else { f64::from(i == j) };
+                let a = Matrix::of(n, n, element).upload::<f32>(stream);
+                let error = solver.cholesky(stream, &a, n).unwrap().wait().unwrap_err();
+                assert!(
+                    matches!(error, Error::NotPositiveDefinite { pivot, .. } if pivot == place.0),
+                    "{error}"
+                );
+                assert!(solver.lu(stream, &a, n).unwrap().wait().is_err(), "{bad} at {place:?}");
+            }
+            let a = stream.upload(&[bad]).unwrap();
+            assert_says(solver.symmetric_eigen(stream, &a, 1).unwrap().wait(), "NaN or infinity");
+            assert_says(solver.svd(stream, &a, 1, 1).unwrap().wait(), "NaN or infinity");
+        }
+        let overflowing = stream.upload(&[3e38f32, -3e38, 3e38, 3e38]).unwrap();
+        assert_says(
+            solver.lu(stream, &overflowing, 2).unwrap().wait(),
+            "pivot 1, counted from 0, is not finite",
+        );
+        let unread = stream.upload(&[1.0, 0.0, f64::NAN, 1.0]).unwrap();
+        solver.cholesky(stream, &unread, 2).unwrap().wait().unwrap();
+    });
+}
+
+#[test]
 fn bad_shapes_other_devices_and_captures_are_refused_before_any_call() {
     everywhere(|rig @ Rig { stream, solver, device, .. }| {
         let (six, none) = (stream.zeros::<f32>(6).unwrap(), stream.zeros::<f32>(0).unwrap());
@@ -105,8 +134,12 @@ fn a_library_that_cannot_allocate_for_itself_says_so_and_can_be_retried() {
             let (a, driver) = (stream.upload(&[4.0f32]).unwrap(), rig.stand_in().backend().open(1).unwrap());
             let all = driver.allocate(device.memory_info().unwrap().free_bytes & !((2 << 20) - 1)).unwrap();
             let result = solver.cholesky(stream, &a, 1);
-            assert!(matches!(result, Err(Error::Library(_))), "{result:?}");
-            assert_says(result, status);
+            if provider == Provider::Native && device.interop().backend() == Backend::Hip {
+                assert!(matches!(result, Err(Error::NoRoomForHandle { .. })), "{result:?}");
+            } else {
+                assert!(matches!(result, Err(Error::Library(_))), "{result:?}");
+                assert_says(result, status);
+            }
             // SAFETY: nothing uses it.
             unsafe { driver.free(all) }.unwrap();
             solver.cholesky(stream, &a, 1).unwrap().wait().unwrap();

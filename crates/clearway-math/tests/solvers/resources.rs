@@ -193,3 +193,18 @@ fn magma_is_not_called_before_its_input_is_ready_and_gives_up_at_the_deadline() 
         assert_eq!(stream.download(&factor.lower).unwrap()[0], 3.0);
     });
 }
+
+#[test]
+fn the_deadline_covers_another_streams_work_where_the_library_would_wait_for_it() {
+    for provider in [Provider::Native, Provider::Magma] {
+        on_gpus(provider, |rig @ Rig { stream, solver, device, .. }| {
+            let (a, other) = (positive_definite(stream), device.new_stream().unwrap());
+            stream.synchronize().unwrap();
+            let gate = hold(&other);
+            assert!(is_timeout(solver.timeout(Duration::from_millis(50)).cholesky(stream, &a, N)));
+            assert!(rig.waits().iter().all(|wait| wait.0 == "magma_init"), "{:?}", rig.waits());
+            gate.open();
+            solver.timeout(PATIENCE).cholesky(stream, &a, N).unwrap().wait().unwrap();
+        });
+    }
+}

@@ -82,6 +82,21 @@ impl Stream {
         self.transfer(Call::here("copy_to_host"), Transfer::ToHost, from, &mut to.0)
     }
 
+    /// Like [`Self::launch`], for a library's own copy into pinned memory. It serves `clearway-math`, and is not stable.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    #[doc(hidden)]
+    #[track_caller]
+    pub unsafe fn launch_to_host<T: Pod, R>(
+        &self,
+        (from, to): (&Buffer<T>, &mut PinnedBuffer<T>),
+        enqueue: impl FnOnce(*mut std::ffi::c_void, (*const T, *mut T)) -> R,
+    ) -> Result<R> {
+        // SAFETY: as the caller says.
+        unsafe { self.launch((from, &mut to.0), enqueue) }
+    }
+
     /// Copies one buffer into another of the same length. Either may be on another device.
     ///
     /// In a capture, and in mapped mode on ROCm, the stream's device needs
