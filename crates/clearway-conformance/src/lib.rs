@@ -22,6 +22,12 @@ pub enum Need {
     Mapping,
     /// Events over a whole device.
     DeviceEvents,
+    /// CUDA's rules for what invalidates a capture and how launches are ordered, some of which HIP does not keep.
+    CudaGraphRules,
+    /// Host functions in a capture, which ROCm 7.0 can refuse.
+    CapturedHostFunctions,
+    /// No other process on the device. That is for whoever runs the case to see to.
+    IdleDevice,
 }
 
 impl Need {
@@ -33,6 +39,12 @@ impl Need {
             Self::PeerAccess => backend.device_count() >= 2 && first().can_access_peer(1) == Ok(true),
             Self::Mapping => first().info().page_granularity.is_some(),
             Self::DeviceEvents => first().info().has_device_events,
+            Self::CudaGraphRules => backend.name() != "hip",
+            Self::CapturedHostFunctions => {
+                backend.name() != "hip"
+                    || !backend.library().is_some_and(|hip| hip.version.starts_with("7.0."))
+            }
+            Self::IdleDevice => true,
         }
     }
 }
@@ -50,6 +62,7 @@ pub struct Case {
 
 /// Calls a macro with every case, as `module::name [needs];`. Those in the group `independent` hold
 /// only where a blocked stream does not hold up the others, so not where streams share a queue.
+/// Those in `not_on_hip` have a need that HIP never meets.
 #[macro_export]
 macro_rules! with_cases {
     ($callback:ident) => {
@@ -57,7 +70,7 @@ macro_rules! with_cases {
             always {
                 devices::opening_twice_gives_the_same_device [];
                 devices::an_ordinal_out_of_range_is_an_error [];
-                devices::the_description_agrees_with_the_memory_report [];
+                devices::the_description_agrees_with_the_memory_report [IdleDevice];
                 devices::synchronize_waits_for_every_stream [];
                 devices::any_thread_may_call [];
                 devices::a_busy_device_does_not_hold_up_another [TwoDevices];
@@ -78,7 +91,6 @@ macro_rules! with_cases {
                 events::a_stream_wait_outlives_its_event [];
                 events::an_event_outlives_its_stream [];
                 events::a_stream_wait_crosses_devices [TwoDevices];
-                events::a_device_event_covers_every_stream [DeviceEvents];
                 events::elapsed_time_is_known_once_both_events_end [];
                 events::elapsed_time_needs_recorded_timing_events [];
                 copies::bytes_survive_a_round_trip_through_pageable_memory [];
@@ -92,46 +104,49 @@ macro_rules! with_cases {
                 host_functions::calls_inside_a_host_function_are_refused [];
                 host_functions::captures_are_dropped_before_the_stream_moves_on [];
                 memory::allocations_are_aligned_and_disjoint [];
-                memory::the_memory_report_follows_allocations [];
+                memory::the_memory_report_follows_allocations [IdleDevice];
                 memory::pinned_memory_is_page_aligned [];
                 memory::a_page_mapped_twice_shows_the_same_bytes [Mapping];
                 memory::adjacent_mappings_form_one_range [Mapping];
                 memory::a_page_keeps_its_bytes_when_it_moves [Mapping];
                 memory::a_released_page_lives_until_it_is_unmapped [Mapping];
                 memory::a_peer_can_use_a_mapping_it_was_granted [Mapping PeerAccess];
-                graphs::captured_work_runs_in_order_on_each_launch_and_not_before [];
+                graphs::captured_work_runs_in_order_on_each_launch_and_not_before [CapturedHostFunctions];
                 graphs::a_captured_peer_copy_runs_on_each_launch_and_not_before [TwoDevices];
                 graphs::a_capture_has_an_id_of_its_own_until_it_ends [];
                 graphs::another_thread_may_end_a_capture [];
                 graphs::a_launch_follows_earlier_work_without_blocking [];
-                graphs::launches_of_one_graph_follow_each_other_across_streams [];
                 graphs::waiting_for_a_captured_event_pulls_a_stream_into_the_capture [];
-                graphs::a_fork_that_is_never_joined_fails_the_capture_and_drops_its_functions [];
-                graphs::a_graph_keeps_its_host_functions_until_it_is_destroyed [];
+                graphs::a_fork_that_is_never_joined_fails_the_capture_and_drops_its_functions [CapturedHostFunctions];
+                graphs::a_graph_keeps_its_host_functions_until_it_is_destroyed [CapturedHostFunctions];
                 graphs::a_repeating_function_outside_a_capture_runs_once [];
                 graphs::a_one_shot_function_is_refused_and_leaves_the_capture_valid [];
-                graphs::a_panic_in_a_graph_fails_the_device [];
+                graphs::a_panic_in_a_graph_fails_the_device [CapturedHostFunctions];
                 capture_rules::built_in_streams_cannot_be_captured [];
                 capture_rules::a_capture_begins_once_and_ends_once_before_its_stream_goes [];
-                capture_rules::taking_memory_or_running_out_of_it_leaves_a_capture_valid [Mapping];
+                capture_rules::taking_memory_or_running_out_of_it_leaves_a_capture_valid [Mapping IdleDevice];
                 capture_rules::other_streams_and_their_events_work_during_a_capture [];
                 capture_rules::synchronizing_from_any_thread_invalidates_a_capture [];
-                capture_rules::a_device_event_invalidates_a_capture [DeviceEvents];
                 capture_rules::asking_after_captured_work_invalidates_its_capture [];
-                capture_rules::waiting_for_work_outside_a_capture_invalidates_it [];
-                capture_rules::the_default_stream_invalidates_the_capture_of_a_blocking_stream [];
                 ipc::each_plain_allocation_exports_a_handle_of_its_own [];
                 ipc::a_mapped_range_cannot_be_exported [Mapping];
                 ipc::a_handle_that_nobody_exported_is_an_error [];
                 ipc::a_page_can_be_exported_many_times_and_keeps_its_bytes [Mapping];
                 ipc::a_descriptor_that_nobody_exported_is_an_error [Mapping];
-                errors::running_out_of_memory_leaves_the_device_usable [];
+                errors::running_out_of_memory_leaves_the_device_usable [IdleDevice];
                 errors::an_empty_allocation_is_an_error [];
                 errors::a_bad_mapping_call_leaves_the_device_usable [Mapping];
                 errors::an_unknown_peer_is_an_error [];
                 errors::a_panicking_host_function_fails_the_device_for_good [];
                 errors::a_failed_device_runs_no_more_host_functions [];
                 errors::a_failure_stays_on_its_device [TwoDevices];
+            }
+            not_on_hip {
+                events::a_device_event_covers_every_stream [DeviceEvents];
+                graphs::launches_of_one_graph_follow_each_other_across_streams [CudaGraphRules];
+                capture_rules::a_device_event_invalidates_a_capture [DeviceEvents];
+                capture_rules::waiting_for_work_outside_a_capture_invalidates_it [CudaGraphRules];
+                capture_rules::the_default_stream_invalidates_the_capture_of_a_blocking_stream [CudaGraphRules];
             }
             independent {
                 streams::a_non_blocking_stream_does_not_wait_for_the_default_stream [];

@@ -44,23 +44,96 @@ fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&s
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
+/// The label of a case, and what it printed.
+#[track_caller]
+fn entry<'a>(report: &'a str, name: &str) -> (&'a str, String) {
+    let mut lines = report.lines().skip_while(|line| line.split_whitespace().nth(1) != Some(name));
+    let label = lines.next().unwrap_or_else(|| panic!("no {name} in {report}"))[..8].trim();
+    (label, Vec::from_iter(lines.take_while(|line| line.starts_with(' '))).join("\n"))
+}
+
 #[test]
-fn a_conforming_library_passes_and_its_waits_are_reported() {
+fn a_conforming_library_passes_and_what_hip_does_not_promise_is_skipped() {
     let cuda = ["libcuda.so.1", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9", "libcusolver.so.12"];
-    let hip =
-        ["libamdhip64.so.7", "libhipblas.so.3", "libhipblaslt.so.1", "libMIOpen.so.1", "libhipsolver.so.1"];
-    for (vendor, libraries, skipped) in [("--cuda", cuda, 0), ("--hip", hip, 2)] {
-        let (status, report) = gpu_check_with(&libraries, &FAITHFUL, &[vendor]);
+    // PyTorch's ROCm wheels have them under these names.
+    let hip = ["libamdhip64.so.7", "libhipblas.so", "libhipblaslt.so", "libMIOpen.so", "libhipsolver.so"];
+    for (vendor, libraries, skipped) in [("--cuda", cuda, 0), ("--hip", hip, 5)] {
+        let (status, report) = gpu_check_with(&libraries, &FAITHFUL, &[vendor, "--no-probes"]);
         assert_eq!(status, 0, "{report}");
-        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 9 - skipped);
+        let summary = format!("{} passed, 0 failed, {skipped} skipped", CASES.len() + 6 - skipped);
         assert!(report.contains(&summary), "{report}");
-        let probes = report.lines().filter(|line| line.contains("the call"));
+    }
+}
+
+/// Runs every probe, and checks what either vendor's stand-in must answer.
+fn probe(library: &str, vendor: &str) -> String {
+    // Real memory would take a descriptor for each page.
+    let (status, report) = gpu_check_with(&[library], &FAITHFUL[1..], &[vendor, "probe_"]);
+    assert_eq!(status, 0, "{report}");
+    for name in ["probe_mapping_times", "probe_mapping_times_beside_processes_that_map"] {
+        let rows = entry(&report, name).1;
+        assert!(rows.contains("1000 pages of 2 MiB") && rows.contains("1000 pages of 32 MiB"), "{report}");
+        assert_eq!(rows.matches("release").count(), 2, "{report}");
+    }
+    for (name, valid) in [
+        ("capture_beside_nothing", 2),
+        ("asking_a_capturing_stream_its_priority", 2),
+        ("capture_beside_synchronize", 0),
+    ] {
+        let fates = entry(&report, &format!("probe_{name}")).1;
         assert_eq!(
-            Vec::from_iter(probes.map(|line| line.contains("waits"))),
-            [false, true, true],
+            ["stays valid", "INVALIDATED"].map(|fate| fates.matches(fate).count()),
+            [valid, 2 - valid],
             "{report}"
         );
-        assert_eq!(report.matches("is not blocked").count(), 12, "{report}");
+    }
+    assert_eq!([waits(&report, "create"), waits(&report, "free")], [[false; 2], [true; 2]], "{report}");
+    assert_eq!(
+        entry(&report, "probe_free_behind_the_default_stream").1.matches("is not blocked").count(),
+        4,
+        "{report}"
+    );
+    report
+}
+
+/// Whether the call waits behind the default stream, and behind a non-blocking one.
+fn waits(report: &str, call: &str) -> [bool; 2] {
+    ["the_default", "a_non_blocking"].map(|stream| {
+        entry(report, &format!("probe_{call}_behind_{stream}_stream")).1.contains("the call waits")
+    })
+}
+
+#[test]
+fn the_probes_tell_what_cuda_does() {
+    let report = probe("libcuda.so.1", "--cuda");
+    assert_eq!([waits(&report, "set_access"), waits(&report, "context_event")], [[false; 2]; 2], "{report}");
+    assert!(entry(&report, "probe_capture_beside_context_event").1.contains("INVALIDATED"), "{report}");
+    assert!(
+        !entry(&report, "probe_capture_beside_default_stream_event").1.contains("INVALIDATED"),
+        "{report}"
+    );
+    assert!(
+        entry(&report, "probe_context_event_times_beside_a_busy_process").1.contains("over 1 ms"),
+        "{report}"
+    );
+}
+
+#[test]
+fn the_probes_see_that_a_hip_map_waits_for_the_default_stream_alone() {
+    let report = probe("libamdhip64.so.7", "--hip");
+    assert_eq!([waits(&report, "map"), waits(&report, "unmap")], [[true, false], [true; 2]], "{report}");
+    assert!(
+        entry(&report, "probe_capture_beside_default_stream_event").1.contains("INVALIDATED"),
+        "{report}"
+    );
+    assert_eq!(entry(&report, "probe_context_event_times").0, "skipped");
+}
+
+#[test]
+fn children_see_only_the_first_two_of_the_chosen_devices() {
+    for (chosen, shown) in [(&[][..], "0,1"), (&[("CUDA_VISIBLE_DEVICES", "3,1,2")], "3,1")] {
+        let (_, report) = gpu_check(&[chosen, &[("NULLGPU_DEVICES", "4")]].concat(), &["opening_twice"]);
+        assert!(report.contains(&format!("CUDA_VISIBLE_DEVICES={shown}\n")), "{report}");
     }
 }
 

@@ -41,11 +41,16 @@ fn cuda_on_the_stand_in(needs: &[Need], case: Run) {
 }
 
 fn hip_on_the_stand_in(needs: &[Need], case: Run) {
-    let stand_in = StandIn::hip();
-    if needs.contains(&Need::DeviceEvents) {
-        return assert!(!Need::DeviceEvents.is_met_by(&*stand_in.backend()), "HIP has no device events");
+    on_stand_in(&StandIn::hip(), needs, case);
+}
+
+#[test]
+fn only_rocm_7_0_is_spared_the_cases_that_capture_a_host_function() {
+    for (version, is_met) in [(60443484, true), (70051831, false), (70125424, true)] {
+        let stand_in = StandIn::hip();
+        stand_in.set_hip_version(version);
+        assert_eq!(Need::CapturedHostFunctions.is_met_by(&*stand_in.backend()), is_met, "{version}");
     }
-    on_stand_in(&stand_in, needs, case);
 }
 
 fn on_stand_in(stand_in: &StandIn, needs: &[Need], case: Run) {
@@ -69,11 +74,11 @@ macro_rules! tests {
 }
 
 macro_rules! suites {
-    (always { $($always:tt)* } independent { $($independent:tt)* }) => {
-        tests! { host $($always)* $($independent)* }
-        tests! { seeded_host $($always)* $($independent)* }
-        tests! { host_with_shared_queues $($always)* }
-        tests! { cuda_on_the_stand_in $($always)* $($independent)* }
+    (always { $($always:tt)* } not_on_hip { $($not_on_hip:tt)* } independent { $($independent:tt)* }) => {
+        tests! { host $($always)* $($not_on_hip)* $($independent)* }
+        tests! { seeded_host $($always)* $($not_on_hip)* $($independent)* }
+        tests! { host_with_shared_queues $($always)* $($not_on_hip)* }
+        tests! { cuda_on_the_stand_in $($always)* $($not_on_hip)* $($independent)* }
         tests! { hip_on_the_stand_in $($always)* $($independent)* }
     };
 }

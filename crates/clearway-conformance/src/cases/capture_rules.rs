@@ -6,7 +6,7 @@ use std::time::Duration;
 use clearway_driver::Transfer::{ToDevice, Within};
 use clearway_driver::{Backend, ErrorKind, RawStream};
 
-use super::{assert_invalidates, assert_usable, is_exempt};
+use super::{assert_invalidates, assert_usable};
 use crate::Rig;
 
 pub fn built_in_streams_cannot_be_captured(backend: &dyn Backend) {
@@ -92,9 +92,6 @@ pub fn asking_after_captured_work_invalidates_its_capture(backend: &dyn Backend)
 }
 
 pub fn waiting_for_work_outside_a_capture_invalidates_it(backend: &dyn Backend) {
-    if is_exempt(backend) {
-        return;
-    }
     let rig = Rig::open(backend, 0);
     let (stream, other, cell) = (rig.stream(), rig.stream(), rig.memory(4));
     // SAFETY: the handles are the rig's.
@@ -103,9 +100,6 @@ pub fn waiting_for_work_outside_a_capture_invalidates_it(backend: &dyn Backend) 
 }
 
 pub fn the_default_stream_invalidates_the_capture_of_a_blocking_stream(backend: &dyn Backend) {
-    if is_exempt(backend) {
-        return;
-    }
     let rig = Rig::open(backend, 0);
     let cell = rig.memory(4);
     // SAFETY: the memory is the rig's.

@@ -7,7 +7,7 @@ use std::{ptr, thread};
 use clearway_driver::Transfer::{Peer, ToDevice, ToHost, Within};
 use clearway_driver::{Backend, ErrorKind};
 
-use super::{assert_follows, fail, is_exempt};
+use super::{assert_follows, fail};
 use crate::Rig;
 
 /// A count, and a function that raises it and holds the only other reference to it.
@@ -74,9 +74,6 @@ pub fn a_launch_follows_earlier_work_without_blocking(backend: &dyn Backend) {
 }
 
 pub fn launches_of_one_graph_follow_each_other_across_streams(backend: &dyn Backend) {
-    if is_exempt(backend) {
-        return;
-    }
     let rig = Rig::open(backend, 0);
     let (earlier, later, cell) = (rig.stream(), rig.stream(), rig.memory(4));
     let graph = earlier.capture().fill(cell, 1).end_capture().unwrap();

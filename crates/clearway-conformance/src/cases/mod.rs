@@ -12,22 +12,13 @@ pub mod ipc;
 pub mod memory;
 pub mod streams;
 
-use clearway_driver::{Backend, ErrorKind, Result};
+use clearway_driver::{ErrorKind, Result};
 
 use crate::{Rig, Stream};
 
 /// Bytes that differ from their neighbours, with a period that no power of two divides.
 fn pattern(bytes: usize) -> Vec<u8> {
     (0..bytes).map(|index| (index % 251) as u8 + 1).collect()
-}
-
-/// Whether the case is to end here, because the traits exempt HIP from its promise. The report says so.
-fn is_exempt(backend: &dyn Backend) -> bool {
-    let is_hip = backend.name() == "hip";
-    if is_hip {
-        println!("not checked: HIP makes no such promise");
-    }
-    is_hip
 }
 
 /// Checks that work on `later` follows earlier work on `earlier`, once `link` has been called.

@@ -40,8 +40,9 @@ fn product<T: Element + Into<f64>>(
     Ok(stream.download(&c)?.into_iter().map(Into::into).collect())
 }
 
-fn compare<T: Element + Into<f64>>(gpu: &Blas, host: &Blas, narrow: fn(f64) -> T, tolerance: f64) {
-    let mut unsupported = 0;
+/// Prints the first fault of each epilogue, and counts them all. One must not hide what the others do.
+fn compare<T: Element + Into<f64>>(gpu: &Blas, host: &Blas, narrow: fn(f64) -> T, tolerance: f64) -> usize {
+    let (mut unsupported, mut faults, element) = (0, Vec::new(), std::any::type_name::<T>());
     for (sizes @ [m, n, k], turn) in
         [[3, 5, 7], [32, 16, 64], [4, 3, 0]].into_iter().flat_map(|it| (0..8).map(move |turn| (it, turn)))
     {
@@ -53,35 +54,41 @@ fn compare<T: Element + Into<f64>>(gpu: &Blas, host: &Blas, narrow: fn(f64) -> T
             .beta(2.0);
         for activation in [None, Some(Activation::Relu), Some(Activation::Gelu)] {
             let expected = product(host, (&gemm, sizes), activation, narrow).unwrap();
-            let got = match product(gpu, (&gemm, sizes), activation, narrow) {
+            let is_close =
+                |(got, expected): (&f64, &f64)| (got - expected).abs() <= tolerance * expected.abs().max(1.0);
+            let fault = match product(gpu, (&gemm, sizes), activation, narrow) {
                 Err(Error::Unsupported(_)) if activation.is_some() => {
                     unsupported += 1;
                     continue;
                 }
-                got => got.unwrap(),
+                Err(error) => error.to_string(),
+                Ok(got) => match got.iter().zip(&expected).find(|&pair| !is_close(pair)) {
+                    Some((got, expected)) => format!("{got}, not {expected}"),
+                    None => continue,
+                },
             };
-            let is_close =
-                |(got, expected): (&f64, &f64)| (got - expected).abs() <= tolerance * expected.abs().max(1.0);
-            assert!(
-                got.iter().zip(&expected).all(is_close),
-                "{gpu:?}, {gemm:?}, {activation:?}: {got:?}, not {expected:?}"
-            );
+            if !faults.contains(&activation) {
+                println!("{gpu:?}, {element}, {gemm:?}, {activation:?}: {fault}");
+            }
+            faults.push(activation);
         }
     }
     if unsupported > 0 {
-        println!("{gpu:?} has no algorithm for {unsupported} epilogues in {}", std::any::type_name::<T>());
+        println!("{gpu:?} has no algorithm for {unsupported} epilogues in {element}");
     }
+    faults.len()
 }
 
 fn products_match_the_hosts(backend: &dyn Backend) {
-    let (gpu, host) = (warmed_up(backend), Blas::new(&open(clearway::Backend::Host)));
+    let (gpu, host, mut faults) = (warmed_up(backend), Blas::new(&open(clearway::Backend::Host)), 0);
     for gpu in PROVIDERS.map(|provider| gpu.clone().prefer(provider)) {
         // A GPU's tanh is an approximation.
-        compare(&gpu, &host, |value| value, 1e-3);
-        compare(&gpu, &host, |value| value as f32, 1e-3);
-        compare(&gpu, &host, f16::from_f64, 4e-3);
-        compare(&gpu, &host, bf16::from_f64, 2e-2);
+        faults += compare(&gpu, &host, |value| value, 1e-3);
+        faults += compare(&gpu, &host, |value| value as f32, 1e-3);
+        faults += compare(&gpu, &host, f16::from_f64, 4e-3);
+        faults += compare(&gpu, &host, bf16::from_f64, 2e-2);
     }
+    assert!(faults == 0, "{faults} products failed or differ");
 }
 
 fn graph_owns_its_workspace(backend: &dyn Backend) {

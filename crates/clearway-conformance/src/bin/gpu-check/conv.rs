@@ -34,7 +34,7 @@ fn results<T: Element + Into<f32>>(
     (convolver, stream): &(Convolver, Stream),
     (conv, pass): (&Conv2d, Pass),
     narrow: fn(f32) -> T,
-) -> Result<Vec<(String, Vec<f32>)>> {
+) -> Result<Vec<(String, Result<Vec<f32>>)>> {
     let [x, w, y] = [conv.input(), conv.filter(), conv.output()?].map(|sizes| {
         let len: usize = sizes.iter().product();
         stream.upload(&Vec::from_iter((len..2 * len).map(|at| narrow((at * at % 13) as f32 / 8.0 - 0.75))))
@@ -45,41 +45,43 @@ fn results<T: Element + Into<f32>>(
         _ => (x?, y?, w?),
     };
     let algorithms = convolver.algorithms::<T>(stream, conv, pass)?;
-    let result = |algorithm| {
+    let mut result = |algorithm| {
         stream.fill_bytes(&mut c, 0xff)?;
         convolver.run(stream, algorithm, &a, &b, &mut c)?;
-        Ok((algorithm.name().to_owned(), stream.download(&c)?.into_iter().map(Into::into).collect()))
+        Ok(stream.download(&c)?.into_iter().map(Into::into).collect())
     };
-    algorithms.iter().map(result).collect()
+    Ok(algorithms.iter().map(|algorithm| (algorithm.name().to_owned(), result(algorithm))).collect())
 }
 
+/// Prints each fault, and counts them. One must not hide what the other algorithms do.
 fn compare<T: Element + Into<f32>>(
     gpu: &(Convolver, Stream),
     case: (&Conv2d, Pass),
     expected: &[f32],
     narrow: fn(f32) -> T,
     tolerance: f32,
-) {
+) -> usize {
     let all = match results(gpu, case, narrow) {
-        Err(Error::Unsupported(cause)) if size_of::<T>() == 2 => return println!("{cause}"),
-        all => all.unwrap(),
+        Err(Error::Unsupported(cause)) if size_of::<T>() == 2 => {
+            println!("{cause}");
+            return 0;
+        }
+        all => all.unwrap_or_else(|error| vec![("listing".to_owned(), Err(error))]),
     };
     // The errors of Winograd's and Fourier's transforms follow the largest result, not each one.
     let bound = tolerance * expected.iter().fold(1.0, |most, value| value.abs().max(most));
+    let is_wrong = |(got, expected): &(&f32, &f32)| got.is_nan() || (*got - *expected).abs() > bound;
+    let mut faults = 0;
     for (name, got) in all {
-        let wrong = got
-            .iter()
-            .zip(expected)
-            .filter(|(got, expected)| got.is_nan() || (*got - *expected).abs() > bound)
-            .count();
-        assert!(
-            wrong == 0,
-            "{name}, {}, {:?}, {}: {wrong} elements differ",
-            case.0,
-            case.1,
-            std::any::type_name::<T>()
-        );
+        let fault = match got.map(|got| got.iter().zip(expected).filter(is_wrong).count()) {
+            Ok(0) => continue,
+            Ok(wrong) => format!("{wrong} elements differ"),
+            Err(error) => error.to_string(),
+        };
+        println!("{name}, {}, {:?}, {}: {fault}", case.0, case.1, std::any::type_name::<T>());
+        faults += 1;
     }
+    faults
 }
 
 /// There are few shapes, since MIOpen may take seconds to compile each kernel.
@@ -88,16 +90,18 @@ fn algorithms_match_the_hosts(backend: &dyn Backend) {
     let plain = Conv2d::new([2, 8, 9, 10], [16, 8, 3, 3]).padding([1, 1]);
     let odd =
         Conv2d::new([3, 6, 11, 8], [4, 3, 2, 3]).groups(2).stride([2, 1]).padding([0, 2]).dilation([1, 2]);
+    let mut faults = 0;
     for pass in [Pass::Forward, Pass::BackwardData, Pass::BackwardFilter] {
         for conv in [plain, plain.layout(Layout::Nhwc), odd] {
-            let (_, expected) = results(&host, (&conv, pass), |value| value).unwrap().remove(0);
-            compare(&gpu, (&conv, pass), &expected, |value| value, 1e-4);
+            let expected = results(&host, (&conv, pass), |value| value).unwrap().remove(0).1.unwrap();
+            faults += compare(&gpu, (&conv, pass), &expected, |value| value, 1e-4);
             if conv != odd {
-                compare(&gpu, (&conv, pass), &expected, f16::from_f32, 1e-2);
-                compare(&gpu, (&conv, pass), &expected, bf16::from_f32, 5e-2);
+                faults += compare(&gpu, (&conv, pass), &expected, f16::from_f32, 1e-2);
+                faults += compare(&gpu, (&conv, pass), &expected, bf16::from_f32, 5e-2);
             }
         }
     }
+    assert!(faults == 0, "{faults} convolutions failed or differ");
 }
 
 fn search_then_capture(backend: &dyn Backend) {

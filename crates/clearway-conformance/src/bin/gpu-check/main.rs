@@ -1,41 +1,48 @@
-//! Runs the conformance suite on the machine's CUDA or HIP library, and probes which memory calls wait.
+//! Runs the conformance suite on the machine's CUDA or HIP library, and probes its driver.
 //!
 //! Each case and probe runs in a child process, so a hang or a failed context ends only that one.
 
 mod blas;
-mod busy;
 mod child;
 mod conv;
-mod probe;
+mod probes;
 mod solver;
 
 use std::process::ExitCode;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
-use clearway_conformance::{CASES, Case};
+use clearway_conformance::{CASES, Case, Need};
 use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 use clearway_testkit::PATIENCE;
 
 use self::blas::BLAS_CASES;
-use self::child::Outcome;
+use self::child::{Launcher, Outcome};
 use self::conv::CONV_CASES;
-use self::probe::PROBES;
+use self::probes::neighbours::{NEIGHBOURS, Neighbours};
+use self::probes::{PREFIX, PROBES};
 use self::solver::SOLVER_CASES;
 
-/// A conformance case needs a second or two. One that waits behind a gate must not take the time of all the rest.
+/// They may load a gigabyte from a cold disk, and compile kernels.
+const LIBRARY_CASES: [&[Case]; 3] = [CONV_CASES, BLAS_CASES, SOLVER_CASES];
+
+/// Any other case needs a second or two. One that waits behind a gate must not take the time of all the rest.
 const CASE_DEADLINE: Duration = Duration::from_secs(20);
 
 /// In place of a case's name, it has a child describe the devices.
 const DEVICES: &str = "devices";
 
-const USAGE: &str = "\
-Usage: gpu-check [--cuda | --hip] [WORD...]
+/// The description says this of a device in exclusive-process mode.
+const EXCLUSIVE: &str = "only one process at a time can use the device";
 
-Runs Clearway's conformance suite on this machine's GPUs, and probes which memory calls wait on a busy
-device. With words, it runs only the cases and probes whose names contain one of them. With no vendor
-named, it takes CUDA if that has a device, and otherwise HIP.
+const USAGE: &str = "\
+Usage: gpu-check [--cuda | --hip] [--no-probes] [WORD...]
+
+Probes what the driver's calls cost, wait for and do to a capture, and runs Clearway's conformance suite on
+this machine's GPUs. With words, it runs only the cases and probes whose names contain one of them.
+With no vendor named, it takes CUDA if that has a device, and otherwise HIP.
 
 Exit status: 0 all passed, 1 some failed, 2 bad usage or no GPU.";
 
@@ -51,8 +58,7 @@ fn main() -> ExitCode {
             describe_devices(&*backend).map(|()| ExitCode::SUCCESS).map_err(|error| error.to_string())
         }),
         [child::FLAG, name, vendor] => run_here(name, vendor),
-        [vendor @ ("--cuda" | "--hip"), ref words @ ..] => run_all(Some(&vendor[2..]), words),
-        ref words => run_all(None, words),
+        ref arguments => run_all(arguments),
     };
     outcome.unwrap_or_else(|message| {
         eprintln!("gpu-check: {message}");
@@ -60,9 +66,13 @@ fn main() -> ExitCode {
     })
 }
 
-/// The probes come first and the libraries' cases, which are the slowest, last, in case time runs out.
+/// The libraries' cases start early, so that the others run while they load.
 fn cases() -> impl Iterator<Item = &'static Case> {
-    [PROBES, CASES, BLAS_CASES, SOLVER_CASES, CONV_CASES].into_iter().flatten()
+    PROBES.into_iter().chain(LIBRARY_CASES).chain([CASES]).flatten()
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// The runtime's name for a loaded backend.
@@ -86,56 +96,98 @@ fn load(vendor: Option<&str>) -> Result<Box<dyn Backend>, String> {
 
 /// The child's side: one case or probe, which panics if it fails.
 fn run_here(name: &str, vendor: &str) -> Result<ExitCode, String> {
-    let case = cases().find(|case| case.name == name);
+    let case = cases().chain(NEIGHBOURS).find(|case| case.name == name);
     let case = case.ok_or_else(|| format!("there is no case or probe named {name}"))?;
     let backend = load(Some(vendor))?;
     if let Some(need) = case.needs.iter().find(|need| !need.is_met_by(&*backend)) {
-        println!("needs {need:?}");
-        return Ok(ExitCode::from(child::SKIPPED));
+        child::skip(format_args!("needs {need:?}"));
     }
     (case.run)(&*backend);
     Ok(ExitCode::SUCCESS)
 }
 
-fn run_all(vendor: Option<&str>, words: &[&str]) -> Result<ExitCode, String> {
+fn run_all(mut arguments: &[&str]) -> Result<ExitCode, String> {
+    let (mut vendor, mut has_probes) = (None, true);
+    while let [option @ ("--cuda" | "--hip" | "--no-probes"), rest @ ..] = arguments {
+        match *option {
+            "--no-probes" => has_probes = false,
+            _ => vendor = Some(&option[2..]),
+        }
+        arguments = rest;
+    }
+    let words = arguments;
     if let Some(option) = words.iter().find(|word| word.starts_with('-')) {
         return Err(format!("there is no option {option} in that place\n\n{USAGE}"));
     }
-    let wanted = |name: &&str| words.is_empty() || words.iter().any(|word| name.contains(word));
-    let names: Vec<&str> = cases().map(|case| case.name).filter(wanted).collect();
-    if names.is_empty() {
+    let is_named = |case: &&Case| words.is_empty() || words.iter().any(|word| case.name.contains(word));
+    let (probes, cases): (Vec<&Case>, Vec<&Case>) =
+        cases().filter(is_named).partition(|case| case.name.starts_with(PREFIX));
+    let probes = if has_probes { probes } else { Vec::new() };
+    if probes.is_empty() && cases.is_empty() {
         return Err(format!("no case or probe has any of {words:?} in its name. Give no word to run all"));
     }
     let backend = load(vendor)?;
+    let launcher = Launcher::new(backend.name(), backend.device_count());
     // A context here would stay, and in exclusive-process mode would keep every child from the device.
-    match child::run(DEVICES, backend.name(), PATIENCE).map_err(|error| error.to_string())? {
-        (Outcome::Passed, description) => print!("{description}"),
+    let jobs = match launcher.run(DEVICES, PATIENCE) {
+        (Outcome::Passed, description) => {
+            print!("{description}");
+            if description.contains(EXCLUSIVE) { 1 } else { (cores() / 2).clamp(2, 6) }
+        }
         (_, cause) => return Err(format!("the devices could not be opened: {}", cause.trim())),
-    }
+    };
 
-    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
-    for name in names {
-        let is_of_the_suite = CASES.iter().any(|case| case.name == name);
-        let deadline = if is_of_the_suite { CASE_DEADLINE } else { 2 * PATIENCE };
-        let (outcome, output) = child::run(name, backend.name(), deadline)
-            .map_err(|error| format!("{name} could not be run: {error}"))?;
-        let (label, count) = match outcome {
-            Outcome::Passed => ("ok", &mut passed),
-            Outcome::Skipped => ("skipped", &mut skipped),
-            Outcome::Failed => ("FAILED", &mut failed),
-            Outcome::Hung => ("HUNG", &mut failed),
-        };
-        *count += 1;
-        println!("{label:8}{name}");
-        output.lines().filter(|line| !line.is_empty()).for_each(|line| println!("{:10}{line}", ""));
-    }
+    // The quickest go first, so that a deadline for the whole run costs the fewest answers.
+    let [(lone_probes, probes), (lone_cases, cases)] = [probes, cases]
+        .map(|all| all.into_iter().partition::<Vec<_>, _>(|case| case.needs.contains(&Need::IdleDevice)));
+    let outcomes = [(probes, jobs), (lone_probes, 1), (lone_cases, 1), (cases, jobs)]
+        .map(|(batch, jobs)| run_batch(&launcher, &batch, jobs))
+        .concat();
+    let [passed, skipped] = [Outcome::Passed, Outcome::Skipped]
+        .map(|kind| outcomes.iter().filter(|&&outcome| outcome == kind).count());
+    let failed = outcomes.len() - passed - skipped;
     println!("\n{passed} passed, {failed} failed, {skipped} skipped");
     Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Runs `jobs` cases at a time, and prints each as it ends.
+fn run_batch(launcher: &Launcher, batch: &[&Case], jobs: usize) -> Vec<Outcome> {
+    let run = |case: &&Case| {
+        let is_slow = LIBRARY_CASES.into_iter().flatten().any(|slow| slow.name == case.name);
+        let start = Instant::now();
+        let (outcome, output) = launcher.run(case.name, if is_slow { 2 * PATIENCE } else { CASE_DEADLINE });
+        let label = match outcome {
+            Outcome::Passed => "ok",
+            Outcome::Skipped => "skipped",
+            Outcome::Failed => "FAILED",
+            Outcome::Hung => "HUNG",
+        };
+        let lines = output.lines().filter(|line| !line.is_empty()).map(|line| format!("\n{:10}{line}", ""));
+        println!(
+            "{label:8}{} ({:.1} s){}",
+            case.name,
+            start.elapsed().as_secs_f64(),
+            String::from_iter(lines)
+        );
+        outcome
+    };
+    let next = AtomicUsize::new(0);
+    let work =
+        || Vec::from_iter(std::iter::from_fn(|| batch.get(next.fetch_add(1, Ordering::Relaxed))).map(run));
+    std::thread::scope(|scope| {
+        let workers = Vec::from_iter((0..jobs).map(|_| scope.spawn(work)));
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    })
 }
 
 /// Describes the devices that the cases use: the first two.
 fn describe_devices(backend: &dyn Backend) -> clearway_driver::Result<()> {
     backend.library().inspect(|library| println!("{}, version {}", library.path, library.version));
+    for (name, list) in
+        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().ends_with("_VISIBLE_DEVICES"))
+    {
+        println!("{}={}", name.display(), list.display());
+    }
     for ordinal in 0..backend.device_count().min(2) {
         let device = backend.open(ordinal)?;
         let info = device.info();
@@ -144,6 +196,9 @@ fn describe_devices(backend: &dyn Backend) -> clearway_driver::Result<()> {
             .map_or("no mapping".into(), |bytes| format!("pages of {} KiB", bytes >> 10));
         let events = if info.has_device_events { "device events" } else { "no device events" };
         println!("{device:?}  {}, {} MiB, {pages}, {events}", info.model, info.total_bytes >> 20);
+    }
+    if !Neighbours::are_possible(backend) {
+        println!("{EXCLUSIVE}");
     }
     println!();
     Ok(())

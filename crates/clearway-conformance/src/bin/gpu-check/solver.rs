@@ -121,4 +121,10 @@ fn breakdowns_are_errors(backend: &dyn Backend) {
     let indefinite = stream.upload(&[1.0f64, 2.0, 2.0, 1.0]).unwrap();
     let cholesky = solver.cholesky(&stream, &indefinite, 2).unwrap().wait();
     assert!(matches!(cholesky, Err(Error::NotPositiveDefinite { pivot: 1, .. })), "{cholesky:?}");
+    // It is larger than the smallest page.
+    let n = 520;
+    let infinite =
+        Matrix::new(n, n, |i, j| if (i, j) == (n - 1, n - 1) { f64::INFINITY } else { f64::from(i == j) });
+    let cholesky = solver.cholesky(&stream, &stream.upload(&infinite.values).unwrap(), n).unwrap().wait();
+    assert!(matches!(cholesky, Err(Error::NotPositiveDefinite { pivot: 519, .. })), "{cholesky:?}");
 }
