@@ -4,25 +4,28 @@ Exit status: 0 nothing failed, 1 something did, 2 bad usage or no GPU.
 """
 
 import argparse
-import io
-import json
 import os
+import resource
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import parts
-from children import Failed, lines_of
+from children import Children, Failed, deadlines
+from report import Report
 
-# Each part, and its share of the time. What one does not use goes to the next.
+# Each part and its share of the time, the most telling first.
 PARTS = {
-    "suite": (parts.suite, 170),
-    "doctor": (parts.doctor, 20),
-    "training": (parts.training, 90),
-    "programs": (parts.programs, 70),
-    "ratio": (parts.ratio, 60),
-    "convoy": (parts.convoy, 60),
+    "probes": (parts.probes, 65),
+    "training": (parts.training, 230),
+    "features": (parts.features, 40),
+    "suite": (parts.suite, 65),
+    "doctor": (parts.doctor, 15),
+    "programs": (parts.programs, 30),
+    "ratio": (parts.ratio, 35),
+    "convoy": (parts.convoy, 45),
 }
 
 
@@ -34,58 +37,69 @@ def parse() -> argparse.Namespace:
         vendors.add_argument(f"--{vendor}", dest="vendor", action="store_const", const=vendor, help="take this vendor")
     parser.add_argument("--part", action="append", choices=PARTS, help="run only this part; may be repeated")
     parser.add_argument("--against", action="append", choices=parts.PEERS, help="compare only with this allocator")
-    parser.add_argument("--seconds", type=int, default=470, help="end within this time (default: %(default)s)")
-    parser.add_argument("words", nargs="*", metavar="WORD", help="run only the suite's cases that are named so")
+    parser.add_argument("--workload", action="append", choices=parts.WORKLOADS, help="train only in this way")
+    parser.add_argument("--seconds", type=int, default=525, help="end within this time (default: %(default)s)")
+    parser.add_argument(
+        "--out", type=Path, default=os.environ.get("OUT") or None, help="also write to this folder (default: $OUT)"
+    )
+    parser.add_argument("words", nargs="*", metavar="WORD", help="run only the cases and probes that are named so")
     return parser.parse_args()
 
 
-def find_pytorch(deadline: float) -> parts.PyTorch | str:
-    found = json.loads(lines_of([sys.executable, Path(__file__).with_name("machine.py")], deadline, {})[-1])
-    return found if isinstance(found, str) else parts.PyTorch(**found)
-
-
-def run(options: argparse.Namespace) -> dict[str, str]:
-    end = time.monotonic() + options.seconds
+def run(options: argparse.Namespace, children: Children, outcomes: dict[str, str]) -> None:
+    end, say = time.monotonic() + options.seconds, children.report.say
     names = [name for name in PARTS if name in (options.part or (["suite"] if options.words else PARTS))]
-    outcomes = {}
-    try:
-        pytorch = find_pytorch(end - options.seconds * 0.75)
-    except Failed as failure:
-        print(failure)
-        pytorch, outcomes["pytorch"] = "PyTorch does not work", "FAILED"
-    print(pytorch if isinstance(pytorch, str) else pytorch.summary)
-    suite = [options.suite, *([f"--{options.vendor}"] if options.vendor else []), *options.words]
-    check = parts.Check(suite, options.vendor, options.against or list(parts.PEERS), pytorch)
-    for index, name in enumerate(names):
-        part, share = PARTS[name]
-        print(f"\n== {name}")
+    check = parts.Check(
+        children,
+        suite=[options.suite, *([f"--{options.vendor}"] if options.vendor else [])],
+        words=options.words,
+        vendor=options.vendor,
+        peers=options.against or list(parts.PEERS),
+        workloads=options.workload or list(parts.WORKLOADS),
+    )
+    if names[0] == "probes" and "training" in names:
+        check.compile_meanwhile(end)
+    for name, deadline in deadlines({name: PARTS[name][1] for name in names}, end):
+        say(f"\n== {name}")
         start = time.monotonic()
         try:
-            part(check, start + (end - start) * share / sum(PARTS[later][1] for later in names[index:]))
+            PARTS[name][0](check, deadline)
             outcome = "ok"
+        except parts.NoGpu:
+            raise
         except parts.Skipped as reason:
             outcome = f"skipped: {reason}"
-        except Failed as failure:
-            print(failure)
+        except Exception as failure:  # even a fault of the check's own must not cost the later parts
+            say(str(failure) if isinstance(failure, Failed) else traceback.format_exc())
             outcome = "FAILED"
         outcomes[name] = f"{outcome} ({time.monotonic() - start:.0f} s)"
-    return outcomes
+        say(f"-- {name}: {outcomes[name]}")
+    if check.is_pytorch_broken:
+        outcomes["pytorch"] = "FAILED"
 
 
 def main() -> None:
     options = parse()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # the children write to it too
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running child is ended too
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running children are ended too
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a child's core dump could take minutes
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"):
         os.environ.pop(name, None)
     try:
-        outcomes = run(options)
+        report = Report(options.out)
+    except OSError as error:
+        print(
+            f"gpu-check: cannot write to {options.out} ({error.strerror}). Give --out another folder", file=sys.stderr
+        )
+        sys.exit(2)
+    children = Children(report)
+    outcomes: dict[str, str] = {}
+    try:
+        run(options, children, outcomes)
     except parts.NoGpu:
         sys.exit(2)
-    print()
-    for name, outcome in outcomes.items():
-        print(f"{name:10}{outcome}")
+    finally:
+        children.end_all()
+        report.say("".join(f"\n{name:10}{outcome}" for name, outcome in outcomes.items()))
     sys.exit(any(outcome.startswith("FAILED") for outcome in outcomes.values()))
 
 

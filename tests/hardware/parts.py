@@ -1,21 +1,30 @@
-"""The parts of the check. Each prints what it measured, and raises `Failed` or `Skipped` unless it passed."""
+"""The parts of the check. Each reports what it measured, and raises `Failed` or `Skipped` unless it passed."""
 
+import contextlib
 import json
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from children import Failed, lines_of, status_of
+from children import Children, Failed, deadlines
 
 ROOT = Path(__file__).resolve().parents[2]
 
 # PyTorch's allocators, and the value of PYTORCH_CUDA_ALLOC_CONF for each.
 PEERS = {"native": "", "expandable": "expandable_segments:True", "cudaMallocAsync": "backend:cudaMallocAsync"}
+
+# The workloads of `training.py` and their shares of the time, the most telling first.
+WORKLOADS = {"bf16": 4, "full": 3, "graph": 3, "compile": 6, "fp32": 3, "trees": 5}
+
+FEATURES = ("edge", "fork", "green", "cupy", "conditional", "sharing", "gds")
 
 
 class Skipped(Exception):
@@ -36,119 +45,278 @@ class PyTorch:
     libraries: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Check:
+    children: Children
     suite: list[str]
-    """The command that runs the conformance suite."""
+    """The command that runs the probes and the conformance suite."""
+    words: Sequence[str]
     vendor: str | None
     peers: Sequence[str]
-    pytorch: PyTorch | str
-    """Or why there is none that can use a GPU."""
+    workloads: Sequence[str]
+    found: PyTorch | str | None = None
+    is_pytorch_broken: bool = False
 
-    def needs_pytorch(self) -> PyTorch:
-        if isinstance(self.pytorch, str):
-            raise Skipped(self.pytorch)
-        return self.pytorch
+    def say(self, text: str) -> None:
+        self.children.report.say(text)
 
-    def libraries(self) -> dict[str, str]:
+    def compile_meanwhile(self, deadline: float) -> None:
+        """The bridge takes a while to compile, and no GPU. A failure shows again where the bridge is needed."""
+
+        def build() -> None:
+            with contextlib.suppress(Failed):
+                self.children.run([sys.executable, "-c", "import clearway._bridge as b; b.build()"], deadline, {})
+
+        threading.Thread(target=build, daemon=True).start()
+
+    def pytorch(self, deadline: float) -> PyTorch | str:
+        """Or why there is none that can use a GPU. After a timeout, the next part looks again."""
+        if self.found is None:
+            try:
+                found = json.loads(self.under("native", deadline, "tests/hardware/machine.py")[-1])
+            except Failed as failure:
+                if failure.status is None:
+                    raise
+                self.say(str(failure))
+                found, self.is_pytorch_broken = "PyTorch does not work", True
+            self.found = found if isinstance(found, str) else PyTorch(**found)
+            self.say(self.found if isinstance(self.found, str) else self.found.summary)
+        return self.found
+
+    def needs_pytorch(self, deadline: float) -> PyTorch:
+        if isinstance(pytorch := self.pytorch(deadline), str):
+            raise Skipped(pytorch)
+        return pytorch
+
+    def libraries(self, deadline: float) -> dict[str, str]:
         """Many machines have the vendor's libraries only in PyTorch's wheels. They need kernels that compute."""
-        if isinstance(self.pytorch, str) or not self.pytorch.computes:
+        try:
+            pytorch = self.pytorch((time.monotonic() + deadline) / 2)
+        except Failed as failure:
+            self.say(str(failure))
+            self.found, self.is_pytorch_broken = "PyTorch does not start", True
             return {}
-        folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep), *self.pytorch.libraries]
+        if isinstance(pytorch, str) or not pytorch.computes:
+            return {}
+        folders = [*os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep), *pytorch.libraries]
         return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders))}
 
-    def allocators(self) -> list[str]:
-        is_cuda = self.needs_pytorch().is_cuda
+    def allocators(self, deadline: float) -> list[str]:
+        is_cuda = self.needs_pytorch(deadline).is_cuda
         return ["clearway", *(peer for peer in self.peers if is_cuda or peer != "cudaMallocAsync")]
 
-
-def under(allocator: str, deadline: float, script: str, *arguments: str) -> list[str]:
-    launcher = ["-m", "clearway", "run"] if allocator == "clearway" else []
-    variables = {"PYTORCH_CUDA_ALLOC_CONF": setting} if (setting := PEERS.get(allocator)) else {}
-    return lines_of([sys.executable, *launcher, ROOT / script, *arguments], deadline, variables)
-
-
-def each_under(allocators: Sequence[str], deadline: float, script: str, *arguments: str) -> Iterator[tuple[str, Any]]:
-    """The JSON on the last line of each run. One that fails does not cost the others their figures."""
-    failures = []
-    for allocator in allocators:
+    def under(self, allocator: str, deadline: float, script: str, *arguments: str) -> list[str]:
+        launcher = ["-m", "clearway", "run"] if allocator == "clearway" else []
+        variables = {"PYTORCH_CUDA_ALLOC_CONF": setting} if (setting := PEERS.get(allocator)) else {}
         try:
-            yield allocator, json.loads(under(allocator, deadline, script, *arguments)[-1])
+            return self.children.run([sys.executable, *launcher, ROOT / script, *arguments], deadline, variables)
         except Failed as failure:
-            failures.append(f"under {allocator}, {failure}")
-    if failures:
-        raise Failed("\n".join(failures))
+            raise Failed(f"under {allocator}, {failure}", failure.status) from None
+
+    def figures(self, allocator: str, deadline: float, script: str, *arguments: str) -> Any:
+        """The last JSON object that a run printed. A library may print after it."""
+        lines = [line for line in self.under(allocator, deadline, script, *arguments) if line.startswith("{")]
+        figures = json.loads(lines[-1])
+        self.children.report.record(script=script, arguments=arguments, under=allocator, figures=figures)
+        return figures
+
+
+class Tally:
+    """The steps of one part. One that fails is reported at once, and does not cost the others."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.say = say
+        self.passed: list[str] = []
+        self.failed: list[str] = []
+        self.reasons: list[str] = []
+
+    @contextlib.contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        try:
+            yield
+            self.passed.append(name)
+        except Skipped as reason:
+            self.say(f"skipped {name}: {reason}")
+            self.reasons.append(str(reason))
+        except Exception as failure:
+            self.fail(name, str(failure) if isinstance(failure, Failed) else repr(failure))
+
+    def fail(self, name: str, why: str) -> None:
+        self.say(f"FAILED  {name}: {why}")
+        self.failed.append(name)
+
+    def conclude(self) -> None:
+        if self.failed:
+            raise Failed(f"these failed: {', '.join(self.failed)}")
+        if not self.passed:
+            raise Skipped("; ".join(dict.fromkeys(self.reasons)))
+
+
+def run_suite(check: Check, deadline: float, arguments: Sequence[str], variables: dict[str, str]) -> None:
+    try:
+        check.children.run([*check.suite, *arguments], deadline, variables, echo=True)
+    except Failed as failure:
+        # If PyTorch has a GPU, the fault is the suite's, and the other parts can still run.
+        if failure.status == 2 and (check.words or isinstance(check.pytorch(deadline), str)):
+            raise NoGpu from None
+        raise Failed("see the cases marked FAILED or HUNG") if failure.status == 1 else failure from None
+
+
+def probes(check: Check, deadline: float) -> None:
+    # PyTorch is slow to start, and only ROCm has its driver's library in a wheel.
+    is_rocm = check.vendor == "hip" or (check.vendor is None and os.path.exists("/dev/kfd"))
+    run_suite(check, deadline, ["probe_"], check.libraries(deadline) if is_rocm else {})
 
 
 def suite(check: Check, deadline: float) -> None:
-    status = status_of(check.suite, deadline, check.libraries())
-    if status == 2:
-        raise NoGpu
-    if status != 0:
-        raise Failed("see the cases marked FAILED or HUNG")
+    run_suite(check, deadline, check.words or ["--no-probes"], check.libraries(deadline))
 
 
 def doctor(check: Check, deadline: float) -> None:
-    variables = check.libraries() | ({"CLEARWAY_BACKEND": check.vendor} if check.vendor else {})
-    if status := status_of([sys.executable, "-m", "clearway", "doctor"], deadline, variables):
-        raise Failed(f"it ended with status {status}")
+    variables = check.libraries(deadline) | ({"CLEARWAY_BACKEND": check.vendor} if check.vendor else {})
+    check.children.run([sys.executable, "-m", "clearway", "doctor"], deadline, variables, echo=True)
 
 
-def require_same(what: str, theirs: Sequence[str], ours: Sequence[str]) -> None:
+def difference(theirs: Sequence[str], ours: Sequence[str]) -> str | None:
     for step, (native, clearway) in enumerate(zip_longest(theirs, ours)):
         if native != clearway:
-            raise Failed(f"the {what} differ at step {step}:\n  native:   {native}\n  clearway: {clearway}")
-    print(f"The {what} are the same in all {len(ours)} steps, with and without Clearway")
+            return f"differ at step {step}:\n  native:   {native}\n  clearway: {clearway}"
+    return None
 
 
 def programs(check: Check, deadline: float) -> None:
-    check.needs_pytorch()
-    theirs, ours = (under(who, deadline, "tests/python/random_program.py") for who in ("native", "clearway"))
-    require_same("statistics and errors of random programs", theirs, ours)
+    check.needs_pytorch(deadline)
+    theirs, ours = (check.under(who, deadline, "tests/python/random_program.py") for who in ("native", "clearway"))
+    if where := difference(theirs, ours):
+        raise Failed(f"the statistics and errors of random programs {where}")
+    check.say(f"The statistics and errors of random programs are the same in all {len(ours)} steps")
 
 
-def judge_training(runs: dict[str, Any], computes: bool) -> None:
-    if (allocator := runs["clearway"]["allocator"]) != "clearway":
+def judge_training(ours: Any, native: Any, native_again: Callable[[], Any], computes: bool) -> str:
+    """The verdict on a workload that passes."""
+    if (allocator := ours["allocator"]) != "clearway":
         raise Failed(f"under `clearway run` the allocator was {allocator}. `clearway doctor` says why")
     if not computes:
         raise Skipped("kernels compute nothing on this device, so the losses prove nothing")
-    losses = [float.fromhex(loss) for loss in runs["native"]["losses"]]
+    losses = [float.fromhex(loss) for loss in native["losses"]]
     if not (all(map(math.isfinite, losses)) and losses[-1] < losses[0]):
         raise Failed(f"the model does not learn under PyTorch's own allocator: its losses are {losses}")
-    require_same("bits of the losses", runs["native"]["losses"], runs["clearway"]["losses"])
+
+    def bits(run: Any) -> list[str]:
+        return [*run["losses"], f"weights {run['weights']}"]
+
+    if where := difference(bits(native), bits(ours)):
+        try:
+            repeats = bits(native_again()) == bits(native)
+        except Failed as failure:
+            raise Failed(f"the losses {where}\nA second native run would tell why, but {failure}") from None
+        if repeats:
+            raise Failed(f"the losses {where}\nPyTorch's allocator repeats its own, so this is Clearway's fault")
+        raise Failed(f"the losses {where}\nTwo native runs differ too, so the workload is not deterministic here")
+    if ours.get("moved_bytes") == 0:
+        if not ours["has_pages"]:
+            raise Skipped("the losses are the same, but Clearway runs in segment mode here, where no page moves")
+        raise Failed("the losses are the same, but no page moved, so they prove nothing about moves")
+    return f"all {len(losses)} losses and the weights are the same, bit for bit, with and without Clearway"
+
+
+def train_one(check: Check, workload: str, deadline: float, tally: Tally) -> None:
+    def run(allocator: str) -> Any:
+        # The reference must not run out of memory.
+        room = ["--spare-the-device"] if (allocator, workload) == ("native", "full") else []
+        run = check.figures(allocator, deadline, "tests/hardware/training.py", workload, *room)
+        times = f"{run['step_ms']:11.2f} ms{run['later_steps_ms']:13.0f} ms"
+        check.say(f"{allocator:16}{times}{run['reserved_bytes'] >> 20:12} MiB{run['driver_bytes'] >> 20:12} MiB")
+        if "moved_bytes" in run:
+            moved, free = run["moved_bytes"] >> 20, run["least_free_bytes"] >> 20
+            check.say(f"{'':16}{moved} MiB moved, {run['retries']} retries, and at the least {free} MiB free")
+        return run
+
+    check.say(f"\n{workload:16}{'median step':>14}{'all but first':>16}{'peak reserved':>16}{'by the driver':>16}")
+    ours = None
+    with tally.step(workload):
+        # Clearway goes first, so that the compiler tunes under it. The others then take its choices from the cache.
+        try:
+            ours = run("clearway")
+        except Failed as failure:
+            check.say(str(failure))
+            run("native")
+            raise Failed("it runs under PyTorch's allocator, and not under Clearway") from None
+        computes = check.needs_pytorch(deadline).computes
+        check.say(f"ok      {workload}: {judge_training(ours, run('native'), lambda: run('native'), computes)}")
+    for peer in check.allocators(deadline):
+        if ours and (peer == "expandable" or (peer, workload) == ("cudaMallocAsync", "fp32")):
+            try:
+                check.say(f"A step takes {ours['step_ms'] / run(peer)['step_ms']:.3f} times as long as under {peer}")
+            except Failed as failure:
+                tally.fail(f"{workload} under {peer}", str(failure))
 
 
 def training(check: Check, deadline: float) -> None:
-    runs = {}
-    print(f"{'':16}{'median step':>14}{'all but first':>16}{'peak reserved':>16}{'by the driver':>16}")
+    check.needs_pytorch(deadline)
+    tally = Tally(check.say)
+    for workload, end in deadlines({name: WORKLOADS[name] for name in check.workloads}, deadline):
+        train_one(check, workload, end, tally)
+    tally.conclude()
 
-    def measure(allocators: Sequence[str]) -> None:
-        for allocator, run in each_under(allocators, deadline, "tests/hardware/training.py"):
-            runs[allocator] = run
-            times = f"{run['step_ms']:11.2f} ms{run['later_steps_ms']:13.0f} ms"
-            print(f"{allocator:16}{times}{run['reserved_bytes'] >> 20:12} MiB{run['driver_bytes'] >> 20:12} MiB")
 
-    # The verdict needs only these two, so another that fails or hangs must not cost it.
-    others = [allocator for allocator in check.allocators() if allocator not in ("native", "clearway")]
-    measure(["native", "clearway"])
+def try_feature(check: Check, name: str, deadline: float) -> str:
+    """What it found. A failure counts only if PyTorch's own allocator does better."""
     try:
-        judge_training(runs, check.needs_pytorch().computes)
-    except Skipped:
-        measure(others)
-        raise
-    measure(others)
+        lines = check.under("clearway", (2 * deadline + time.monotonic()) / 3, "tests/hardware/features.py", name)
+    except Failed as failure:
+        check.say(f"{name} {failure}")
+        try:
+            check.under("native", deadline, "tests/hardware/features.py", name)
+        except Failed as natively:
+            if natively.status is None:
+                raise
+            check.say(f"{name} {natively}")
+            raise Skipped("it fails without Clearway too") from None
+        raise Failed("it works under PyTorch's allocator, and not under Clearway") from None
+    if "clearway" not in lines:
+        raise Failed("under `clearway run` the allocator was not Clearway. `clearway doctor` says why")
+    if reasons := [line.removeprefix("skipped: ") for line in lines if line.startswith("skipped: ")]:
+        raise Skipped(reasons[0])
+    return "; ".join(line for line in lines if line != "clearway")
+
+
+def features(check: Check, deadline: float) -> None:
+    check.needs_pytorch(deadline)
+    tally = Tally(check.say)
+
+    def attempt(name: str) -> None:
+        with tally.step(name):
+            check.say(f"ok      {name}: {try_feature(check, name, deadline)}")
+
+    with ThreadPoolExecutor(len(FEATURES)) as pool:
+        try:
+            list(pool.map(attempt, FEATURES))
+        except KeyboardInterrupt:
+            check.children.end_all()  # or the pool would wait for them
+            raise
+    tally.conclude()
 
 
 def ratio(check: Check, deadline: float) -> None:
-    if not check.needs_pytorch().is_cuda:
+    if not check.needs_pytorch(deadline).is_cuda:
         raise Skipped("its timing loop is written for CUDA")
-    print("How many times faster Clearway frees and allocates")
-    for peer, ratios in each_under(check.peers, deadline, "benches/peer/ratio.py", "clearway", "--turns", "5"):
-        for case, times in ratios.items():
-            print(f"{peer:16}{case:30}{times:6.1f}x")
+    check.say("How many times faster Clearway frees and allocates")
+    tally = Tally(check.say)
+    for peer in check.peers:
+        with tally.step(peer):
+            for case, times in check.figures(
+                peer, deadline, "benches/peer/ratio.py", "clearway", "--turns", "5"
+            ).items():
+                check.say(f"{peer:16}{case:30}{times:6.1f}x")
+    tally.conclude()
 
 
 def convoy(check: Check, deadline: float) -> None:
-    print("The longest stall of each thread, while one empties the cache beside a device that is busy for 2 s")
-    for allocator, stalls in each_under(check.allocators(), deadline, "benches/peer/convoy.py", "--runs", "1"):
-        print(f"{allocator:16}" + " | ".join(f"{who}: {ms:.1f} ms" for who, ms in stalls.items()))
+    allocators, tally = check.allocators(deadline), Tally(check.say)
+    check.say("The longest stall of each thread, while one empties the cache beside a device that is busy for 2 s")
+    for allocator in allocators:
+        with tally.step(allocator):
+            stalls = check.figures(allocator, deadline, "benches/peer/convoy.py", "--runs", "1")
+            check.say(f"{allocator:16}" + " | ".join(f"{who}: {ms:.1f} ms" for who, ms in stalls.items()))
+    tally.conclude()
