@@ -14,9 +14,9 @@ use super::shape::{Pass, Problem, Tensor};
 use super::symbols::amd::*;
 use super::symbols::{Amd, Common, MIOPEN, NO_TF32, Solution};
 use super::{Algorithm, Element, Operands};
-use crate::Result;
 use crate::handles::{Demand, Handle, HandlePool, Lease};
 use crate::library::{Library, Vendor};
+use crate::{Error, Result};
 
 pub(super) struct Miopen {
     pub version: String,
@@ -49,7 +49,10 @@ fn has_tf32(caller: Caller<'_>, api: &Amd) -> Result<bool> {
     unsafe {
         let convolution =
             caller.descriptor(caller.common.create_convolution, caller.common.destroy_convolution)?;
-        Ok((api.set_attribute.pointer)(convolution.raw, NO_TF32.0, NO_TF32.1) == SUCCESS)
+        match caller.call(api.set_attribute, |set| set(convolution.raw, NO_TF32.0, NO_TF32.1)) {
+            Err(Error::Library(error)) if error.code == BAD_PARAMETER => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 }
 

@@ -121,6 +121,7 @@ constants! {
 constants! {
     amd {
         SUCCESS = 0 miopenStatusSuccess;
+        BAD_PARAMETER = 3 miopenStatusBadParm;
         NOT_IMPLEMENTED = 6 miopenStatusNotImplemented;
         UNSUPPORTED = 8 miopenStatusUnsupportedOp;
         F16 = 0 miopenHalf;
