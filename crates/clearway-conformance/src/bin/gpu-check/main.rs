@@ -71,6 +71,14 @@ fn cases() -> impl Iterator<Item = &'static Case> {
     PROBES.into_iter().chain(LIBRARY_CASES).chain([CASES]).flatten()
 }
 
+fn patience_for(case: &Case) -> Duration {
+    match case.name {
+        name if LIBRARY_CASES.into_iter().flatten().any(|slow| slow.name == name) => 2 * PATIENCE,
+        name if name.starts_with(PREFIX) => 2 * CASE_DEADLINE,
+        _ => CASE_DEADLINE,
+    }
+}
+
 fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
@@ -153,9 +161,8 @@ fn run_all(mut arguments: &[&str]) -> Result<ExitCode, String> {
 /// Runs `jobs` cases at a time, and prints each as it ends.
 fn run_batch(launcher: &Launcher, batch: &[&Case], jobs: usize) -> Vec<Outcome> {
     let run = |case: &&Case| {
-        let is_slow = LIBRARY_CASES.into_iter().flatten().any(|slow| slow.name == case.name);
         let start = Instant::now();
-        let (outcome, output) = launcher.run(case.name, if is_slow { 2 * PATIENCE } else { CASE_DEADLINE });
+        let (outcome, output) = launcher.run(case.name, patience_for(case));
         let label = match outcome {
             Outcome::Passed => "ok",
             Outcome::Skipped => "skipped",

@@ -15,7 +15,7 @@ use clearway_driver::{Address, Backend, Result};
 /// Every probe's name starts with it.
 pub(crate) const PREFIX: &str = "probe_";
 
-pub(crate) const PROBES: [&[Case]; 3] = [captures::PROBES, timings::PROBES, waits::PROBES];
+pub(crate) const PROBES: [&[Case]; 3] = [captures::PROBES, waits::PROBES, timings::PROBES];
 
 /// A call whose arguments are ready, so that a probe sees that call alone.
 type Call = Box<dyn FnOnce() -> Result<()> + Send>;
