@@ -15,8 +15,8 @@ use tempfile::TempPath;
 
 use crate::library::Vendor;
 
-/// How a [`StandIn`] behaves. The default is the most faithful: two devices, with every switch on
-/// but the two faults.
+/// How a [`StandIn`] behaves. The default is the most faithful: two devices with no fault, on which an unmap
+/// waits and a release invalidates a capture.
 #[derive(Debug, Clone)]
 pub struct Switches {
     /// How many devices there are, up to 16.
@@ -46,6 +46,18 @@ pub struct Switches {
     pub damaging_unmap: bool,
     /// A fault: every mapping of a page after its first reads as zeros, and shares nothing.
     pub blank_remap: bool,
+    /// An unmap waits for the device. Otherwise it returns at once, whatever work is running.
+    pub unmap_waits: bool,
+    /// A free or an unmap from a thread in relaxed mode leaves captures alone. Otherwise it invalidates them.
+    pub harmless_releases: bool,
+    /// Asking for a capturing stream's flags, priority or context invalidates the capture.
+    pub fragile_queries: bool,
+    /// A fault: fabric handles and RDMA are offered, but the first is refused and the second cannot be granted.
+    pub odd_pages: bool,
+    /// A fault: no mapping can be granted.
+    pub broken_access: bool,
+    /// How many mappings the machine has, each counted once for every device with access.
+    pub most_mappings: u32,
     /// Symbols that the library lacks, as an older driver does: `cuCtxRecordEvent`, for one.
     pub hidden_symbols: &'static [&'static str],
 }
@@ -80,6 +92,12 @@ impl Default for Switches {
             shared_queues: true,
             damaging_unmap: false,
             blank_remap: false,
+            unmap_waits: true,
+            harmless_releases: false,
+            fragile_queries: false,
+            odd_pages: false,
+            broken_access: false,
+            most_mappings: 1 << 19,
             hidden_symbols: &[],
         }
     }
@@ -146,6 +164,12 @@ impl StandIn {
             (c"NULLGPU_SHARED_QUEUES", switches.shared_queues.into()),
             (c"NULLGPU_DAMAGING_UNMAP", switches.damaging_unmap.into()),
             (c"NULLGPU_BLANK_REMAP", switches.blank_remap.into()),
+            (c"NULLGPU_UNMAP_WAITS", switches.unmap_waits.into()),
+            (c"NULLGPU_HARMLESS_RELEASES", switches.harmless_releases.into()),
+            (c"NULLGPU_FRAGILE_QUERIES", switches.fragile_queries.into()),
+            (c"NULLGPU_ODD_PAGES", switches.odd_pages.into()),
+            (c"NULLGPU_BROKEN_ACCESS", switches.broken_access.into()),
+            (c"NULLGPU_MOST_MAPPINGS", switches.most_mappings.into()),
             // The test harness cannot capture what C prints. Misuse is still an error, and counted.
             (c"NULLGPU_QUIET", 1),
         ] {

@@ -20,6 +20,7 @@ typedef struct Capture {
 } Capture;
 
 static Capture *captures;
+static atomic_int open_captures;
 static uint64_t last_id;
 static _Thread_local int capture_mode = CAPTURE_GLOBAL;
 
@@ -78,9 +79,10 @@ int refuse_allocation(const char *call) {
     return status;
 }
 
-/* The conservative reading of a free or unmap: in any mode, it is a wait for the device. */
+/* The conservative reading of a free or unmap is that in any mode, it is a wait for the device. */
 int refuse_release(Device *device, const char *call) {
     if (!switches.real_graphs) return OK;
+    if (switches.harmless_releases) return refuse_during_capture(call);
     LOCKED;
     return disturb(device, 0) ? misuse(CAPTURE_UNSUPPORTED, call, "a stream of this device is capturing") : OK;
 }
@@ -118,6 +120,12 @@ int check_event_query(Event *event, const char *call) {
     if (capture || (event->capture && switches.real_graphs))
         return breach(capture, CAPTURED_EVENT, call, "event was last recorded in a capture");
     return switches.real_graphs ? check_mode(HIP ? CAPTURE_GLOBAL : capture_mode, call) : OK;
+}
+
+int check_examine(Stream *stream, const char *call) {
+    if (!switches.fragile_queries || !stream->capture) return OK;
+    LOCKED;
+    return breach(find_capture(stream->capture), CAPTURE_UNSUPPORTED, call, "stream is capturing");
 }
 
 int check_destroy(Stream *stream, const char *call) {
@@ -181,7 +189,7 @@ API int cuStreamBeginCapture_v2(Stream *stream, int mode) {
     if (!capture) return OUT_OF_MEMORY;
     Graph *graph = switches.real_graphs ? new_graph(stream->device) : NULL;
     *capture = (Capture){++last_id, stream, mode, pthread_self(), false, graph, captures};
-    captures = capture;
+    captures = capture, open_captures++;
     stream->capture = capture->id;
     return OK;
 }
@@ -212,7 +220,7 @@ API int cuStreamEndCapture(Stream *stream, void **graph) {
         for (Stream *member = &devices[i].default_stream; member; member = member->next)
             if (member->capture == capture->id) member->capture = member->capture_node = 0;
     if (graph) *graph = status ? NULL : graph_handle(capture);
-    *link = capture->next;
+    *link = capture->next, open_captures--;
     free(capture);
     return status;
 }
@@ -226,8 +234,10 @@ API int cuStreamGetCaptureInfo_v3(Stream *stream, int *status, uint64_t *id, voi
     if (dependencies) *dependencies = NULL;
     if (edges) *edges = NULL;
     if (count) *count = 0;
-    if (!stream->capture) return OK;
+    if (!stream->capture && !open_captures) return OK;
     LOCKED;
+    for (Stream *other = stream->next; other && stream == &stream->device->default_stream; other = other->next)
+        if (other->capture && !(other->flags & STREAM_NON_BLOCKING)) return CAPTURE_IMPLICIT;
     Capture *capture = find_capture(stream->capture);
     if (!capture) return OK;
     *status = capture->invalid ? STATUS_INVALIDATED : STATUS_ACTIVE;

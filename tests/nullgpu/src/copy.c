@@ -92,8 +92,9 @@ static int submit(Transfer transfer, Stream *stream) {
     if (!switches.ordered_work && !switches.real_graphs) return perform(&transfer), OK;
     NEED_CONTEXT();
     int capturing;
-    TRY(cuStreamIsCapturing(stream, &capturing));
-    TRY(cuStreamGetCtx(stream, &transfer.device));
+    int asked = cuStreamIsCapturing(stream, &capturing);
+    if (asked != CAPTURE_IMPLICIT) TRY(asked); /* that breach is dealt with as the work is queued */
+    TRY(device_of(stream, &transfer.device));
     if (capturing && !switches.real_graphs) return OK;
     if (!capturing && !switches.ordered_work) return perform(&transfer), OK;
     bool pageable_source = transfer.from && !transfer.from_type;
@@ -134,7 +135,7 @@ API int cuMemcpyAsync(DevicePtr to, DevicePtr from, size_t size, Stream *stream)
 /* The other copies and the fills are work of the stream's device, as a kernel is. */
 static int find_user(Stream *stream, Device **user) {
     *user = NULL;
-    return switches.checked_access ? cuStreamGetCtx(stream, user) : OK;
+    return switches.checked_access ? device_of(stream, user) : OK;
 }
 
 API int cuMemcpyDtoDAsync_v2(DevicePtr to, DevicePtr from, size_t size, Stream *stream) {

@@ -7,17 +7,22 @@ Device devices[MAX_DEVICES];
 int device_count;
 size_t device_capacity;
 _Thread_local Device *current;
+_Thread_local Green *current_green;
+long most_mappings;
 
 static atomic_bool initialized;
+static int init_status;
 static _Thread_local Device *pushed[32];
 static _Thread_local size_t pushed_count;
 
 /* ---- Settings ---- */
 
-enum { DEVICES, MEMORY_MIB };
+enum { DEVICES, MEMORY_MIB, MOST_MAPPINGS, INIT_STATUS };
 static const struct { const char *name; long fallback, largest; bool *flag; } settings[] = {
     [DEVICES] = {"NULLGPU_DEVICES", 2, MAX_DEVICES, NULL},
     [MEMORY_MIB] = {"NULLGPU_MEMORY_MIB", 81920, 1 << 22, NULL},
+    [MOST_MAPPINGS] = {"NULLGPU_MOST_MAPPINGS", 1 << 19, 1 << 30, NULL},
+    [INIT_STATUS] = {"NULLGPU_INIT_STATUS", OK, UNKNOWN, NULL},
     {"NULLGPU_QUIET", 0, 1, &switches.quiet},
     {"NULLGPU_REAL_MEMORY", 0, 1, &switches.real_memory},
     {"NULLGPU_ORDERED_WORK", 0, 1, &switches.ordered_work},
@@ -29,6 +34,12 @@ static const struct { const char *name; long fallback, largest; bool *flag; } se
     {"NULLGPU_RISING_ADDRESSES", 0, 1, &switches.rising_addresses},
     {"NULLGPU_DAMAGING_UNMAP", 0, 1, &switches.damaging_unmap},
     {"NULLGPU_BLANK_REMAP", 0, 1, &switches.blank_remap},
+    {"NULLGPU_UNMAP_WAITS", 1, 1, &switches.unmap_waits},
+    {"NULLGPU_HARMLESS_RELEASES", 0, 1, &switches.harmless_releases},
+    {"NULLGPU_FRAGILE_QUERIES", 0, 1, &switches.fragile_queries},
+    {"NULLGPU_ODD_PAGES", 0, 1, &switches.odd_pages},
+    {"NULLGPU_BROKEN_ACCESS", 0, 1, &switches.broken_access},
+    {"NULLGPU_BLIND_FENCES", 0, 1, &switches.blind_fences},
 };
 enum { SETTINGS = sizeof settings / sizeof *settings };
 
@@ -41,6 +52,8 @@ API int nullgpu_set(const char *name, long value) {
     switch (which) {
     case DEVICES: device_count = value; break;
     case MEMORY_MIB: device_capacity = (size_t)value << 20; break;
+    case MOST_MAPPINGS: most_mappings = value; break;
+    case INIT_STATUS: init_status = value; break;
     default: *settings[which].flag = value;
     }
     return OK;
@@ -123,6 +136,7 @@ static int check_device(int ordinal) {
 
 API int cuInit(unsigned flags) {
     if (!device_count) return NO_DEVICE;
+    TRY(init_status);
     if (!initialized) initialized = true;
     return flags ? INVALID_VALUE : OK;
 }
@@ -213,10 +227,11 @@ static int attributes[256] = {
 API void nullgpu_set_capability(int major, int minor) { attributes[75] = major, attributes[76] = minor; }
 
 API int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
-    enum { PCI_BUS_ID = 33 };
+    enum { PCI_BUS_ID = 33, CAN_RDMA = 110, HAS_FABRIC = 128 };
     TRY(check_device(ordinal));
     if (attribute < 1 || attribute > 255) return INVALID_VALUE;
     *value = attribute == PCI_BUS_ID ? ordinal + 1 : attributes[attribute];
+    if (attribute == CAN_RDMA || attribute == HAS_FABRIC) *value = switches.odd_pages;
     return OK;
 }
 
@@ -246,18 +261,21 @@ API int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *active) {
 }
 
 API int cuCtxSetCurrent(Device *context) {
+    Green *green = as_green(context);
+    if (green) context = green->device;
     uintptr_t offset = (uintptr_t)context - (uintptr_t)devices;
     if (context && (offset % sizeof(Device) || offset / sizeof(Device) >= (size_t)device_count))
         return misuse(INVALID_CONTEXT, __func__, "not a context");
-    current = context;
+    current = context, current_green = green;
     return OK;
 }
 
-API int cuCtxGetCurrent(Device **context) { *context = current; return OK; }
+API int cuCtxGetCurrent(Device **context) { *context = current_green ? (Device *)current_green : current; return OK; }
 
 API int cuCtxPushCurrent_v2(Device *context) {
     if (!context || pushed_count == sizeof pushed / sizeof *pushed) return INVALID_VALUE;
-    Device *previous = current;
+    Device *previous;
+    cuCtxGetCurrent(&previous);
     TRY(cuCtxSetCurrent(context));
     pushed[pushed_count++] = previous;
     return OK;
@@ -265,9 +283,8 @@ API int cuCtxPushCurrent_v2(Device *context) {
 
 API int cuCtxPopCurrent_v2(Device **context) {
     if (!current) return misuse(INVALID_CONTEXT, __func__, "no current context");
-    if (context) *context = current;
-    current = pushed_count ? pushed[--pushed_count] : NULL;
-    return OK;
+    if (context) cuCtxGetCurrent(context);
+    return cuCtxSetCurrent(pushed_count ? pushed[--pushed_count] : NULL);
 }
 
 API int cuCtxGetDevice(int *ordinal) {

@@ -1,7 +1,10 @@
 /* Virtual memory management: reservations, physical handles and mappings. */
 #include "ranges.h"
 
-enum { ALLOCATION_PINNED = 1, LOCATION_DEVICE = 1, HANDLE_FABRIC = 8 };
+enum { ALLOCATION_PINNED = 1, LOCATION_DEVICE = 1, HANDLE_FABRIC = 8, RDMA_CAPABLE = 0xff00 };
+
+/* Each mapping counts once for every device with access. */
+static long grants;
 
 uint64_t add_physical(Range physical) {
     static uintptr_t next_handle = 1;
@@ -46,13 +49,14 @@ API int cuMemCreate(uint64_t *handle, size_t size, const AllocationProp *prop, u
     CHECK_FAULT(current);
     if (!size || size % PAGE || flags || !prop || prop->type != ALLOCATION_PINNED)
         return misuse(INVALID_VALUE, __func__, "bad size, type or flags");
+    if (switches.odd_pages && prop->handle_types & HANDLE_FABRIC) return NOT_PERMITTED;
     if (prop->location.type != LOCATION_DEVICE || prop->handle_types & HANDLE_FABRIC) return NOT_SUPPORTED;
     if (!valid_device(prop->location.id)) return misuse(INVALID_DEVICE, __func__, "no such device");
     Device *device = &devices[prop->location.id];
     LOCKED;
     TRY(charge(device, size));
     *handle = add_physical((Range){.device = device, .bytes = size, .offset = take_file_range(size),
-                                   .handle_types = prop->handle_types});
+                                   .handle_types = prop->handle_types, .is_rdma = prop->flags & RDMA_CAPABLE});
     device->count.creates++;
     return OK;
 }
@@ -140,8 +144,12 @@ API int cuMemSetAccess(DevicePtr start, size_t size, const AccessDesc *access, s
     mapping->device->count.set_accesses++;
     for (uintptr_t at = start; at != start + size; at += mapping->size) {
         mapping = find(&mappings, at, 1);
+        if (switches.broken_access || (switches.odd_pages && mapping->physical->is_rdma)) return UNKNOWN;
         for (size_t i = 0; i < count; i++) {
             unsigned bit = 1u << access[i].location.id;
+            int change = !!access[i].flags - !!(mapping->users & bit);
+            if (change > 0 && grants >= most_mappings) return OUT_OF_MEMORY;
+            grants += change;
             mapping->users = access[i].flags ? mapping->users | bit : mapping->users & ~bit;
             if (access[i].flags || access[i].location.id == mapping->device->ordinal)
                 mapping->accessible = access[i].flags != 0;
@@ -156,7 +164,7 @@ static void damage(uintptr_t address) {
     if (neighbour) wipe(neighbour->physical);
 }
 
-/* It waits for the owner, and on HIP for each device with access. A real driver may not wait at all. */
+/* Unless switched, it waits for the owner, and on HIP for each device with access. */
 API int cuMemUnmap(DevicePtr start, size_t size) {
     CHECK_FAULT(current);
     Device *device = NULL;
@@ -174,7 +182,7 @@ API int cuMemUnmap(DevicePtr start, size_t size) {
         TRY(refuse_release(device, __func__));
         if (switches.checked_access && has_queued_transfer(start, size))
             return misuse(INVALID_VALUE, __func__, "queued work still uses the range");
-        for (int i = 0; i < device_count; i++)
+        for (int i = 0; i < device_count && switches.unmap_waits; i++)
             if (&devices[i] == device || users >> i & 1) implicit_sync(&devices[i]);
     }
     LOCKED;
@@ -185,6 +193,7 @@ API int cuMemUnmap(DevicePtr start, size_t size) {
     for (uintptr_t at = start; at != start + size;) {
         Range *mapping = find(&mappings, at, 1);
         at += mapping->size;
+        grants -= __builtin_popcount(mapping->users);
         mapping->physical->mappings--;
         free_if_unused(mapping->physical);
         erase(&mappings, mapping);

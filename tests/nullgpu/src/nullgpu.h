@@ -49,6 +49,7 @@ enum {
     PEER_ACCESS_ALREADY_ENABLED = 704,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
+    NOT_PERMITTED = 800,
     NOT_SUPPORTED = 801,
     CAPTURE_UNSUPPORTED = 900,
     CAPTURE_INVALIDATED = 901,
@@ -59,6 +60,7 @@ enum {
     CAPTURE_IMPLICIT = 906,
     CAPTURED_EVENT = 907,
     CAPTURE_WRONG_THREAD = 908,
+    UNKNOWN = 999,
 };
 
 enum { MAX_DEVICES = 16, CUDA_VERSION = 13020 };
@@ -87,6 +89,7 @@ typedef struct Device Device;
 typedef struct Stream Stream;
 typedef struct Event Event;
 typedef struct Graph Graph;
+typedef struct Green Green;
 typedef uint64_t DevicePtr;
 typedef struct { uint64_t words[8]; } IpcHandle;
 typedef struct { int type, id; } Location;
@@ -114,10 +117,18 @@ struct Stream {
     size_t capture_node;      /* what its next captured work follows */
     atomic_int failed_status; /* on HIP, the capture status that a failed end left it with, or 0 */
     Queue *queue;             /* NULL unless queues are shared */
+    Green *green;             /* NULL unless it belongs to a green context */
     Stream *next;
 };
 
-/* A device doubles as its own primary context, the only context it has. */
+/* A part of a device, which doubles as its own context. It has a default stream of its own. */
+struct Green {
+    Device *device;
+    Stream *default_stream;
+    Green *next;
+};
+
+/* A device doubles as its own primary context. */
 struct Device {
     _Alignas(64) int ordinal;
     atomic_int retained;
@@ -143,6 +154,12 @@ typedef struct {
     bool rising_addresses;   /* each new range lies above all earlier ones */
     bool damaging_unmap;     /* a fault: an unmap zeroes the mappings on either side */
     bool blank_remap;        /* a fault: each mapping of a handle after its first reads as zeros */
+    bool unmap_waits;        /* an unmap waits for the device. Otherwise it returns at once */
+    bool harmless_releases;  /* a free or an unmap from a relaxed thread leaves captures alone */
+    bool fragile_queries;    /* asking for a capturing stream's flags, priority or context invalidates the capture */
+    bool odd_pages;          /* fabric handles and RDMA are offered. The first is refused, the second cannot be granted */
+    bool broken_access;      /* a fault: no mapping can be granted */
+    bool blind_fences;       /* a fault: an event over a device, and a wait for one, cover no work */
 } Switches;
 
 /* device.c */
@@ -151,6 +168,8 @@ extern Device devices[MAX_DEVICES];
 extern int device_count;
 extern size_t device_capacity;
 extern _Thread_local Device *current;
+extern _Thread_local Green *current_green; /* NULL unless that is the current context, on `current` */
+extern long most_mappings;
 int misuse(int status, const char *call, const char *why);
 static inline bool valid_device(int ordinal) { return ordinal >= 0 && ordinal < device_count; }
 #define CHECK_FAULT(device) do { if (device) TRY((device)->fault); } while (0)
@@ -160,6 +179,8 @@ static inline bool valid_device(int ordinal) { return ordinal >= 0 && ordinal < 
 /* stream.c */
 void wait_until_idle(Device *device);
 void wait_for_blocking_streams(Device *device);
+int device_of(Stream *stream, Device **out);
+Green *as_green(const void *context);
 int submit_work(Stream *stream, Work work, const char *call);
 
 /* capture.c */

@@ -22,6 +22,7 @@ typedef struct Range {
     off_t offset;           /* ALLOCATION, PHYSICAL: its place in the file of real memory */
     int handles, mappings;  /* PHYSICAL: it lives while either is non-zero */
     int handle_types;       /* PHYSICAL: how it may be exported */
+    bool is_rdma;           /* PHYSICAL */
     bool exported;          /* PHYSICAL: it may no longer move */
     bool imported;          /* PHYSICAL: another process made it, and it takes nothing from the device */
     int file;               /* PHYSICAL, if imported: that process's file of real memory */

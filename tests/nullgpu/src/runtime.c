@@ -30,7 +30,7 @@ API const char *cudaGetErrorString(int status) {
 API int cudaSetDevice(int ordinal) {
     TRY(note(cuInit(0)));
     if (!valid_device(ordinal)) return note(INVALID_DEVICE);
-    current = &devices[ordinal];
+    current = &devices[ordinal], current_green = NULL;
     if (!current->runtime_retained) current->runtime_retained = true;
     return OK;
 }

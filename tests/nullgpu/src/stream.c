@@ -77,6 +77,8 @@ int resolve(Stream **stream, Device *device, const char *call) {
         if ((*stream)->magic != STREAM_MAGIC) return misuse(INVALID_HANDLE, call, "not a live stream");
     } else if (!device) {
         return misuse(INVALID_CONTEXT, call, "no current context");
+    } else if (current_green && current_green->device == device) {
+        *stream = current_green->default_stream;
     } else if ((uintptr_t)*stream == 2 && switches.per_thread_streams) {
         if (!own[device->ordinal]) TRY(create_stream(&own[device->ordinal], device, 0, 0));
         *stream = own[device->ordinal];
@@ -113,7 +115,7 @@ API int cuCtxSynchronize_v2(Device *context) {
     LOCKED;
     TRY(check_device_wait(context, __func__));
     context->count.device_syncs++;
-    return wait_for(context->busy_until, context);
+    return wait_for(switches.blind_fences ? 0 : context->busy_until, context);
 }
 API int cuCtxSynchronize(void) { return cuCtxSynchronize_v2(NULL); }
 
@@ -143,11 +145,25 @@ API int cuStreamDestroy_v2(Stream *stream) {
     return OK;
 }
 
-API int cuStreamGetPriority(Stream *stream, int *out) { RESOLVE(stream); *out = stream->priority; return OK; }
-API int cuStreamGetFlags(Stream *stream, unsigned *out) { RESOLVE(stream); *out = stream->flags; return OK; }
-API int cuStreamGetId(Stream *stream, uint64_t *out) { RESOLVE(stream); *out = stream->id; return OK; }
-API int cuStreamGetCtx(Stream *stream, Device **out) { RESOLVE(stream); *out = stream->device; return OK; }
-API int cuStreamGetDevice(Stream *stream, int *out) { RESOLVE(stream); *out = stream->device->ordinal; return OK; }
+int device_of(Stream *stream, Device **out) { RESOLVE(stream); *out = stream->device; return OK; }
+
+#define EXAMINE(stream) RESOLVE(stream); TRY(check_examine(stream, __func__))
+API int cuStreamGetPriority(Stream *stream, int *out) { EXAMINE(stream); *out = stream->priority; return OK; }
+API int cuStreamGetFlags(Stream *stream, unsigned *out) { EXAMINE(stream); *out = stream->flags; return OK; }
+API int cuStreamGetId(Stream *stream, uint64_t *out) { EXAMINE(stream); *out = stream->id; return OK; }
+API int cuStreamGetDevice(Stream *stream, int *out) { EXAMINE(stream); *out = stream->device->ordinal; return OK; }
+
+API int cuStreamGetCtx(Stream *stream, Device **out) {
+    EXAMINE(stream);
+    *out = stream->green ? (Device *)stream->green : stream->device;
+    return OK;
+}
+
+API int cuStreamGetCtx_v2(Stream *stream, Device **out, Green **green) {
+    EXAMINE(stream);
+    *out = stream->device, *green = stream->green;
+    return OK;
+}
 
 API int cuStreamQuery(Stream *stream) {
     RESOLVE(stream);
@@ -181,6 +197,36 @@ API int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
     if (!captured) advance(stream, event->position);
     return OK;
 }
+
+/* ---- Green contexts, which last for good and take no notice of their resources ---- */
+
+static _Atomic(Green *) greens;
+
+Green *as_green(const void *context) {
+    Green *green = greens;
+    while (green && green != context) green = green->next;
+    return green;
+}
+
+API int cuGreenCtxStreamCreate(Stream **out, Green *green, unsigned flags, int priority) {
+    TRY(create_stream(out, green->device, flags, priority));
+    (*out)->green = green;
+    return OK;
+}
+
+API int cuGreenCtxCreate(Green **out, void *resources, int ordinal, unsigned flags) {
+    (void)resources, (void)flags;
+    if (!valid_device(ordinal)) return INVALID_DEVICE;
+    if (!(*out = malloc(sizeof **out))) return OUT_OF_MEMORY;
+    (*out)->device = &devices[ordinal];
+    TRY(cuGreenCtxStreamCreate(&(*out)->default_stream, *out, STREAM_NON_BLOCKING, 0));
+    LOCKED;
+    (*out)->next = greens;
+    greens = *out;
+    return OK;
+}
+
+API int cuCtxFromGreenCtx(Green **context, Green *green) { *context = green; return OK; }
 
 /* ---- Events ---- */
 
@@ -225,7 +271,7 @@ API int cuCtxRecordEvent(Device *context, Event *event) {
     TRY(check_device_wait(context, __func__));
     context->count.event_records++;
     event->capture = 0;
-    event->position = context->busy_until;
+    event->position = switches.blind_fences ? 0 : context->busy_until;
     event->timestamp = now();
     publish_record(event);
     return OK;

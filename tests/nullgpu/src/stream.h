@@ -36,12 +36,13 @@ void advance(Stream *stream, Position position);
 void publish_record(Event *event); /* after this process has recorded it */
 void adopt_record(Event *event);   /* before its position is read, as another process may have recorded it */
 
-/* capture.c: each returns the status of a call under the rules of capture. */
+/* capture.c: each returns the status of a call under the rules of capture. check_examine() takes the lock itself. */
 int check_use(Stream *stream, const char *call);
 int check_uncaptured_stream(Stream *stream, const char *call);
 int check_stream_query(Stream *stream, const char *call);
 int check_event_query(Event *event, const char *call);
 int check_device_wait(Device *device, const char *call);
+int check_examine(Stream *stream, const char *call);
 int check_destroy(Stream *stream, const char *call);
 int capture_wait(Stream *stream, Event *event, const char *call, bool *captured);
 void capture_work(Stream *stream, Work work);
