@@ -22,7 +22,7 @@ class Budget:
 
     Attributes:
         allocatable_bytes: The largest request that would succeed without waiting for queued work.
-        releasable_bytes: Cached memory that a trim would release once the device is idle.
+        releasable_bytes: Cached memory that a trim would release.
         pending_bytes: Memory that is freed, but that the stream cannot use until queued work has ended.
         driver_free_bytes: What the driver says is free.
         outside_bytes: What is held outside Clearway: by the context, a library or another process.
@@ -45,7 +45,7 @@ class Trimmed:
 
     Attributes:
         released_bytes: What went back to the driver during the call.
-        pending_bytes: What will go back once the device is idle, with no further call, unless it is reused first.
+        pending_bytes: What will go back after the work queued so far, with no further call, unless it is reused first.
     """
 
     released_bytes: int
@@ -116,7 +116,7 @@ def budget(device: Device = None) -> Budget:
 
 
 def trim(device: Device = None, *, wait: bool | float = False) -> Trimmed:
-    """Have one device's cache released once that device is idle. No other device is touched.
+    """Have one device's cache released after the work queued on it so far. No other device is touched.
 
     Args:
         device: The current one by default.

@@ -242,3 +242,17 @@ fn blas_workspace_is_shown_with_its_source_and_its_warnings() {
         "{text}"
     );
 }
+
+#[test]
+fn a_gpu_whose_driver_does_not_start_is_an_error_and_only_a_machine_with_none_gets_the_host() {
+    for vendor in ["cuda", "hip"] {
+        let with = |variable, value| on(vendor, &[("CLEARWAY_BACKEND", "auto"), (variable, value)]);
+        for status in ["802", "803", "999"] {
+            only_problem(
+                &json_of(with("NULLGPU_INIT_STATUS", status), 1),
+                &[status, "CLEARWAY_BACKEND=host"],
+            );
+        }
+        assert!(text_of(with("NULLGPU_DEVICES", "0"), 0).contains("host:0"));
+    }
+}

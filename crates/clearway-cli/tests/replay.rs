@@ -259,3 +259,25 @@ fn output_that_cannot_be_stored_exits_2() {
     let full_disk = std::fs::File::options().write(true).open("/dev/full").unwrap();
     assert_exits_2(replay(&file).stdout(full_disk), &["cannot write the output"]);
 }
+
+#[test]
+fn a_limit_on_addresses_far_below_the_recordings_size_changes_no_figure() {
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/../../samples/llama_lora_checkpointed.pickle.gz");
+    let [free, limited] = ["unlimited", "2000000"].map(|kib| {
+        let mut command = Command::new("sh");
+        command.args([
+            "-c",
+            "ulimit -v $0 && exec \"$@\"",
+            kib,
+            env!("CARGO_BIN_EXE_clearway"),
+            "replay",
+            "--json",
+            sample,
+        ]);
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        clearway_peak(&serde_json::from_slice(&output.stdout).unwrap(), 0)
+    });
+    assert!(free > 4096 * MIB);
+    assert_eq!(limited, free);
+}

@@ -75,7 +75,7 @@ fn the_first_sticky_error_is_latched() {
 
 #[test]
 fn exactly_the_fatal_statuses_are_sticky() {
-    let fatal = [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
+    let fatal = [4, 214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
     for status in fatal.into_iter().chain([1, 2, 400, 701, 712, 713, 720, 801, 900, 999, 12345]) {
         let stand_in = StandIn::new();
         let device = stand_in.cuda().open(0).unwrap();

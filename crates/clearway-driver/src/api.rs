@@ -10,6 +10,10 @@ use crate::{
     RawStream, RepeatingHostFunction, Result, StreamOrdering, Transfer,
 };
 
+pub(crate) fn address_limit() -> Option<u64> {
+    rustix::process::getrlimit(rustix::process::Resource::As).current
+}
+
 /// A family of devices behind one vendor library.
 pub trait Backend: Debug + Send + Sync {
     /// The prefix of its devices' names: `cuda`, `hip` or `host`.
@@ -84,7 +88,8 @@ pub trait Device: Debug + Send + Sync {
     /// The handle is live, and is never used again.
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
 
-    /// The ordering and priority of a stream. One that belongs to another device is an error.
+    /// The ordering and priority of a stream. One that belongs to another device is an error. A GPU is not
+    /// asked about one that is capturing, which counts as non-blocking and of normal priority.
     ///
     /// # Safety
     /// The handle is a live stream of this backend.
@@ -156,6 +161,10 @@ pub trait Device: Debug + Send + Sync {
     /// # Safety
     /// The handle is live.
     unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>>;
+
+    /// Whether a blocking stream is capturing, whoever made it. No driver tells of a non-blocking one unless
+    /// it is named. Asking invalidates nothing.
+    fn captures_on_a_blocking_stream(&self) -> Result<bool>;
 
     /// Queues one run of a graph. Except on HIP, it also follows the graph's earlier launches on any stream.
     ///
@@ -270,6 +279,11 @@ pub trait Device: Debug + Send + Sync {
     /// Reserves address space, aligned to the page granularity, of which `bytes` is a multiple.
     fn reserve_addresses(&self, bytes: u64) -> Result<Address>;
 
+    /// The most addresses that the whole process may have, as `ulimit -v` sets. It makes no vendor call.
+    fn address_limit(&self) -> Option<u64> {
+        address_limit()
+    }
+
     /// Gives back one whole reservation.
     ///
     /// # Safety
@@ -279,6 +293,12 @@ pub trait Device: Debug + Send + Sync {
     /// Creates physical memory, exportable and RDMA-capable where the device allows.
     /// `bytes` is a multiple of the page granularity.
     fn create_page(&self, bytes: u64) -> Result<RawPage>;
+
+    /// Has later pages do without RDMA, which a driver may offer and then fail on. Returns whether that
+    /// changes anything. It makes no vendor call.
+    fn simplify_pages(&self) -> bool {
+        false
+    }
 
     /// A descriptor from which another process can import the page. A page that this device created may
     /// be exported many times, and an imported one not at all. Each descriptor keeps the memory alive

@@ -51,9 +51,12 @@ static PROFILE: Profile = Profile {
 };
 
 constants! {
+    DEINITIALIZED: Status = 4, CUDA_ERROR_DEINITIALIZED;
     STUB_LIBRARY: Status = 34, CUDA_ERROR_STUB_LIBRARY;
     NEEDS_NEWER_DRIVER: Status = 36, CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER;
+    NVLINK_UNCORRECTABLE: Status = 220, CUDA_ERROR_NVLINK_UNCORRECTABLE;
     CONTAINED: Status = 226, CUDA_ERROR_CONTAINED;
+    CONTEXT_IS_DESTROYED: Status = 709, CUDA_ERROR_CONTEXT_IS_DESTROYED;
     HARDWARE_STACK_ERROR: Status = 714, CUDA_ERROR_HARDWARE_STACK_ERROR;
     TENSOR_MEMORY_LEAK: Status = 721, CUDA_ERROR_TENSOR_MEMORY_LEAK;
     NOT_PERMITTED: Status = 800, CUDA_ERROR_NOT_PERMITTED;
@@ -67,6 +70,8 @@ constants! {
     CAN_MAP: Attribute = 102, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED;
     CAN_EXPORT: Attribute = 103, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
     CAN_RDMA: Attribute = 110, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    HAS_FABRIC: Attribute = 128, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED;
+    HANDLE_FABRIC: HandleType = 8, CU_MEM_HANDLE_TYPE_FABRIC;
 }
 
 table! {
@@ -92,11 +97,21 @@ table! {
     }
 }
 
+table! {
+    /// The primary context behind a green one, from CUDA 12.5.
+    GreenContexts {
+        fn stream_owner(Stream, *mut ContextHandle, *mut GreenContext) -> Status = cuStreamGetCtx_v2;
+    }
+}
+
 fn classify(status: Status) -> ErrorKind {
     match status {
         STUB_LIBRARY | NEEDS_NEWER_DRIVER | DRIVER_MISMATCH | COMPAT_UNSUPPORTED => ErrorKind::Unsupported,
         NOT_PERMITTED => ErrorKind::NotPermitted,
-        CONTAINED
+        DEINITIALIZED
+        | NVLINK_UNCORRECTABLE
+        | CONTAINED
+        | CONTEXT_IS_DESTROYED
         | HARDWARE_STACK_ERROR..LAUNCH_FAILED
         | TENSOR_MEMORY_LEAK
         | MPS_CLIENT_TERMINATED
@@ -108,15 +123,20 @@ fn classify(status: Status) -> ErrorKind {
 struct Nvidia {
     contexts: Contexts,
     events: Result<ContextEvents, &'static str>,
+    green: Option<GreenContexts>,
 }
 
 /// # Safety
 /// The library is a CUDA driver, and is never unloaded.
 unsafe fn find(library: &libloading::Library) -> Result<Box<dyn Vendor>, &'static str> {
     // SAFETY: the caller vouches for the library.
-    let (contexts, events) =
-        unsafe { (Contexts::find(library, Names::Cuda)?, ContextEvents::find(library, Names::Cuda)) };
-    Ok(Box::new(Nvidia { contexts, events }))
+    unsafe {
+        Ok(Box::new(Nvidia {
+            contexts: Contexts::find(library, Names::Cuda)?,
+            events: ContextEvents::find(library, Names::Cuda),
+            green: GreenContexts::find(library, Names::Cuda).ok(),
+        }))
+    }
 }
 
 impl Vendor for Nvidia {
@@ -149,7 +169,11 @@ impl Vendor for Nvidia {
     }
 
     fn page_features(&self, has: &dyn Fn(c_int) -> bool) -> Option<PageFeatures> {
-        has(CAN_MAP).then(|| PageFeatures { exportable: has(CAN_EXPORT), rdma_capable: has(CAN_RDMA) })
+        has(CAN_MAP).then(|| PageFeatures {
+            exportable: has(CAN_EXPORT),
+            rdma_capable: has(CAN_RDMA),
+            fabric_handles: if has(HAS_FABRIC) { HANDLE_FABRIC } else { 0 },
+        })
     }
 
     fn has_device_events(&self) -> bool {
@@ -166,12 +190,30 @@ impl Vendor for Nvidia {
         context.call(events.record, what, |record| unsafe { record(context.raw, event) })
     }
 
+    fn is_in_green_context(&self, context: ContextHandle) -> bool {
+        let (mut current, mut primary, mut green) = (0, 0, 0);
+        // SAFETY: the default stream is always live, and the pointers are to live locals.
+        let mut ask =
+            |table: &GreenContexts| unsafe { (table.stream_owner.pointer)(0, &mut primary, &mut green) };
+        self.current(&mut current) == SUCCESS
+            && ![0, context].contains(&current)
+            && self.green.as_ref().map(&mut ask) == Some(SUCCESS)
+            && primary == context
+            && green != 0
+    }
+
     unsafe fn stream_owner(&self, context: &Context, stream: Stream) -> Result<ContextHandle> {
-        let (what, mut owner) = (format_args!("examining stream {stream:#x}"), 0);
-        // SAFETY: the caller's handle is live, and the pointer is to a live local.
-        context
-            .call(self.contexts.stream_owner, what, |read| unsafe { read(stream, &mut owner) })
-            .map(|()| owner)
+        let (what, mut owner, mut green) = (format_args!("examining stream {stream:#x}"), 0, 0);
+        // SAFETY: the caller's handle is live, and the pointers are to live locals.
+        unsafe {
+            match &self.green {
+                Some(table) => {
+                    context.call(table.stream_owner, what, |read| read(stream, &mut owner, &mut green))
+                }
+                None => context.call(self.contexts.stream_owner, what, |read| read(stream, &mut owner)),
+            }
+        }
+        .map(|()| owner)
     }
 
     unsafe fn copy_peer(&self, context: &Context, stream: Stream, copy: PeerCopy) -> Result<()> {

@@ -41,6 +41,13 @@ impl Error {
         Self { kind, call, code: None, message: message.into() }
     }
 
+    /// Whether a backend failed to load because the machine has no such GPU, and not because it has a broken one.
+    pub fn means_no_gpu(&self) -> bool {
+        use crate::gpu::symbols::{INVALID_DEVICE, NO_DEVICE};
+        self.call == "dlopen"
+            || matches!(self.code, Some(NO_DEVICE | INVALID_DEVICE | crate::cuda::STUB_LIBRARY))
+    }
+
     /// Whether the same call could succeed if it were made again.
     pub fn may_pass(&self) -> bool {
         matches!(self.kind, ErrorKind::OutOfMemory | ErrorKind::Invalid | ErrorKind::Other)

@@ -17,7 +17,7 @@ use crate::{ErrorKind, Result};
 pub struct Hip(Gpus);
 
 impl Hip {
-    /// Loads and initializes the first that is found of `libamdhip64.so.7`, `.so.6` and `.so`.
+    /// Initializes the one of `libamdhip64.so.7`, `.so.6` and `.so` that is loaded, or else the first that is found.
     ///
     /// With no library or no device, the error is [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn load() -> Result<Self> {
@@ -136,7 +136,7 @@ impl Vendor for Runtime {
     }
 
     fn page_features(&self, has: &dyn Fn(c_int) -> bool) -> Option<PageFeatures> {
-        has(CAN_MAP).then_some(PageFeatures { exportable: true, rdma_capable: false })
+        has(CAN_MAP).then_some(PageFeatures { exportable: true, rdma_capable: false, fabric_handles: 0 })
     }
 
     fn has_device_events(&self) -> bool {

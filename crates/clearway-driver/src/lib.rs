@@ -15,12 +15,14 @@ mod gpu;
 pub mod hip;
 pub mod host;
 mod host_function;
+mod libraries;
 mod types;
 
 pub use api::{Backend, Device};
 pub use error::{Error, ErrorKind, Result};
 pub use fault::any_device_has_failed;
 pub use host_function::in_host_function;
+pub use libraries::LoadedLibraries;
 pub use types::{
     Address, DeviceInfo, HostFunction, IpcHandle, Library, MemoryInfo, RawEvent, RawGraph, RawPage,
     RawStream, RepeatingHostFunction, StreamOrdering, Transfer,

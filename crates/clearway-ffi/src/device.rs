@@ -54,7 +54,7 @@ pub struct ClearwayStats {
     pub inactive_split_blocks: ClearwayBySize,
     /// Their bytes, sampled likewise.
     pub inactive_split_bytes: ClearwayBySize,
-    /// What is to be released once the device is idle.
+    /// What is to be released once the work queued so far has ended.
     pub pending_release_bytes: u64,
     /// Allocations that found the device full, and polled for pending memory.
     pub waits: u64,
@@ -149,7 +149,7 @@ pub unsafe extern "C" fn clearway_totals(
     })
 }
 
-/// Reads whether a device and its peers have no work and no capture. It waits for a millisecond at most.
+/// Reads whether a device has no work and no capture. It waits for a millisecond at most.
 ///
 /// # Safety
 /// `out` is writable.

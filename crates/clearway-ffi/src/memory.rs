@@ -39,12 +39,12 @@ pub unsafe extern "C" fn clearway_stream_adopt(
     guard(|| unsafe { give(ClearwayStream(open(device)?.adopt_stream(handle)?), out) })
 }
 
-/// Like `clearway_stream_adopt`, for a stream that its owner may destroy without a word. Where the driver has no
-/// events over a whole device, its memory is kept apart, and fences miss its work.
+/// Like `clearway_stream_adopt`, for a stream that its owner may destroy without a word.
 ///
 /// # Safety
 /// The handle is live during each call that names the stream, and at the free of a block recorded for it.
-/// On ROCm it outlives every later call of Clearway if a block was recorded for it.
+/// On ROCm it outlives every later call of Clearway if a block was recorded for it. If `clearway_stream_adopt`
+/// has had the handle too, it lasts until every reference is released.
 /// `out` is writable.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clearway_stream_adopt_transient(

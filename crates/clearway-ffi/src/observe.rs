@@ -68,6 +68,9 @@ pub struct ClearwayObserver {
     /// A chance to free blocks when a request misses the cache, and again if the device is full. It may
     /// call Clearway, and returns whether it gave any memory back.
     pub reclaim: Option<unsafe extern "C" fn(context: *mut c_void, is_full: bool) -> bool>,
+    /// An allocation waits on a full device: it is called on that thread at each poll, and once more when the
+    /// wait `is_over`. It may call Clearway. With `false`, the allocation gives up as it does at its deadline.
+    pub wait: Option<unsafe extern "C" fn(context: *mut c_void, is_over: bool) -> bool>,
 }
 
 #[derive(Debug)]
@@ -127,6 +130,11 @@ impl Observer for Callbacks {
     fn reclaim(&self, is_full: bool) -> bool {
         // SAFETY: the caller of `clearway_observe` vouches for the callback.
         self.0.reclaim.is_some_and(|reclaim| unsafe { reclaim(self.0.context, is_full) })
+    }
+
+    fn wait(&self, is_over: bool) -> bool {
+        // SAFETY: the caller of `clearway_observe` vouches for the callback.
+        self.0.wait.is_none_or(|wait| unsafe { wait(self.0.context, is_over) })
     }
 }
 

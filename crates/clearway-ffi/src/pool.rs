@@ -6,7 +6,7 @@ use clearway::{Category, Checkpoint, Pool, PoolOptions, PoolSource, Result, fram
 
 use crate::device::if_in_use;
 use crate::memory::live;
-use crate::status::{give, guard, null, take_back};
+use crate::status::{give, guard, null, take_back, write};
 use crate::{ClearwayBySize, ClearwayStatus, ClearwayStream, open, runtime};
 
 /// Memory that is kept apart from a device's own cache.
@@ -129,7 +129,7 @@ pub unsafe extern "C" fn clearway_pool_new_uncached(
     guard(|| unsafe { give(ClearwayPool(framework::new_uncached_pool(&open(device)?)?), out) })
 }
 
-/// Drops a pool. Its blocks stay valid, and the rest of its memory is released once the device is idle.
+/// Drops a pool. Its blocks stay valid, and the rest of its memory is released behind the work so far.
 ///
 /// # Safety
 /// `pool` is null, or is live and is not used again.
@@ -294,7 +294,26 @@ pub unsafe extern "C" fn clearway_capture_begin(
     guard(|| unsafe { give(ClearwayCapture(framework::begin_capture(&open(device)?)?), out) })
 }
 
-/// Ends that pause, once the capture has ended.
+/// The same pause for a capture that has begun already. It asks the driver whether `stream` takes part in one,
+/// and gives null if not.
+///
+/// # Safety
+/// `stream` is live, and `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_capture_join(
+    stream: *const ClearwayStream,
+    out: *mut *mut ClearwayCapture,
+) -> ClearwayStatus {
+    // SAFETY: the caller vouches for both.
+    guard(|| unsafe {
+        match runtime().and_then(|_| framework::join_capture(live(stream)?))? {
+            Some(capture) => give(ClearwayCapture(capture), out),
+            None => write(std::ptr::null_mut(), out),
+        }
+    })
+}
+
+/// Ends a pause, once the capture has ended.
 ///
 /// # Safety
 /// `capture` is null, or is live and is not used again.

@@ -43,7 +43,8 @@ fn every_failure_is_a_status_with_a_message_and_leaves_the_allocator_usable() {
         // A caller that knows a shorter struct, and wants only some of its calls.
         static RANGES: AtomicU32 = AtomicU32::new(0);
         let context = (&raw const RANGES).cast_mut().cast();
-        let observer = ClearwayObserver { context, event: None, range: Some(count), reclaim: Some(never) };
+        let observer =
+            ClearwayObserver { context, event: None, range: Some(count), reclaim: Some(never), wait: None };
         assert_eq!([0, 12].map(|size| clearway_observe(&observer, size)), [InvalidArgument; 2]);
         assert_eq!(clearway_observe(&observer, offset_of!(ClearwayObserver, reclaim)), Ok);
         assert_eq!(clearway_report_events(true), Ok);

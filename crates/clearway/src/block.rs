@@ -228,7 +228,7 @@ impl Drop for Block {
                 let run = Box::new(move |device: &dyn clearway_driver::Device| unsafe {
                     device.close_import(start)
                 });
-                return device.memory().add_chore(Chore { after: Fence::after(marks), blocks: true, run });
+                return device.memory().add_chore(Chore { after: Fence::after(marks), run });
             }
         };
         if marks.is_empty() {

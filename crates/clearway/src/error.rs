@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use crate::units::Bytes;
 
+/// The same for both vendors.
+const CAPTURE_STATUSES: std::ops::RangeInclusive<i32> = 900..=908;
+
 /// The result of a Clearway call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -109,6 +112,7 @@ pub struct DriverError {
     pub code: Option<i32>,
     /// The cause.
     pub message: String,
+    pub(crate) kind: clearway_driver::ErrorKind,
 }
 
 /// Why a collective failed.
@@ -175,9 +179,17 @@ impl Error {
         matches!(self, Self::DeviceFailed(error) if error.code.is_some())
     }
 
+    /// Whether the driver has refused a call because some stream is capturing.
+    pub(crate) fn is_due_to_a_capture(&self) -> bool {
+        let Self::Driver(error) = self else { return false };
+        error.kind == clearway_driver::ErrorKind::NotPermitted
+            && error.code.is_none_or(|code| CAPTURE_STATUSES.contains(&code))
+            && !clearway_driver::in_host_function()
+    }
+
     pub(crate) fn from_driver(device: &str, error: clearway_driver::Error) -> Self {
         let clearway_driver::Error { kind, call, code, message } = error;
-        let error = Box::new(DriverError { device: device.to_owned(), call, code, message });
+        let error = Box::new(DriverError { device: device.to_owned(), call, code, message, kind });
         match kind {
             clearway_driver::ErrorKind::Sticky => Self::DeviceFailed(error),
             clearway_driver::ErrorKind::Unsupported => Self::Unsupported(error.to_string()),
@@ -212,7 +224,7 @@ pub struct OutOfMemory {
     pub waited: Duration,
     pub(crate) kept_free_bytes: u64,
     pub(crate) in_capture: bool,
-    /// What ran out, if not the device.
+    /// What ran out, if not the device's memory, with a next step.
     pub(crate) source: Option<&'static str>,
 }
 
@@ -225,7 +237,7 @@ impl OutOfMemory {
             self.free_bytes.saturating_sub(self.kept_free_bytes).min(under_limit) + self.largest_piece_bytes;
         let missing = self.requested_bytes.saturating_sub(reachable);
         if let Some(source) = self.source {
-            format!("But {source}: free some of it, or ask for less")
+            format!("But {source}")
         } else if self.requested_bytes > self.total_bytes {
             "The request is larger than the device: split it".to_owned()
         } else if self.in_capture && self.cached_bytes + self.pending_bytes >= missing {

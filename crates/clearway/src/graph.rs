@@ -284,7 +284,7 @@ impl Drop for Graph {
                 // SAFETY: nobody else has the graph, and the chore follows its last launch.
                 unsafe { device.destroy_graph(raw) }
             });
-            state.device.memory().add_chore(Chore { after: Fence::after(launches), blocks: false, run });
+            state.device.memory().add_chore(Chore { after: Fence::after(launches), run });
         }
     }
 }

@@ -12,8 +12,8 @@
 //! ```
 //!
 //! - **No hidden waits.** A call blocks only if its documentation says so, and each that waits for
-//!   queued work has a form with a deadline. Memory goes back to the driver on a thread of its own, when
-//!   the device is idle: see [`Device::trim`].
+//!   queued work has a form with a deadline. Memory goes back to the driver on a thread of its own, behind
+//!   the work queued so far: see [`Device::trim`].
 //! - **No hidden memory.** [`Device::ledger`] accounts for every byte, [`Device::track`] follows a stretch
 //!   of code, and an [`OutOfMemory`] error says where the memory is.
 //! - **No silent races.** Work declares the [`Buffer`]s that it reads and writes, and streams order
@@ -21,7 +21,7 @@
 //!
 //! [`Builder`] lists the settings. Frameworks that track their own memory use [`Stream::alloc_raw`].
 //!
-//! All that is documented here is supported. Hidden items serve Clearway's own crates, and are not.
+//! `docs/versions.md` says what stays supported. Hidden items serve Clearway's own crates, and never are.
 
 mod block;
 mod buffer;

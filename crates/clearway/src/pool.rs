@@ -80,7 +80,7 @@ pub unsafe trait PoolSource: Send + Sync + 'static {
     fn allocate(&self, bytes: u64) -> Option<u64>;
 
     /// Takes back one whole allocation, on which all work has ended. It is called on a thread of
-    /// Clearway's, once the device is idle.
+    /// Clearway's.
     fn free(&self, address: u64, bytes: u64);
 }
 

@@ -34,7 +34,7 @@ struct Shared {
 pub(crate) struct Common {
     pub directory: Arc<Directory>,
     pub hooks: Arc<Hooks>,
-    /// Closed by every capture, where a wait for one device would invalidate another's.
+    /// Closed by every capture, where a poll or a wait on one device would invalidate another's.
     pub gate: Arc<Gate>,
     pub monitor: Arc<Monitor>,
     /// It is saved once the runtime and all its devices are gone.
@@ -56,18 +56,26 @@ fn load(settings: &Settings) -> Result<Arc<dyn clearway_driver::Backend>> {
     if let Some(driver) = &settings.driver {
         return Ok(driver.clone());
     }
-    type Loaded = Result<Arc<dyn clearway_driver::Backend>>;
-    let cuda =
-        || -> Loaded { Ok(Arc::new(Cuda::load().map_err(|error| Error::from_driver("cuda", error))?)) };
-    let hip = || -> Loaded { Ok(Arc::new(Hip::load().map_err(|error| Error::from_driver("hip", error))?)) };
-    let with_a_device = |loaded: Loaded| loaded.ok().filter(|backend| backend.device_count() > 0);
+    type Loaded = clearway_driver::Result<Arc<dyn clearway_driver::Backend>>;
+    let cuda = || -> Loaded { Ok(Arc::new(Cuda::load()?)) };
+    let hip = || -> Loaded { Ok(Arc::new(Hip::load()?)) };
     match settings.backend {
-        Some(Backend::Cuda) => return cuda(),
-        Some(Backend::Hip) => return hip(),
+        Some(Backend::Cuda) => return cuda().map_err(|error| Error::from_driver("cuda", error)),
+        Some(Backend::Hip) => return hip().map_err(|error| Error::from_driver("hip", error)),
         Some(Backend::Host) => {}
         None => {
-            if let Some(backend) = with_a_device(cuda()).or_else(|| with_a_device(hip())) {
-                return Ok(backend);
+            let mut broken = None;
+            for (name, load) in [("cuda", &cuda as &dyn Fn() -> Loaded), ("hip", &hip)] {
+                match load() {
+                    Ok(backend) if backend.device_count() > 0 => return Ok(backend),
+                    Err(error) if !error.means_no_gpu() => broken = broken.or(Some((name, error))),
+                    _ => {}
+                }
+            }
+            // A job that quietly ran on the processor would be found out only by its speed.
+            if let Some((name, mut error)) = broken {
+                error.message += ". To run without the GPU, set CLEARWAY_BACKEND=host";
+                return Err(Error::from_driver(name, error));
             }
         }
     }
@@ -93,7 +101,7 @@ impl Runtime {
         let common = Common {
             directory: Arc::new(Directory::new()),
             hooks: Arc::default(),
-            gate: Gate::new(),
+            gate: Gate::new(None),
             _trace_file: TraceFile::start(&monitor),
             monitor,
             tuning_results: Arc::default(),
@@ -202,7 +210,7 @@ impl Runtime {
         let (device, shard, class) = self.find(address)?;
         device.check_same_runtime(stream.device())?;
         stream.check_eager("be recorded for a block")?;
-        Memory::record_use(shard, class, address, stream.lane())
+        Memory::record_use(shard, class, address, stream.lane(), &stream.device().memory().timeline)
     }
 
     /// [Trims](Device::trim) every device in use, as a framework's "empty the cache" should.

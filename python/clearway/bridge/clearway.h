@@ -105,7 +105,7 @@ typedef struct ClearwayStats {
   struct ClearwayBySize inactive_split_blocks;
   // Their bytes, sampled likewise.
   struct ClearwayBySize inactive_split_bytes;
-  // What is to be released once the device is idle.
+  // What is to be released once the work queued so far has ended.
   uint64_t pending_release_bytes;
   // Allocations that found the device full, and polled for pending memory.
   uint64_t waits;
@@ -171,6 +171,9 @@ typedef struct ClearwayObserver {
   // A chance to free blocks when a request misses the cache, and again if the device is full. It may
   // call Clearway, and returns whether it gave any memory back.
   bool (*reclaim)(void *context, bool is_full);
+  // An allocation waits on a full device: it is called on that thread at each poll, and once more when the
+  // wait `is_over`. It may call Clearway. With `false`, the allocation gives up as it does at its deadline.
+  bool (*wait)(void *context, bool is_over);
 } ClearwayObserver;
 
 // A plain allocation, or a run of adjacent pages.
@@ -233,7 +236,7 @@ enum ClearwayStatus clearway_stats(uint32_t device, struct ClearwayStats *out, s
 // `allocated` and `reserved` are writable.
 enum ClearwayStatus clearway_totals(uint32_t device, uint64_t *allocated, uint64_t *reserved);
 
-// Reads whether a device and its peers have no work and no capture. It waits for a millisecond at most.
+// Reads whether a device has no work and no capture. It waits for a millisecond at most.
 //
 // # Safety
 // `out` is writable.
@@ -276,12 +279,12 @@ enum ClearwayStatus clearway_enable_peer_access(uint32_t device, uint32_t owner)
 // `out` is writable.
 enum ClearwayStatus clearway_stream_adopt(uint32_t device, void *handle, struct ClearwayStream **out);
 
-// Like `clearway_stream_adopt`, for a stream that its owner may destroy without a word. Where the driver has no
-// events over a whole device, its memory is kept apart, and fences miss its work.
+// Like `clearway_stream_adopt`, for a stream that its owner may destroy without a word.
 //
 // # Safety
 // The handle is live during each call that names the stream, and at the free of a block recorded for it.
-// On ROCm it outlives every later call of Clearway if a block was recorded for it.
+// On ROCm it outlives every later call of Clearway if a block was recorded for it. If `clearway_stream_adopt`
+// has had the handle too, it lasts until every reference is released.
 // `out` is writable.
 enum ClearwayStatus clearway_stream_adopt_transient(uint32_t device,
                                                     void *handle,
@@ -369,7 +372,7 @@ enum ClearwayStatus clearway_pool_new(uint32_t device,
 // `out` is writable.
 enum ClearwayStatus clearway_pool_new_uncached(uint32_t device, struct ClearwayPool **out);
 
-// Drops a pool. Its blocks stay valid, and the rest of its memory is released once the device is idle.
+// Drops a pool. Its blocks stay valid, and the rest of its memory is released behind the work so far.
 //
 // # Safety
 // `pool` is null, or is live and is not used again.
@@ -450,7 +453,14 @@ enum ClearwayStatus clearway_checkpoint_release(struct ClearwayCheckpoint *check
 // `out` is writable.
 enum ClearwayStatus clearway_capture_begin(uint32_t device, struct ClearwayCapture **out);
 
-// Ends that pause, once the capture has ended.
+// The same pause for a capture that has begun already. It asks the driver whether `stream` takes part in one,
+// and gives null if not.
+//
+// # Safety
+// `stream` is live, and `out` is writable.
+enum ClearwayStatus clearway_capture_join(const struct ClearwayStream *stream, struct ClearwayCapture **out);
+
+// Ends a pause, once the capture has ended.
 //
 // # Safety
 // `capture` is null, or is live and is not used again.

@@ -151,6 +151,8 @@ fn a_page_that_can_be_neither_mapped_nor_released_shares_its_address_with_no_oth
     let machine = Machine::new(BlasRelease::Cuda);
     let rig = Rig::open(&machine, MAPPED).unwrap();
     let stream = rig.device.new_stream().unwrap();
+    // Until a mapping has worked, a refused one is tried again.
+    drop(stream.zeros::<u8>(1).unwrap());
     let refuse = |function, nth| Fault { function, nth, effect: Effect::Refuse(INVALID) };
     machine.saboteur.arm([refuse("cuMemMap", 2), refuse("cuMemRelease", 1)]);
     stream.zeros::<u8>(20 * MIB).unwrap_err();

@@ -40,6 +40,10 @@ impl Observer for Tracker {
         }
     }
 
+    fn wait(&self, _: bool) -> bool {
+        true
+    }
+
     fn reclaim(&self, _: bool) -> bool {
         false
     }

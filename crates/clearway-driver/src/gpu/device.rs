@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, ptr, thread};
 
@@ -29,7 +29,7 @@ pub(super) struct GpuDevice {
     context: Context,
     device: DeviceHandle,
     info: DeviceInfo,
-    page_properties: PageProperties,
+    page_properties: Mutex<PageProperties>,
     /// `None` where the library unmaps a run by itself.
     extents: Option<Extents>,
 }
@@ -63,11 +63,15 @@ impl GpuDevice {
         let extents = (driver.version < driver.profile.unmaps_runs_since).then(Extents::default);
         let context = Context::retain(driver, ordinal)?;
         let (info, page_properties) = properties::read(&context, ordinal, device)?;
-        Ok(Self { context, device, info, page_properties, extents })
+        Ok(Self { context, device, info, page_properties: Mutex::new(page_properties), extents })
     }
 
     fn core(&self) -> &Core {
         &self.context.driver.core
+    }
+
+    fn page_properties(&self) -> MutexGuard<'_, PageProperties> {
+        self.page_properties.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn sources(&self) -> &Sources {
@@ -94,7 +98,7 @@ impl GpuDevice {
 
     fn page_sharing(&self, call: &'static str) -> Result<&PageSharing> {
         self.mapping(call)?;
-        if self.page_properties.handle_types & HANDLE_DESCRIPTOR == 0 {
+        if self.page_properties().handle_types & HANDLE_DESCRIPTOR == 0 {
             let message = format!(
                 "{self:?} cannot share pages: the device has no file descriptors for them. Share plain allocations"
             );
@@ -191,7 +195,14 @@ impl Device for GpuDevice {
         if stream == RawStream::DEFAULT.0 {
             return context.admit("describe_stream").map(|()| (StreamOrdering::Blocking, 0));
         }
+        // Some queries of a stream invalidate its capture, and the vendors do not say which.
         // SAFETY: the caller's handle is live.
+        match unsafe { context.capture_id(stream) } {
+            Ok(None) => {}
+            Err(error) if error.code != Some(CAPTURE_INVALIDATED) => return Err(error),
+            Ok(Some(_)) | Err(_) => return Ok((StreamOrdering::NonBlocking, 0)),
+        }
+        // SAFETY: as above.
         if unsafe { context.driver.vendor.stream_owner(context, stream) }? != context.raw {
             let message = format!(
                 "stream {stream:#x} is not of the primary context of {self:?}. Use it on its own device"
@@ -257,6 +268,10 @@ impl Device for GpuDevice {
         unsafe { self.context.capture_id(handle(stream)) }
     }
 
+    fn captures_on_a_blocking_stream(&self) -> Result<bool> {
+        self.context.captures_on_a_blocking_stream()
+    }
+
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
         // SAFETY: the contract is the same.
         unsafe { self.context.launch_graph(graph, handle(stream)) }
@@ -286,6 +301,13 @@ impl Device for GpuDevice {
     unsafe fn record_event(&self, RawEvent(event): RawEvent, stream: RawStream) -> Result<()> {
         let what = format_args!("recording event {event:#x} in stream {:#x}", stream.0);
         let entry = self.core().record_event;
+        // The caller may mean either context's default stream, and only an event over the device follows both.
+        if handle(stream) == RawStream::DEFAULT.0
+            && self.admitted(entry.name)?.vendor.is_in_green_context(self.context.raw)
+        {
+            // SAFETY: the caller's handle is live.
+            return unsafe { self.record_device_event(RawEvent(event)) };
+        }
         // SAFETY: the caller's handles are live.
         self.context.call(entry, what, |record| unsafe { record(event, handle(stream)) })?;
         self.sources().note_record(event, stream.0);
@@ -455,11 +477,26 @@ impl Device for GpuDevice {
         let (what, mut page) = (format_args!("creating a page of {bytes} bytes"), 0);
         let create = self.mapping("create_page")?.create;
         self.check_whole_pages(create.name, bytes)?;
-        // SAFETY: it reads a field of ours and writes a local.
-        self.context.call(create, what, |create| unsafe {
-            create(&mut page, bytes as usize, &self.page_properties, 0)
-        })?;
+        let mut create_with = |properties: PageProperties| {
+            // SAFETY: it reads one local and writes another.
+            self.context
+                .call(create, what, |create| unsafe { create(&mut page, bytes as usize, &properties, 0) })
+        };
+        let full = *self.page_properties();
+        let local = PageProperties { handle_types: full.handle_types & HANDLE_DESCRIPTOR, ..full };
+        match create_with(full) {
+            // A device offers handles for a fabric even where the machine has none set up.
+            Err(error) if error.kind != ErrorKind::OutOfMemory && local.handle_types != full.handle_types => {
+                create_with(local)?;
+                self.page_properties().handle_types = local.handle_types;
+            }
+            other => other?,
+        }
         Ok(RawPage(page))
+    }
+
+    fn simplify_pages(&self) -> bool {
+        std::mem::take(&mut self.page_properties().rdma_capable) != 0
     }
 
     unsafe fn export_page(&self, RawPage(page): RawPage) -> Result<OwnedFd> {
@@ -529,8 +566,13 @@ impl Device for GpuDevice {
             users.map(|user| Access { location: Location::of_device(user), flags: READ_WRITE }).collect();
         let what = format_args!("granting access to {bytes} bytes at {address:#x}");
         // SAFETY: the mappings are the caller's, and the count is that of the descriptors.
-        self.context.call(grant, what, |grant| unsafe {
+        let granted = self.context.call(grant, what, |grant| unsafe {
             grant(address, bytes as usize, access.as_ptr(), access.len())
+        });
+        // That is how WSL says that memory is short.
+        granted.map_err(|error| match error.code {
+            Some(NOT_READY) => Error { kind: ErrorKind::OutOfMemory, ..error },
+            _ => error,
         })
     }
 

@@ -7,6 +7,8 @@ use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
 
+use libloading::os::unix;
+
 use super::graphs::Registry;
 use super::sources::Sources;
 use super::symbols::*;
@@ -149,6 +151,15 @@ fn open_first<'p>(
     profile: &Profile,
     paths: &[&'p Path],
 ) -> Result<(&'p Path, ManuallyDrop<libloading::Library>)> {
+    // With two releases on the path, the newer would otherwise be loaded beside the one that PyTorch uses.
+    for path in paths {
+        // SAFETY: this runs no code, since it only finds a library that is loaded.
+        if let Ok(library) =
+            unsafe { unix::Library::open(Some(path.as_os_str()), unix::RTLD_LAZY | libc::RTLD_NOLOAD) }
+        {
+            return Ok((path, ManuallyDrop::new(library.into())));
+        }
+    }
     let mut causes = Vec::new();
     for path in paths {
         // SAFETY: a vendor library's initializers are sound, and its destructors run only at exit.

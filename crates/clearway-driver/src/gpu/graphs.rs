@@ -94,6 +94,16 @@ impl Context {
         Ok((status == CAPTURING).then_some(id))
     }
 
+    pub(super) fn captures_on_a_blocking_stream(&self) -> Result<bool> {
+        let Ok(graphs) = &self.driver.graphs else { return self.admit("capture_id").map(|()| false) };
+        let (what, mut status, mut id) = (format_args!("asking for captures"), NOT_CAPTURING, 0);
+        // SAFETY: the default stream is always live. It writes two locals, and the other results are optional.
+        let answered = self.call_allowing(CAPTURE_IMPLICIT, graphs.capture_info, what, |ask| unsafe {
+            ask(RawStream::DEFAULT.0, &mut status, &mut id, ptr::null_mut(), ptr::null_mut(), ptr::null_mut())
+        })?;
+        Ok(!answered)
+    }
+
     pub(super) unsafe fn launch_repeating_host_function(
         &self,
         stream: Stream,

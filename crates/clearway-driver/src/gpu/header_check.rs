@@ -34,6 +34,7 @@ const TYPES: &[(&str, usize, [&str; 2])] = types! {
     GraphNode = "CUgraphNode" | "hipGraphNode_t";
     Executable = "CUgraphExec" | "hipGraphExec_t";
     ContextHandle = "CUcontext" | "size_t";
+    GreenContext = "CUgreenCtx" | "size_t";
     Attribute = "CUdevice_attribute" | "hipDeviceAttribute_t";
     CaptureMode = "CUstreamCaptureMode" | "hipStreamCaptureMode";
     CaptureStatus = "CUstreamCaptureStatus" | "hipStreamCaptureStatus";
@@ -133,7 +134,8 @@ fn check(names: Names, variable: &str, header: &str, constants: &[Constant], tab
 fn every_signature_layout_and_constant_matches_cuda_h() {
     // Only this view of the header declares each exported symbol under its own name, old versions too.
     let header = "#define __CUDA_API_VERSION_INTERNAL\n#include <cuda.h>";
-    let tables = [cuda::Contexts::SIGNATURES, cuda::ContextEvents::SIGNATURES];
+    let tables =
+        [cuda::Contexts::SIGNATURES, cuda::ContextEvents::SIGNATURES, cuda::GreenContexts::SIGNATURES];
     check(Names::Cuda, "CUDA_INCLUDE_DIR", header, cuda::CONSTANTS, &tables);
 }
 

@@ -57,6 +57,8 @@ pub(crate) struct Profile {
 pub(crate) struct PageFeatures {
     pub(crate) exportable: bool,
     pub(crate) rdma_capable: bool,
+    /// The type of handle that reaches other machines over NVLink, or 0.
+    pub(crate) fabric_handles: c_int,
 }
 
 /// A copy between devices. Each end comes with its owner's context.
@@ -93,6 +95,11 @@ pub(crate) trait Vendor: Send + Sync {
     /// # Safety
     /// See the trait.
     unsafe fn record_device_event(&self, context: &Context, event: Event) -> Result<()>;
+
+    /// Whether the thread's current context is a green one within `context`, and so has its own default stream.
+    fn is_in_green_context(&self, _context: ContextHandle) -> bool {
+        false
+    }
 
     /// # Safety
     /// See the trait.

@@ -1,10 +1,14 @@
 //! Reads what never changes about a device.
 
 use std::ffi::CStr;
+use std::path::Path;
 
 use super::context::Context;
 use super::symbols::*;
 use crate::{DeviceInfo, Result};
+
+/// How WSL reaches its GPUs. Its mapping calls are reported to fail when memory is short.
+const WSL_DEVICE: &str = "/dev/dxg";
 
 /// The device's description, and the properties that its pages get.
 pub(super) fn read(
@@ -48,6 +52,8 @@ pub(super) fn read(
         // NCCL registers only buffers on the recommended granularity, not the minimum.
         // SAFETY: both pointers are to live locals.
         context.call(mapping.granularity, what, |read| unsafe { read(&mut unit, &pages, RECOMMENDED) })?;
+        // Only a page's creation tells whether the machine's fabric is set up.
+        pages.handle_types |= features.fabric_handles;
     }
 
     let info = DeviceInfo {
@@ -56,7 +62,7 @@ pub(super) fn read(
         capability: major.zip(minor),
         total_bytes: total as u64,
         page_granularity: (unit > 0).then_some(unit as u64),
-        maps_by_default: unit > 0 && driver.profile.maps_by_default,
+        maps_by_default: unit > 0 && driver.profile.maps_by_default && !Path::new(WSL_DEVICE).exists(),
         captures_span_devices: driver.profile.captures_span_devices,
         has_device_events: driver.vendor.has_device_events(),
         host_accessible: false,

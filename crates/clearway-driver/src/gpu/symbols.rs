@@ -19,6 +19,7 @@ pub(crate) type GraphNode = usize;
 pub(crate) type Executable = usize;
 /// CUDA's context, or HIP's device ordinal.
 pub(crate) type ContextHandle = usize;
+pub(crate) type GreenContext = usize;
 pub(crate) type Attribute = c_int;
 pub(crate) type CaptureMode = c_int;
 pub(crate) type CaptureStatus = c_int;
@@ -41,6 +42,7 @@ impl Location {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub(crate) struct PageProperties {
     pub(crate) kind: c_int,
     pub(crate) handle_types: c_int,
@@ -153,6 +155,7 @@ constants! {
     CAPTURE_INVALIDATED: Status = 901,
         CUDA_ERROR_STREAM_CAPTURE_INVALIDATED | hipErrorStreamCaptureInvalidated;
     CAPTURE_UNJOINED: Status = 904, CUDA_ERROR_STREAM_CAPTURE_UNJOINED | hipErrorStreamCaptureUnjoined;
+    CAPTURE_IMPLICIT: Status = 906, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT | hipErrorStreamCaptureImplicit;
     CAPTURE_WRONG_THREAD: Status = 908,
         CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD | hipErrorStreamCaptureWrongThread;
 

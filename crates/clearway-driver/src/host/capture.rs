@@ -235,6 +235,12 @@ impl Captures {
         }
     }
 
+    pub(super) fn has_blocking_member(&self, device: usize) -> bool {
+        let tables = lock(&self.0);
+        let mut members = tables.open.values().flat_map(|capture| &capture.members);
+        members.any(|(key, member)| key.0 == device && member.ordering == StreamOrdering::Blocking)
+    }
+
     pub(super) fn began_on(&self, stream: &Stream) -> bool {
         lock(&self.0).open.values().any(|capture| capture.origin == key(stream))
     }

@@ -305,6 +305,12 @@ impl Device for HostDevice {
         self.call("capture_id", uncounted, |call| self.machine.captures.id(call, &self.stream(call, stream)?))
     }
 
+    fn captures_on_a_blocking_stream(&self) -> Result<bool> {
+        self.call("capture_id", uncounted, |_| {
+            Ok(self.machine.captures.has_blocking_member(self.info.ordinal))
+        })
+    }
+
     unsafe fn launch_graph(&self, graph: RawGraph, stream: RawStream) -> Result<()> {
         let launch = |call| {
             let (captures, stream) = (&self.machine.captures, self.stream(call, stream)?);
@@ -464,6 +470,10 @@ impl Device for HostDevice {
     unsafe fn free_pinned(&self, address: Address) -> Result<()> {
         let free = |call| self.free_after_wait(call, address, Purpose::Pinned);
         self.call("free_pinned", |n| n.pinned_frees += 1, free)
+    }
+
+    fn address_limit(&self) -> Option<u64> {
+        crate::api::address_limit().filter(|_| !self.machine.memory.is_imaginary)
     }
 
     fn reserve_addresses(&self, bytes: u64) -> Result<Address> {

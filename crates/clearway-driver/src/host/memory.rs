@@ -64,6 +64,8 @@ pub(super) enum Place {
 pub(super) struct Memory {
     statuses: Arc<[Arc<Status>]>,
     tables: Mutex<Tables>,
+    /// Whether the addresses of device memory are made up.
+    pub is_imaginary: bool,
 }
 
 #[derive(Default)]
@@ -79,8 +81,8 @@ struct Tables {
 }
 
 impl Memory {
-    pub(super) fn new(statuses: Arc<[Arc<Status>]>) -> Self {
-        Self { statuses, tables: Mutex::default() }
+    pub(super) fn new(statuses: Arc<[Arc<Status>]>, is_imaginary: bool) -> Self {
+        Self { statuses, tables: Mutex::default(), is_imaginary }
     }
 
     fn new_page(&self, call: &'static str, device: usize, charge: u64) -> Result<Page> {
@@ -107,7 +109,10 @@ impl Memory {
         check_not_empty(call, bytes)?;
         let unit = if bytes > GRANULE / 2 { GRANULE } else { 512 };
         let page = self.new_page(call, owner, bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX))?;
-        let region = Region::over(&page.file, page.offset, page.bytes, unit.max(os::page_bytes()));
+        let region = match self.is_imaginary {
+            true => Region::imaginary(page.bytes, unit),
+            false => Region::over(&page.file, page.offset, page.bytes, unit.max(os::page_bytes())),
+        };
         let region = region.map_err(|error| refused(call, bytes, &error))?;
         Ok(self.insert(Space { page: Some(page), ..Space::new(region, bytes, Purpose::Plain, owner) }))
     }
@@ -155,7 +160,12 @@ impl Memory {
 
     pub(super) fn reserve(&self, call: &'static str, owner: usize, bytes: u64) -> Result<Address> {
         check_granules(call, bytes)?;
-        let region = Region::reserve(bytes, GRANULE).map_err(|error| refused(call, bytes, &error))?;
+        let region = if self.is_imaginary {
+            Region::imaginary(bytes, GRANULE)
+        } else {
+            Region::reserve(bytes, GRANULE)
+        };
+        let region = region.map_err(|error| refused(call, bytes, &error))?;
         Ok(self.insert(Space::new(region, bytes, Purpose::Reservation, owner)))
     }
 

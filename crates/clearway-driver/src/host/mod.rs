@@ -78,6 +78,19 @@ struct Machine {
 impl Host {
     /// Creates the backend. It starts no thread and takes no memory until a device is used.
     pub fn new(config: HostConfig) -> Result<Self> {
+        Self::with_memory(config, false)
+    }
+
+    /// A backend that keeps the accounts of device memory and makes its addresses up, so that devices of any
+    /// size fit under any limit of the process.
+    ///
+    /// # Safety
+    /// Nothing reads or writes device memory: no copy, fill or host function, and no other process.
+    pub unsafe fn imaginary(config: HostConfig) -> Result<Self> {
+        Self::with_memory(config, true)
+    }
+
+    fn with_memory(config: HostConfig, is_imaginary: bool) -> Result<Self> {
         let invalid = |message: String| Err(Error::new(ErrorKind::Invalid, "Host::new", message));
         if !(1..=MAX_DEVICES).contains(&config.devices) {
             return invalid(format!("{} devices were asked for. Choose 1 to {MAX_DEVICES}", config.devices));
@@ -95,7 +108,7 @@ impl Host {
             handles: Handles::new(config.devices, config.queues),
             captures: Captures::default(),
             scheduler: Arc::new(Scheduler::new(statuses.clone(), config.seed)),
-            memory: Arc::new(Memory::new(statuses.clone())),
+            memory: Arc::new(Memory::new(statuses.clone(), is_imaginary)),
             statuses,
         };
         Ok(Self {

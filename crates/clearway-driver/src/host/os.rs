@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
@@ -148,6 +149,8 @@ pub(super) struct Region {
     outer: (Address, u64),
     start: Address,
     bytes: u64,
+    /// Whether the system knows of it.
+    is_real: bool,
 }
 
 impl Region {
@@ -161,7 +164,22 @@ impl Region {
             rustix::mm::mmap_anonymous(ptr::null_mut(), outer_bytes as usize, ProtFlags::empty(), UNBACKED)?
         };
         let base = base.expose_provenance() as Address;
-        Ok(Self { outer: (base, outer_bytes), start: base.next_multiple_of(alignment), bytes })
+        Ok(Self { outer: (base, outer_bytes), start: base.next_multiple_of(alignment), bytes, is_real: true })
+    }
+
+    /// Makes up addresses that no other such range has, and that nothing may touch.
+    pub(super) fn imaginary(bytes: u64, alignment: u64) -> io::Result<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 56);
+        let outer_bytes = bytes.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
+        let base =
+            NEXT.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |next| next.checked_add(outer_bytes));
+        let base = base.map_err(|_| io::ErrorKind::OutOfMemory)?;
+        Ok(Self {
+            outer: (base, outer_bytes),
+            start: base.next_multiple_of(alignment),
+            bytes,
+            is_real: false,
+        })
     }
 
     /// Takes addresses that show a part of a file, ready for use.
@@ -175,16 +193,17 @@ impl Region {
         self.start
     }
 
-    fn part(&self, address: Address, bytes: u64) -> io::Result<(*mut c_void, usize)> {
+    /// `None` if there is nothing to tell the system.
+    fn part(&self, address: Address, bytes: u64) -> io::Result<Option<(*mut c_void, usize)>> {
         match address.checked_sub(self.start).and_then(|offset| offset.checked_add(bytes)) {
-            Some(end) if end <= self.bytes => Ok((pointer(address), bytes as usize)),
+            Some(end) if end <= self.bytes => Ok(self.is_real.then(|| (pointer(address), bytes as usize))),
             _ => Err(io::ErrorKind::InvalidInput.into()),
         }
     }
 
     /// Backs the whole range with ordinary memory, which the system accounts for at once.
     pub(super) fn commit(&self) -> io::Result<()> {
-        let (at, length) = self.part(self.start, self.bytes)?;
+        let Some((at, length)) = self.part(self.start, self.bytes)? else { return Ok(()) };
         // SAFETY: the range is this region's own.
         unsafe { rustix::mm::mmap_anonymous(at, length, READ_WRITE, MapFlags::PRIVATE | MapFlags::FIXED)? };
         Ok(())
@@ -192,7 +211,7 @@ impl Region {
 
     /// Puts part of a file behind part of the range, still inaccessible.
     pub(super) fn map(&self, address: Address, bytes: u64, file: &SparseFile, offset: u64) -> io::Result<()> {
-        let (at, length) = self.part(address, bytes)?;
+        let Some((at, length)) = self.part(address, bytes)? else { return Ok(()) };
         let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: `part` checked that the range is this region's own.
         unsafe { rustix::mm::mmap(at, length, ProtFlags::empty(), flags, &file.0, offset)? };
@@ -200,14 +219,14 @@ impl Region {
     }
 
     pub(super) fn allow_access(&self, address: Address, bytes: u64) -> io::Result<()> {
-        let (at, length) = self.part(address, bytes)?;
+        let Some((at, length)) = self.part(address, bytes)? else { return Ok(()) };
         // SAFETY: `part` checked that the range is this region's own.
         Ok(unsafe { rustix::mm::mprotect(at, length, MprotectFlags::READ | MprotectFlags::WRITE) }?)
     }
 
     /// Makes part of the range inaccessible again, without giving up its addresses.
     pub(super) fn unmap(&self, address: Address, bytes: u64) -> io::Result<()> {
-        let (at, length) = self.part(address, bytes)?;
+        let Some((at, length)) = self.part(address, bytes)? else { return Ok(()) };
         // SAFETY: `part` checked that the range is this region's own.
         unsafe { rustix::mm::mmap_anonymous(at, length, ProtFlags::empty(), UNBACKED | MapFlags::FIXED)? };
         Ok(())
@@ -216,6 +235,9 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
+        if !self.is_real {
+            return;
+        }
         // SAFETY: this is the range that `reserve` took, and only this destructor gives it back.
         // A failure only leaks the addresses.
         let _ = unsafe { rustix::mm::munmap(pointer(self.outer.0), self.outer.1 as usize) };

@@ -1,12 +1,14 @@
 //! Clearway's own allocator, with the host backend standing in for the GPU.
 //!
-//! No byte of the memory is touched, so the replay of an 80 GiB run needs address space and little else.
+//! No byte of the memory is touched, so its addresses are made up, and a run of any size can be replayed.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 use std::time::Duration;
 
-use clearway::{Backend, Builder, Device, Error, Runtime, Stream};
+use clearway::{Builder, Device, Error, Runtime, Stream};
+use clearway_driver::host::{Host, HostConfig};
 
 use super::{Allocator, Owner, Replay, ReplayError};
 use crate::Allocation;
@@ -33,7 +35,10 @@ impl<'a> OnHost<'a> {
         owners: &'a [Owner],
         slot_count: usize,
     ) -> Result<Self, ReplayError> {
-        let runtime = settings.backend(Backend::Host).host_capacity(capacity_bytes.max(1)).build()?;
+        let config = HostConfig { capacity_bytes: Some(capacity_bytes.max(1)), ..HostConfig::default() };
+        // SAFETY: a replay only allocates and frees.
+        let host = unsafe { Host::imaginary(config) }.map_err(|error| Error::System(error.to_string()))?;
+        let runtime = settings.driver(Arc::new(host)).build()?;
         let device = runtime.device(0)?;
         Ok(Self {
             runtime,

@@ -101,15 +101,15 @@ impl Device {
         self.0.pinned.reset_totals();
     }
 
-    /// Has the cache, pinned memory included, released once the device is idle, and returns at once.
+    /// Has the cache, pinned memory included, released once the work queued so far has ended, and returns at once.
     ///
     /// Memory that is reused before then is not released. A page that a live block touches stays.
     pub fn trim(&self) -> Result<Trimmed> {
         self.trim_until(Some(Instant::now()))
     }
 
-    /// Like [`Self::trim`], but **blocks** until all is released or `timeout` has passed. That takes an
-    /// idle device, so a [strict](crate::Builder::strict) runtime refuses it.
+    /// Like [`Self::trim`], but **blocks** until all is released or `timeout` has passed. That is a
+    /// wait for the whole device, so a [strict](crate::Builder::strict) runtime refuses it.
     #[track_caller]
     pub fn trim_timeout(&self, timeout: Duration) -> Result<Trimmed> {
         if !timeout.is_zero() {

@@ -13,7 +13,7 @@ use streams::StreamKey;
 use crate::check::{Call, Wait, WaitKind};
 use crate::interop::Guests;
 use crate::memory::{Backing, Config, Memory, Shard, Workspace};
-use crate::order::{Closed, Driver, Gate, Lane, Mark, Timeline};
+use crate::order::{Closed, Driver, Gate, Lane, Mark, Need, Timeline};
 use crate::pool::Names;
 use crate::runtime::Common;
 use crate::settings::Settings;
@@ -30,7 +30,7 @@ use crate::{Error, MemoryMode, Result, Runtime};
 /// assert!(device.stats().allocated_bytes.all.current >= 1 << 20);
 ///
 /// drop(buffer); // its memory is cached
-/// device.trim()?; // and goes back to the driver once the device is idle
+/// device.trim()?; // and goes back to the driver behind the work queued so far
 /// # Ok::<(), clearway::Error>(())
 /// ```
 #[derive(Clone)]
@@ -41,7 +41,6 @@ struct Shared {
     pinned: Arc<Memory>,
     pinned_shard: Arc<Shard>,
     common: Common,
-    mapping_fault: Option<String>,
     collective_timeout: Duration,
     pool_names: Names,
     guests: Guests,
@@ -70,7 +69,7 @@ impl Device {
         settings: &Settings,
         common: Common,
     ) -> Result<Self> {
-        let driver = Driver::new(backend, device, common.monitor.clone());
+        let driver = Driver::new(backend, device, common.monitor.clone(), &common.gate);
         let info = driver.info();
         let wants_pages =
             settings.memory_mode.map_or(info.maps_by_default, |mode| mode == MemoryMode::Mapped);
@@ -85,9 +84,8 @@ impl Device {
             Some(_) if info.maps_by_default => (Backing::Pages, None),
             Some(granularity) => match driver.call(|device| crate::probe::mapping_fault(device, granularity))
             {
-                Ok(None) => (Backing::Pages, None),
-                Ok(Some(fault)) => (Backing::Segments, Some(fault.to_owned())),
-                Err(error) => (Backing::Segments, Some(error.to_string())),
+                Ok(fault) => (Backing::Pages, fault.map(str::to_owned)),
+                Err(error) => (Backing::Pages, Some(error.to_string())),
             },
         };
         let timeline = Timeline::new(driver, settings.context_events);
@@ -99,13 +97,13 @@ impl Device {
             settings.allocator,
         );
         memory.set_limit(settings.memory_limit);
+        mapping_fault.into_iter().for_each(|fault| memory.pool.give_up_mapping(fault));
         // Freeing pinned memory waits for the device, so it is cached whatever the settings say.
         let config = Config { keep_free: 0, deterministic: false, caching: true, ..settings.allocator };
         let pinned = Memory::new(timeline, Backing::Pinned, None, Arc::default(), config);
         Ok(Self(Arc::new(Shared {
             memory,
             pinned_shard: pinned.new_shard(&pinned.pool, None),
-            mapping_fault,
             collective_timeout: settings.collective_timeout,
             pool_names: Mutex::new(Rank::Leaf, Default::default()),
             guests: Guests::new(),
@@ -182,17 +180,18 @@ impl Device {
 
     /// The memory mode in force.
     pub fn memory_mode(&self) -> MemoryMode {
-        if matches!(self.memory().pool.backing, Backing::Pages) {
+        if matches!(self.memory().pool.backing(), Backing::Pages) {
             MemoryMode::Mapped
         } else {
             MemoryMode::Segment
         }
     }
 
-    /// Why the device is in segment mode although mapped mode was asked for. Where the vendor has not
-    /// vouched for its mapping calls, opening the device tries them first, and that can wait for the device.
+    /// Why the device is in segment mode although it was to map its memory. The first allocation finds out
+    /// whether the mapping calls work. Where the vendor has not vouched for them, opening the device first
+    /// tries them with data, and that can wait for the device.
     pub fn mapping_fault(&self) -> Option<&str> {
-        self.0.mapping_fault.as_deref()
+        self.memory().pool.mapping_fault()
     }
 
     /// How long a collective on this device [waits by default](crate::Builder::collective_timeout).
@@ -206,14 +205,13 @@ impl Device {
     pub fn synchronize(&self) -> Result<()> {
         let (driver, call) = (self.driver(), Call::here("Device::synchronize"));
         driver.permit_device_wait(call)?;
-        let passes: Option<Vec<_>> = self.gates().map(|gate| gate.pass()).collect();
-        let _passes = passes.ok_or_else(|| self.is_capturing())?;
+        let _pass = self.memory().timeline.pass().ok_or_else(|| self.is_capturing())?;
         let wait = Wait::begin(driver, WaitKind::Device, call, None);
         // The driver's own wait would notice no failure and no deadlock.
         let behind = driver.trails.of_device();
         if !behind.is_empty() {
             wait.for_device(&self.marks()?, &behind)?;
-            if self.memory().timeline.sees_everything {
+            if self.memory().timeline.has_device_events {
                 return Ok(());
             }
         }
@@ -224,7 +222,7 @@ impl Device {
     }
 
     fn marks(&self) -> Result<Vec<Mark>> {
-        self.memory().timeline.marks()?.ok_or_else(|| self.is_capturing())
+        self.memory().timeline.marks(Need::Required)?.ok_or_else(|| self.is_capturing())
     }
 
     /// Like [`Self::synchronize`], but gives up with [`Error::Timeout`]. Without
@@ -239,12 +237,19 @@ impl Device {
 
     /// Pauses fences and releases for a capture. It **blocks** until those in progress have ended.
     #[track_caller]
-    pub(crate) fn close_gate(&self) -> Result<Vec<Closed>> {
-        let (second, oom_wait) = (Duration::from_secs(1), self.memory().config.oom_wait);
-        let (call, timeout) = (Call::here("capture"), oom_wait.max(second));
-        self.memory().make_room(oom_wait.min(10 * second), call)?;
+    pub(crate) fn close_gate(&self) -> Result<Closed> {
+        let patience = self.memory().config.oom_wait.min(Duration::from_secs(10));
+        self.memory().make_room(patience, Call::here("capture"))?;
+        self.close_gate_at_once()
+    }
+
+    /// Likewise for a capture that has begun, and for which it is too late to make room.
+    #[track_caller]
+    pub(crate) fn close_gate_at_once(&self) -> Result<Closed> {
+        let (call, timeout) =
+            (Call::here("capture"), self.memory().config.oom_wait.max(Duration::from_secs(1)));
         let _wait = Wait::begin(self.driver(), WaitKind::Memory, call, Some(timeout));
-        self.gates().map(|gate| gate.close(timeout)).collect::<Option<_>>().ok_or_else(|| Error::Timeout {
+        self.driver().gate.close(timeout).ok_or_else(|| Error::Timeout {
             what: format!("a release or a device-wide wait on {}, which a capture must follow,", self.name()),
             timeout,
         })
@@ -252,8 +257,7 @@ impl Device {
 
     /// The gates that its captures close, and that a wait for the whole device must pass.
     pub(crate) fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
-        let common = self.driver().info().captures_span_devices.then_some(&self.0.common.gate);
-        std::iter::once(&self.driver().gate).chain(common)
+        std::iter::once(&self.driver().gate)
     }
 
     fn is_capturing(&self) -> Error {
@@ -264,8 +268,8 @@ impl Device {
     }
 
     /// Lets work on this device use the memory of `owner` directly. Copies between devices need this
-    /// only in a capture, and in mapped mode on ROCm. From here on, `owner` releases memory only when both
-    /// devices are idle.
+    /// only in a capture, and in mapped mode on ROCm. Neither device comes to wait for the other, so a raw
+    /// block that this one uses needs [`Runtime::record_stream`], or an event that its own stream waits for.
     ///
     /// It sets the access of each of `owner`'s mappings, after any release that is in progress there.
     #[track_caller]
@@ -282,7 +286,7 @@ impl Device {
     #[track_caller]
     fn reach(&self, owner: &Self, timeout: Option<Duration>) -> Result<()> {
         self.check_same_runtime(owner)?;
-        if self == owner { Ok(()) } else { owner.memory().admit_peer(&self.memory().timeline, timeout) }
+        if self == owner { Ok(()) } else { owner.memory().admit_peer(self.driver(), timeout) }
     }
 }
 

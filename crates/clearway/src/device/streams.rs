@@ -51,6 +51,13 @@ impl Device {
     /// so the caller orders that work with Clearway's. ROCm's events keep a pointer to their stream, so
     /// there the stream, or for the handle 2 its thread, outlives the device.
     pub unsafe fn adopt_stream(&self, handle: *mut c_void) -> Result<Stream> {
+        // SAFETY: the caller makes the promise that this owner stands for.
+        unsafe { self.adopt_stream_of(Owner::User, handle) }.inspect(|stream| stream.lane().vouch_for())
+    }
+
+    /// # Safety
+    /// The handle is a stream of this device, and lasts as long as `owner` says.
+    pub(crate) unsafe fn adopt_stream_of(&self, owner: Owner, handle: *mut c_void) -> Result<Stream> {
         let raw = RawStream(handle.addr());
         let thread = match raw {
             RawStream::DEFAULT | RawStream::LEGACY => return Ok(self.default_stream()),
@@ -65,7 +72,7 @@ impl Device {
         // SAFETY: the caller says that the handle is a live stream.
         let (ordering, priority) = self.driver().call(|device| unsafe { device.describe_stream(raw) })?;
         let options = StreamOptions::new().blocking(ordering == StreamOrdering::Blocking).priority(priority);
-        let stream = self.stream_on(raw, thread.map_or(Owner::User, Owner::Thread), options);
+        let stream = self.stream_on(raw, thread.map_or(owner, Owner::Thread), options);
         let mut streams = self.0.streams.lock();
         let slot = streams.entry((raw, thread)).or_default();
         let winner = Stream::upgrade(slot).unwrap_or_else(|| stream.clone());
@@ -96,7 +103,7 @@ impl Device {
         let thread = match lane.owner {
             Owner::Device => return,
             Owner::Thread(thread) => Some(thread),
-            Owner::Runtime | Owner::User => None,
+            Owner::Runtime | Owner::User | Owner::Transient => None,
         };
         let mut streams = self.0.streams.lock();
         if streams.get(&(lane.raw, thread)).is_some_and(|stream| stream.strong_count() == 0) {

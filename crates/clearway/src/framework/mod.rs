@@ -38,20 +38,27 @@ pub fn report_events(runtime: &Runtime, on: bool) {
 /// A capture that the framework makes. Until it is dropped, Clearway does nothing that could invalidate one.
 #[derive(Debug)]
 pub struct Capture {
-    _gates: Vec<Closed>,
+    _gate: Closed,
 }
 
 /// It **blocks** as [`Device::capture`] does.
 pub fn begin_capture(device: &Device) -> Result<Capture> {
-    Ok(Capture { _gates: device.close_gate()? })
+    Ok(Capture { _gate: device.close_gate()? })
+}
+
+/// The same for a capture that is open already, if the driver says that `stream` takes part in one.
+pub fn join_capture(stream: &Stream) -> Result<Option<Capture>> {
+    let close = || Ok(Capture { _gate: stream.device().close_gate_at_once()? });
+    stream.lane().is_capturing().then(close).transpose()
 }
 
 /// Ends all driver calls in the background for good, as the process exits and the driver shuts down.
 /// It **blocks** for those in progress, for at most a second per device.
 pub fn stop(runtime: &Runtime) {
-    runtime
-        .devices_in_use()
-        .for_each(|device| std::mem::forget(device.driver().gate.close(Duration::from_secs(1))));
+    // All stop before the first is waited for.
+    for patience in [Duration::ZERO, Duration::from_secs(1)] {
+        runtime.devices_in_use().for_each(|device| device.driver().gate.stop(patience));
+    }
 }
 
 /// A pool that keeps its memory until it has been dropped, unless a request of its own needs the room.
@@ -65,7 +72,7 @@ pub fn dedicate_to_graphs(pool: &Pool) {
     pool.0.state.core.dedicate_to_graphs();
 }
 
-/// Whether a fresh fence over the device and its peers passes at once. Never during a capture.
+/// Whether a fresh fence over the device passes at once. Never during a capture.
 pub fn is_idle(device: &Device) -> Result<bool> {
     device.memory().is_idle_now()
 }
@@ -81,15 +88,8 @@ pub fn reclaim(runtime: &Runtime) {
 /// The handle is live during each call that names the stream, and at the free of a block recorded for it.
 /// On ROCm it outlives the device if a block was recorded for it.
 pub unsafe fn adopt_transient(device: &Device, handle: *mut std::ffi::c_void) -> Result<Stream> {
-    // SAFETY: the only other use of an adopted handle is by fences, and those are kept from it below.
-    let stream = unsafe { device.adopt_stream(handle) }?;
-    let timeline = &device.memory().timeline;
-    if timeline.sees_everything || stream.lane().owner != Owner::User {
-        return Ok(stream);
-    }
-    // No fence covers its work then, so its memory reaches other streams only through the driver's free.
-    timeline.forget_lane(stream.lane());
-    stream.in_pool(&device.new_pool(PoolOptions::new())?)
+    // SAFETY: the caller makes the promise that this owner stands for.
+    unsafe { device.adopt_stream_of(Owner::Transient, handle) }
 }
 
 /// A pool whose blocks behave as all do with [caching](crate::Builder::caching) off.

@@ -11,16 +11,18 @@ use std::time::{Duration, Instant};
 use clearway_driver::{IpcHandle, RawPage};
 
 use super::courier::{self, Connection, Ticket};
+use crate::check::{Call, Wait, WaitKind};
 use crate::memory::{Chore, Exported, Memory};
-use crate::order::{Fence, twice};
+use crate::order::{Cover, Fence, Need, twice};
 use crate::sync::Backoff;
 use crate::{Device, Error, Result, Runtime};
 
 /// The last byte is the version of the format.
 const MAGIC: [u8; 8] = *b"clrwypg\x01";
 
-/// With this many imports still to close, a new one first gives the reaper a few seconds to catch up.
+/// With this many imports still to close, a new one first gives the reaper so long to catch up.
 const BACKLOG: usize = 32;
+const BACKLOG_WAIT: Duration = Duration::from_secs(5);
 
 /// The segment, or the run of pages, that holds a raw block.
 pub fn base_of(runtime: &Runtime, address: u64) -> Result<Range<u64>> {
@@ -81,9 +83,14 @@ fn parse(handle: &[u8]) -> Option<(&Ticket, Vec<[u64; 2]>)> {
 /// It also blocks for up to five seconds while many earlier imports have yet to close.
 pub fn import(device: &Device, handle: &[u8]) -> Result<Import> {
     let (driver, start, mut backoff) = (device.driver(), Instant::now(), Backoff::new());
-    while device.memory().chores_waiting() >= BACKLOG && start.elapsed() < Duration::from_secs(5) {
+    let mut wait = None;
+    while device.memory().chores_waiting() >= BACKLOG && start.elapsed() < BACKLOG_WAIT {
+        wait.get_or_insert_with(|| {
+            Wait::begin(driver, WaitKind::Memory, Call::here("import"), Some(BACKLOG_WAIT))
+        });
         backoff.sleep();
     }
+    drop(wait);
     if let Ok(segment) = handle.try_into() {
         let address = driver.call(|device| device.import_memory(&IpcHandle(segment)))?;
         return Ok(Import { device: device.clone(), address, reserved_bytes: 0, pages: Vec::new() });
@@ -122,7 +129,8 @@ impl Drop for Import {
     fn drop(&mut self) {
         let (address, reserved_bytes, pages) =
             (self.address, self.reserved_bytes, std::mem::take(&mut self.pages));
-        self.device.memory().forget_import(address);
+        let (memory, gate) = (self.device.memory(), self.device.driver().gate.clone());
+        memory.forget_import(address);
         // SAFETY: all of these are the import's alone, and the chore follows all work that could use them.
         let run = Box::new(move |device: &dyn clearway_driver::Device| unsafe {
             if reserved_bytes == 0 {
@@ -136,13 +144,16 @@ impl Drop for Import {
                     at + bytes
                 });
             }
+            if gate.is_stopped() {
+                return Ok(());
+            }
             // Each page holds the exporter's memory, so one that is refused must not strand the rest.
             pages.iter().for_each(|&(page, ..)| _ = twice(|| device.release_page(page)));
             twice(|| device.free_addresses(address, reserved_bytes))
         });
-        // Its exporter must not free a segment that is still open, and pages hold the exporter's memory. So
-        // only a few pages wait for an idle device.
-        let blocks = reserved_bytes > 0 && self.device.memory().chores_waiting() < BACKLOG / 2;
-        self.device.memory().add_chore(Chore { after: Fence::over_device(Vec::new()), blocks, run });
+        // Closing a segment is a free, which waits for the streams that we cannot see. An unmap may not.
+        let is_free = reserved_bytes == 0 && !memory.timeline.may_record_device_event(Need::Optional);
+        let cover = if is_free { Cover::KnownStreams } else { Cover::Device };
+        memory.add_chore(Chore { after: Fence::over(cover, Vec::new()), run });
     }
 }

@@ -25,7 +25,7 @@ pub use progress::Progress;
 pub use waits::LibraryWait;
 
 use crate::memory::{Chore, Memory};
-use crate::order::{Driver, Fence};
+use crate::order::{Cover, Driver, Fence};
 use crate::sync::{Mutex, Rank};
 use crate::{Backend, Device, Result};
 
@@ -115,15 +115,16 @@ impl Interop<'_> {
 pub struct Reaper(Arc<Memory>);
 
 impl Reaper {
-    /// Has `work` run with the device current, once the work queued so far has ended, the device is idle
-    /// and no capture is open. It returns at once. `work` is dropped without running if the device fails.
+    /// Has `work` run with the device current, once the work queued so far on the streams that Clearway knows
+    /// has ended, and no capture is open. Later work may be running by then, since a device in use is never
+    /// idle. It returns at once. `work` is dropped without running if the device fails.
     pub fn when_idle(&self, work: impl FnOnce() + Send + 'static) {
         let driver = self.0.timeline.driver.clone();
         let run = Box::new(move |_: &dyn clearway_driver::Device| {
             let _ = while_current(&driver, work);
             Ok(())
         });
-        self.0.add_chore(Chore { after: Fence::over_device(Vec::new()), blocks: true, run });
+        self.0.add_chore(Chore { after: Fence::over(Cover::KnownStreams, Vec::new()), run });
     }
 }
 

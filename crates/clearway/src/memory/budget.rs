@@ -6,7 +6,7 @@ use super::gauges::{ACTIVE_BYTES, ALL, ALLOCATED_BYTES};
 use super::store::Parked;
 use super::{Backing, Class, Memory, Shard};
 use crate::Result;
-use crate::order::{Activity, GRACE, LaneId};
+use crate::order::{Activity, GRACE, LaneId, Need};
 
 /// A device's memory, from the side of someone who wants more of it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -14,7 +14,7 @@ use crate::order::{Activity, GRACE, LaneId};
 pub struct Budget {
     /// The largest request that would succeed without waiting for queued work.
     pub allocatable_bytes: u64,
-    /// Cached memory that no live block touches: what a trim would release once the device is idle.
+    /// Cached memory that no live block touches: what a trim would release.
     pub releasable_bytes: u64,
     /// Memory that is freed, but that the stream cannot use until queued work has ended.
     pub pending_bytes: u64,
@@ -42,12 +42,9 @@ impl Memory {
     /// The budget of one stream, or of the stream that is best off.
     pub(crate) fn budget(&self, shard: Option<&Shard>) -> Result<Budget> {
         self.collect_if_timing_is_free()?;
-        let (peers, fences) = {
-            let store = self.store.lock();
-            (store.peers.clone(), store.open_fences(|_| true))
-        };
-        self.poll(&fences)?;
-        let is_idle = self.timeline.activity(&peers, GRACE)?.0 == Activity::Idle;
+        let fences = self.store.lock().open_fences(|_| true);
+        self.record_and_poll(&fences)?;
+        let is_idle = self.timeline.activity(Need::Optional, GRACE)? == Activity::Idle;
         let info = self.timeline.driver.call(|device| device.memory_info())?;
 
         let store = self.store.lock();
@@ -100,7 +97,7 @@ impl Memory {
             let parked =
                 || store.offers(|parked| parked.pool == cache.pool && serves(parked)).map(|page| page.bytes);
             let usable = parked().sum::<u64>() + cache.idle_bytes;
-            let largest = match cache.pool == 0 && matches!(self.pool.backing, Backing::Pages) {
+            let largest = match cache.pool == 0 && matches!(self.pool.backing(), Backing::Pages) {
                 true => room + if can_move { usable } else { 0 },
                 false => parked().fold(room, u64::max),
             };

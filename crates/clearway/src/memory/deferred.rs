@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use clearway_heap::Address;
 
@@ -9,7 +10,7 @@ use super::gauges;
 use super::shard::User;
 use super::{Class, Kind, Memory, Shard};
 use crate::history::Action;
-use crate::order::{Lane, LaneId, Mark};
+use crate::order::{Cover, Fence, Lane, LaneId, Mark, Need, Timeline};
 use crate::sync::Ordering;
 use crate::{Error, Result};
 
@@ -26,8 +27,8 @@ struct Block {
     marks: Vec<Mark>,
     /// On how many of its streams no mark could be recorded yet.
     unmarked: usize,
-    /// Whether a trim has counted it, so that its pages are released when it ends.
-    trimmed: bool,
+    /// The fence of the trim that has counted it, so that its pages are released when it ends.
+    trimmed: Option<Arc<Fence>>,
 }
 
 #[derive(Debug, Default)]
@@ -36,6 +37,8 @@ pub(super) struct Deferred {
     next: Serial,
     /// Per stream and in its order, so that polling stops at the first mark that has not passed.
     queues: BTreeMap<LaneId, VecDeque<(Mark, Serial)>>,
+    /// The bytes of the blocks in each of those queues.
+    queued_bytes: BTreeMap<LaneId, u64>,
     /// Streams on which no mark could be recorded at the free. Each poll tries again.
     unmarked: Vec<(User, Serial)>,
     /// The blocks that wait for nothing more.
@@ -53,7 +56,7 @@ impl Deferred {
             bytes,
             marks: vec![],
             unmarked: streams,
-            trimmed: false,
+            trimmed: None,
         };
         self.blocks.insert(self.next, block);
         self.next
@@ -70,6 +73,7 @@ impl Deferred {
 
     fn wait_for(&mut self, mark: Option<Mark>, serial: Serial) {
         if let Some(mark) = &mark {
+            *self.queued_bytes.entry(mark.lane()).or_default() += self.blocks[&serial].bytes;
             let queue = self.queues.entry(mark.lane()).or_default();
             queue.insert(
                 queue.partition_point(|(other, _)| other.ticket() <= mark.ticket()),
@@ -82,7 +86,7 @@ impl Deferred {
         });
     }
 
-    /// Notes what [`end_of_use`] gave.
+    /// Notes what [`User::end`] gave.
     fn wait_for_user(&mut self, user: User, mark: Option<Option<Mark>>, serial: Serial) {
         match mark {
             Some(mark) => self.wait_for(mark, serial),
@@ -97,8 +101,10 @@ impl Deferred {
             return;
         };
         queue.remove(at);
+        self.queued_bytes.entry(mark.lane()).and_modify(|bytes| *bytes -= self.blocks[&serial].bytes);
         if queue.is_empty() {
             self.queues.remove(&mark.lane());
+            self.queued_bytes.remove(&mark.lane());
         }
         self.update(serial, |block| block.marks.retain(|other| !other.is(mark)));
     }
@@ -107,15 +113,31 @@ impl Deferred {
         self.blocks.is_empty()
     }
 
+    /// The bytes that wait for one stream, and for any.
+    pub(super) fn bytes_behind(&self, lane: LaneId) -> [u64; 2] {
+        [self.queued_bytes.get(&lane).copied().unwrap_or(0), self.queued_bytes.values().sum()]
+    }
+
     /// Has the pages of the chosen tenants' blocks released when they end. Returns the bytes that no
     /// trim had counted.
     pub(super) fn trim(&mut self, chosen: impl Fn(usize) -> bool) -> u64 {
-        let blocks = self.blocks.values_mut().filter(|block| chosen(block.tenant));
-        blocks.filter_map(|block| (!std::mem::replace(&mut block.trimmed, true)).then_some(block.bytes)).sum()
+        let mut fence = None;
+        let blocks = self.blocks.values_mut().filter(|block| block.trimmed.is_none() && chosen(block.tenant));
+        let count = |block: &mut Block| {
+            block.trimmed =
+                Some(Arc::clone(fence.get_or_insert_with(|| Fence::over(Cover::Device, Vec::new()))));
+            block.bytes
+        };
+        blocks.map(count).sum()
+    }
+
+    pub(super) fn trim_fences(&self, chosen: impl Fn(usize) -> bool) -> Vec<Arc<Fence>> {
+        let blocks = self.blocks.values().filter(|block| chosen(block.tenant));
+        blocks.filter_map(|block| block.trimmed.clone()).collect()
     }
 
     pub(super) fn untrim(&mut self) {
-        self.blocks.values_mut().for_each(|block| block.trimmed = false);
+        self.blocks.values_mut().for_each(|block| block.trimmed = None);
     }
 
     /// Every mark that a block waits for.
@@ -141,7 +163,13 @@ impl Memory {
     }
 
     /// Notes that `lane` uses a raw block.
-    pub(crate) fn record_use(shard: &Shard, class: Class, address: Address, lane: &Arc<Lane>) -> Result<()> {
+    pub(crate) fn record_use(
+        shard: &Shard,
+        class: Class,
+        address: Address,
+        lane: &Arc<Lane>,
+        timeline: &Arc<Timeline>,
+    ) -> Result<()> {
         // SAFETY: the caller holds the stream open.
         let capture = || lane.driver.call(|device| unsafe { device.capture_id(lane.raw) });
         let is_captured = lane.driver.gate.is_closed() && matches!(capture(), Ok(Some(_)));
@@ -154,7 +182,12 @@ impl Memory {
             let users = local.users.entry(address).or_default();
             match users.iter_mut().find(|user| user.lane.id == lane.id) {
                 Some(user) => user.is_captured &= is_captured,
-                None => users.push(User { lane: lane.clone(), is_captured }),
+                None => users.push(User {
+                    lane: lane.clone(),
+                    is_captured,
+                    timeline: timeline.clone(),
+                    fence: None,
+                }),
             }
         }
         Ok(())
@@ -183,7 +216,7 @@ impl Memory {
         };
         // After its capture, a stream may be running the graph.
         users.iter_mut().for_each(|user| user.is_captured &= user.lane.driver.gate.is_closed());
-        let marks: Vec<_> = users.iter().map(end_of_use).collect();
+        let marks: Vec<_> = users.iter_mut().map(|user| user.end_at_free()).collect();
         let mut deferred = self.deferred.lock();
         let block = deferred.add(shard, class, address, bytes, marks.len());
         for (user, mark) in users.into_iter().zip(marks) {
@@ -217,10 +250,17 @@ impl Memory {
     /// Has a block released when it ends, if its pool will not reuse it.
     fn after_deferring(self: &Arc<Self>, shard: &Shard) {
         if shard.lock().needs_store {
-            let store = &mut *self.store.lock();
-            if store.tenants[shard.index].pool.releases_on_free() {
+            let mut store = self.store.lock();
+            let pool = &store.tenants[shard.index].pool;
+            if pool.releases_on_free() {
+                let (need, has_fence) =
+                    (pool.need_to_release(), !pool.is_plain() && shard.lock().has_raw_users);
                 store.reaper.deferred_bytes += self.deferred.lock().trim(|tenant| tenant == shard.index);
-                let _ = self.wake_reaper(store);
+                let _ = self.wake_reaper(&mut store);
+                drop(store);
+                if has_fence || !self.deferred.lock().unmarked.is_empty() {
+                    let _ = self.record_fences(need);
+                }
             }
         }
     }
@@ -232,31 +272,42 @@ impl Memory {
 
     /// Returns to their heaps the blocks whose work has ended.
     pub(super) fn collect(&self) -> Result<()> {
+        self.mark_users(Need::Optional);
         self.collect_chosen(|_| true)
     }
 
     /// Likewise, only those that are to be released. The reaper's pace must not decide where others go.
     pub(super) fn collect_trimmed(&self) -> Result<()> {
-        self.collect_chosen(|block| block.trimmed)
+        self.collect_chosen(|block| block.trimmed.is_some())
+    }
+
+    /// Marks the ends of use that could not be marked at the free. Returns whether no capture is in the way.
+    pub(super) fn mark_users(&self, need: Need) -> bool {
+        let unmarked = std::mem::take(&mut self.deferred.lock().unmarked);
+        let mut is_done = true;
+        for (mut user, block) in unmarked {
+            let mark = user.end(need);
+            is_done &= mark.is_some() || !user.lane.driver.gate.is_closed();
+            self.deferred.lock().wait_for_user(user, mark, block);
+        }
+        is_done
     }
 
     fn collect_chosen(&self, chosen: impl Fn(&Block) -> bool) -> Result<()> {
+        if self.deferred.lock().is_empty() {
+            return Ok(());
+        }
         let Some(_pass) = self.timeline.driver.gate.pass() else { return Ok(()) };
-        let unmarked = {
-            let mut deferred = self.deferred.lock();
-            if deferred.blocks.is_empty() {
-                return Ok(());
-            }
-            std::mem::take(&mut deferred.unmarked)
-        };
-        for (user, block) in unmarked {
-            let mark = end_of_use(&user);
+        let fenced: Vec<_> =
+            self.deferred.lock().unmarked.extract_if(.., |(user, _)| user.fence.is_some()).collect();
+        for (user, block) in fenced {
+            let mark = user.has_passed_its_fence().then_some(None);
             self.deferred.lock().wait_for_user(user, mark, block);
         }
         let lanes: Vec<_> = self.deferred.lock().queues.keys().copied().collect();
         let polled = lanes.into_iter().try_for_each(|lane| self.poll_lane(lane));
         self.return_ended(|_, block| chosen(block));
-        polled
+        self.timeline.unless_capturing(polled).map(drop)
     }
 
     fn poll_lane(&self, lane: LaneId) -> Result<()> {
@@ -314,8 +365,20 @@ impl Memory {
             let shard = store.tenants[tenant].shard.clone();
             let local = &mut *shard.lock();
             store.free(local, class, address, Kind::Deferred);
-            if trimmed {
-                store.doom_around(tenant, local, class, address..address + bytes);
+            if let Some(fence) = trimmed {
+                let block = address..address + bytes;
+                // This may be the reaper, which records no fence. The driver's free can do without, and the
+                // trim's fence covers a page that no other block can have used since.
+                for page in store.doom_around(tenant, local, class, block.clone()) {
+                    let (payload, length) = (store.table.payload(page), store.table.bytes(page));
+                    let is_inside =
+                        block.start <= payload.shown.address && payload.shown.address + length <= block.end;
+                    match store.parked.get_mut(&page).filter(|_| local.has_raw_users) {
+                        Some(parked) if payload.is_plain() => parked.fence.waive_known_streams(),
+                        Some(parked) if is_inside => parked.fence = fence.clone(),
+                        _ => {}
+                    }
+                }
                 store.reaper.deferred_bytes -= bytes;
                 self.changed.notify_all();
             }
@@ -323,12 +386,48 @@ impl Memory {
     }
 }
 
-/// A mark after a user's work so far, if it has any: a device that the driver has stopped has none.
-/// It is `None` while no mark can be recorded, as during a capture. That fails nobody's call.
-fn end_of_use(User { lane, is_captured }: &User) -> Option<Option<Mark>> {
-    let _pass = lane.driver.gate.pass()?;
-    match if *is_captured { Ok(None) } else { lane.mark() } {
-        Ok(mark) => Some(mark),
-        Err(error) => error.has_stopped_the_device().then_some(None),
+impl User {
+    /// Like [`Self::end`], at the last moment when the handle of a transient stream is sure to be live.
+    fn end_at_free(&mut self) -> Option<Option<Mark>> {
+        if self.is_captured || !self.lane.is_transient() {
+            return self.end(Need::Optional);
+        }
+        // Recording on one stream harms no capture on another.
+        let mark = if self.lane.is_capturing() { None } else { self.mark() };
+        if mark.is_none() {
+            self.fence = Some(Fence::over(Cover::Device, Vec::new()));
+            if !self.lane.driver.gate.is_closed() {
+                self.timeline.expect_unseen_captures();
+            }
+        }
+        mark
+    }
+
+    /// A mark after its work so far, if it has any: a device that the driver has stopped has none.
+    /// It is `None` while no mark can be recorded, as during a capture. That fails nobody's call.
+    fn end(&mut self, need: Need) -> Option<Option<Mark>> {
+        if self.fence.is_none() && self.lane.is_lost() {
+            self.fence = Some(Fence::over(Cover::Device, Vec::new()));
+        }
+        if let Some(fence) = &self.fence {
+            self.timeline.record(std::slice::from_ref(fence), Cover::Device, need).ok()?;
+            return self.has_passed_its_fence().then_some(None);
+        }
+        let _pass = self.lane.driver.gate.pass()?;
+        match self.is_captured {
+            true => Some(None),
+            false if self.lane.is_capturing() => None,
+            false => self.mark(),
+        }
+    }
+
+    fn mark(&self) -> Option<Option<Mark>> {
+        self.lane.mark().map_or_else(|error| error.has_stopped_the_device().then_some(None), Some)
+    }
+
+    fn has_passed_its_fence(&self) -> bool {
+        let has_passed =
+            |fence: &Arc<Fence>| fence.poll(&self.timeline, Duration::ZERO).is_ok() && fence.known_passed();
+        self.fence.as_ref().is_some_and(has_passed)
     }
 }

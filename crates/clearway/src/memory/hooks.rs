@@ -39,6 +39,10 @@ pub trait Observer: std::fmt::Debug + Send + Sync {
     /// A chance to free blocks when a request misses the cache, and again if the device is full.
     /// It may call Clearway, and returns whether it gave any memory back.
     fn reclaim(&self, is_full: bool) -> bool;
+
+    /// An allocation waits on a full device: it is called at each poll, and once more when the wait `is_over`.
+    /// It may call Clearway, and returns whether to go on waiting.
+    fn wait(&self, is_over: bool) -> bool;
 }
 
 /// The same for all devices of one runtime.
@@ -64,6 +68,11 @@ impl Hooks {
     pub(super) fn range(&self, notice: &Notice) {
         crate::sync::assert_no_lock_held();
         self.observer.get().inspect(|observer| observer.range(notice));
+    }
+
+    pub(super) fn wait(&self, is_over: bool) -> bool {
+        crate::sync::assert_no_lock_held();
+        self.observer.get().is_none_or(|observer| observer.wait(is_over))
     }
 
     pub(crate) fn reclaim(&self, is_full: bool) -> bool {

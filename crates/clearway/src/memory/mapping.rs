@@ -6,12 +6,17 @@ use clearway_driver::{ErrorKind, RawPage};
 use clearway_heap::{Address, Part, Place, Source};
 
 use super::plan_pages::Order;
-use super::store::{Handle, Parked, Shown};
+use super::store::{Handle, NO_POOL, Parked, Shown};
 use super::supply::Outcome;
-use super::{Memory, Request, Shard};
-use crate::Result;
+use super::{Backing, Memory, Request, Shard, policy};
+use crate::check::{Call, Wait, WaitKind};
 use crate::history::Action;
 use crate::order::{Fence, LaneId};
+use crate::{Error, Result};
+
+const NO_ADDRESSES: &str =
+    "the process has no more addresses for it: raise `ulimit -v`, or set CLEARWAY_MEMORY_MODE=segment";
+const NO_MAPPINGS: &str = "the driver can map no more: stop other processes that map GPU memory, or set CLEARWAY_MEMORY_MODE=segment";
 
 /// The part of an order that the driver has carried out.
 #[derive(Default)]
@@ -21,13 +26,90 @@ struct Progress {
 }
 
 impl Memory {
-    pub(super) fn map(&self, shard: &Arc<Shard>, request: Request, mut order: Order) -> Result<Outcome> {
+    /// Reserves `bytes` for a heap, or as much less as the driver has and the request can do with.
+    pub(super) fn reserve_addresses(
+        &self,
+        shard: &Shard,
+        request: Request,
+        mut bytes: u64,
+    ) -> Result<Outcome> {
+        let (driver, least) = (
+            &self.timeline.driver,
+            policy::least_address_bytes(request.bytes).next_multiple_of(self.granule),
+        );
+        let start = loop {
+            // The last granule stays unused, so that no block or driver call spans two reservations.
+            match driver.try_call(|device| device.reserve_addresses(bytes + self.granule)) {
+                Ok(start) => break start,
+                Err(error) if error.kind != ErrorKind::OutOfMemory => return Err(driver.error(error)),
+                Err(_) if bytes <= least => return Ok(Outcome::Lacking(NO_ADDRESSES)),
+                Err(_) => bytes = (bytes / 2).next_multiple_of(self.granule).max(least),
+            }
+        };
+        let mut store = self.store.lock();
+        store.reservations.push(start..start + bytes + self.granule);
+        if matches!(self.pool.backing(), Backing::Pages) {
+            let space = store.tenants[shard.index].spaces[request.class as usize];
+            store.table.add_addresses(space, start..start + bytes);
+        }
+        Ok(Outcome::Supplied(None))
+    }
+
+    /// Deals with the `nth` error from the mapping calls of a request that began before they had ever worked.
+    /// The driver is asked for plainer pages, and then for segments. `Ok` asks for another try.
+    pub(super) fn survive_mapping_error(&self, error: Error, nth: u32) -> Result<()> {
+        let driver = &self.timeline.driver;
+        if !matches!(error, Error::Driver(_) | Error::Unsupported(_))
+            || error.is_due_to_a_capture()
+            || clearway_driver::in_host_function()
+        {
+            return Err(error);
+        }
+        if driver.call(|device| Ok(device.simplify_pages()))? || nth == 1 {
+            return Ok(());
+        }
+        let mut guard = self.store.lock();
+        let store = &mut *guard;
+        if store.has_mapped {
+            return Err(error);
+        }
+        // Another thread's try has yet to end, or has decided the matter.
+        if store.promised_bytes > 0 || self.pool.mapping_fault().is_some() {
+            return Ok(());
+        }
+        self.pool.give_up_mapping(error.to_string());
+        for index in 0..store.tenants.len() {
+            if store.tenants[index].pool.id == self.pool.id {
+                store.tenants[index].spaces = [store.table.add_space(), store.table.add_space()];
+            }
+        }
+        drop(guard);
+        crate::warning::warn(format_args!(
+            "{} cannot map memory, and uses segments instead ({error})",
+            driver.name
+        ));
+        Ok(())
+    }
+
+    #[track_caller]
+    pub(super) fn map(
+        self: &Arc<Self>,
+        shard: &Arc<Shard>,
+        request: Request,
+        mut order: Order,
+    ) -> Result<Outcome> {
         let mut progress = Progress::default();
         let made = self.make_pages(&order, &mut progress);
         let gaps = || order.claim.parts.iter().filter(|part| part.source == Source::Gap);
         let is_refused = made.as_ref().is_err_and(|error| error.kind == ErrorKind::OutOfMemory);
         let refused = is_refused.then(|| gaps().take(progress.made.len()).map(|part| part.bytes).sum());
+        let driver = &self.timeline.driver;
+        // A vendor that has not vouched for its mapping calls is known to wait in them.
+        let call = Call::here("mapping memory");
+        let wait =
+            (!driver.info().maps_by_default).then(|| Wait::begin(driver, WaitKind::Memory, call, None));
         let mut result = made.and_then(|()| self.map_pages(&order, &mut progress));
+        drop(wait);
         // A request that fails must not leave the device's free memory in our cache. Nor is there an address
         // at which a snapshot could show a page that was never mapped.
         let mapped = gaps().take_while(|part| part.address < progress.mapped_until).count();
@@ -48,7 +130,7 @@ impl Memory {
         }
         // A peer that arrived meanwhile was given access to every mapping but those of this claim.
         while result.is_ok() && store.peers.len() != order.peers.len() {
-            order.peers = store.peer_ordinals();
+            order.peers = store.peers.clone();
             drop(store);
             result = self.grant(&order, |part| part.source != Source::Hole);
             store = self.store.lock();
@@ -82,6 +164,7 @@ impl Memory {
                 directory.assign(claim.range(), shard, request.class);
             }
             store.table.finish(heap, claim);
+            store.has_mapped = true;
             return Ok(Outcome::Supplied(store.place(&mut local, request)));
         };
         let returns = claim.parts.iter().filter(|part| matches!(part.source, Source::Return(_)));
@@ -92,17 +175,27 @@ impl Memory {
             // These may have missed a peer.
             returns.into_iter().for_each(|place| store.table.close_old_mapping(place));
         }
-        let unused = Parked {
-            pool: 0,
-            origin: LaneId::NONE,
-            fence: Arc::new(Fence::after(Vec::new())),
-            doomed: false,
-        };
-        store.parked.extend(fresh.into_iter().map(|page| (page, unused.clone())));
+        // A page that failed where none has worked may be to blame.
+        let is_suspect = !store.has_mapped && error.kind != ErrorKind::OutOfMemory;
+        let (pool, fence) = (if is_suspect { NO_POOL } else { 0 }, Fence::after(Vec::new()));
+        for page in fresh {
+            store
+                .parked
+                .insert(page, Parked { pool, origin: LaneId::NONE, fence: fence.clone(), doomed: false });
+            store.set_doomed(page, is_suspect);
+        }
+        if store.doomed_bytes > 0 {
+            // Without a thread the memory stays reserved, which is safe.
+            let _ = self.wake_reaper(&mut store);
+        }
         store
             .parked
             .extend(pages.into_iter().map(|(page, _, parked)| (page, Parked { doomed: false, ..parked })));
-        refused.map(Outcome::Refused).ok_or_else(|| self.timeline.driver.error(error))
+        match refused {
+            Some(bytes) => Ok(Outcome::Refused(bytes)),
+            None if error.kind == ErrorKind::OutOfMemory => Ok(Outcome::Lacking(NO_MAPPINGS)),
+            None => Err(driver.error(error)),
+        }
     }
 
     fn make_pages(&self, order: &Order, progress: &mut Progress) -> clearway_driver::Result<()> {
@@ -133,7 +226,8 @@ impl Memory {
 
     /// Gives the device and its peers access to the chosen parts, with one call for each run of them.
     fn grant(&self, order: &Order, chosen: impl Fn(&Part) -> bool) -> clearway_driver::Result<()> {
-        for run in order.claim.parts.split(|part| !chosen(part)).filter(|run| !run.is_empty()) {
+        let longest = if order.is_piecemeal { 1 } else { usize::MAX };
+        for run in order.claim.parts.split(|part| !chosen(part)).flat_map(|run| run.chunks(longest)) {
             let (address, bytes) = (run[0].address, run.iter().map(|part| part.bytes).sum());
             let driver = &self.timeline.driver;
             // SAFETY: these are whole mappings of the claim, which the reaper leaves alone.

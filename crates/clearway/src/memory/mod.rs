@@ -14,10 +14,12 @@
 //! 3. **Claimed** by one thread, which is mapping or releasing it.
 
 mod budget;
+mod chores;
 mod deferred;
 mod directory;
 #[cfg(target_os = "linux")]
 mod exports;
+mod fences;
 mod gauges;
 mod hooks;
 mod mapping;
@@ -35,7 +37,9 @@ mod spares;
 mod stats;
 mod store;
 mod supply;
+mod tidy;
 mod trim;
+mod waiting;
 mod watch;
 mod workspace;
 
@@ -45,6 +49,7 @@ use std::time::Duration;
 use clearway_heap::{Address, GRAIN};
 
 pub use budget::Budget;
+pub(crate) use chores::Chore;
 pub(crate) use deferred::unknown_address;
 pub(crate) use directory::Directory;
 #[cfg(target_os = "linux")]
@@ -53,7 +58,6 @@ pub(crate) use hooks::Hooks;
 pub use hooks::{Notice, Observer};
 pub use pools::PoolLabel;
 pub(crate) use pools::{Backing, PoolCore, Saved, Source};
-pub(crate) use reaper::Chore;
 pub(crate) use shard::Shard;
 pub use stats::{BySize, Stat, Stats};
 pub(crate) use trim::Patience;
@@ -276,14 +280,22 @@ impl Memory {
 
     #[cold]
     fn free_slowly(self: &Arc<Self>, shard: &Shard, class: Class, address: Address, kind: Kind) -> bool {
-        let store = &mut *self.store.lock();
+        let mut store = self.store.lock();
         store.settle_if_watched();
         let mut local = shard.lock();
         let Some(bytes) = store.free(&mut local, class, address, kind) else { return false };
-        if store.tenants[shard.index].pool.releases_on_free() {
-            store.doom_around(shard.index, &mut local, class, address..address + bytes);
-            // Without a thread the memory stays reserved, which is safe.
-            let _ = self.wake_reaper(store);
+        let pool = &store.tenants[shard.index].pool;
+        if pool.releases_on_free() {
+            let need = pool.need_to_release();
+            let doomed = store.doom_around(shard.index, &mut local, class, address..address + bytes);
+            // Without a thread the memory stays reserved, which is safe. So it does without a fence, until
+            // a miss or a trim records that.
+            let _ = self.wake_reaper(&mut store);
+            let has_new_fence = local.has_raw_users && !doomed.is_empty();
+            drop((local, store));
+            if has_new_fence {
+                let _ = self.record_fences(need);
+            }
         }
         true
     }

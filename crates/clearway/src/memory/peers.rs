@@ -8,21 +8,18 @@ use clearway_heap::Range;
 use super::Memory;
 use super::store::{Handle, Store};
 use crate::check::Call;
-use crate::order::Timeline;
+use crate::order::{Driver, Need};
 use crate::{Error, Result};
 
 impl Store {
-    pub(super) fn peer_ordinals(&self) -> Vec<usize> {
-        self.peers.iter().map(|peer| peer.driver.info().ordinal).collect()
-    }
-
-    /// Every run of adjacent mappings that no thread has claimed.
+    /// Every run of adjacent mappings that are in use or may be again, and that no thread has claimed.
     fn mapped_runs(&self) -> Vec<Range> {
         let mut runs = Vec::new();
         for page in
             self.table.pages().filter(|&page| matches!(self.table.payload(page).handle, Handle::Page(_)))
         {
-            let places = self.table.home(page).into_iter().chain(self.table.old_places(page).iter().copied());
+            let old = self.table.old_places(page).iter().filter(|&&place| self.table.can_return(page, place));
+            let places = self.table.home(page).into_iter().chain(old.copied());
             runs.extend(places.map(|place| place.address..place.address + self.table.bytes(page)));
         }
         runs.sort_unstable_by_key(|run| run.start);
@@ -38,35 +35,37 @@ impl Store {
 }
 
 impl Memory {
-    /// Gives `peer` access to all present and future memory. From here on its work counts in fences.
+    /// Gives `peer` access to all present and future memory.
     #[track_caller]
-    pub(crate) fn admit_peer(&self, peer: &Arc<Timeline>, timeout: Option<Duration>) -> Result<()> {
-        let (driver, ordinal) = (&self.timeline.driver, peer.driver.info().ordinal);
+    pub(crate) fn admit_peer(self: &Arc<Self>, peer: &Driver, timeout: Option<Duration>) -> Result<()> {
+        let (driver, ordinal) = (&self.timeline.driver, peer.info().ordinal);
         if self.store.lock().granted.contains(&ordinal) {
             return Ok(());
         }
         let owner = driver.info().ordinal;
-        if !peer.driver.call(|device| device.can_access_peer(owner))? {
+        if !peer.call(|device| device.can_access_peer(owner))? {
             return Err(Error::Unsupported(format!(
                 "{} cannot reach the memory of {} directly: copy between them instead",
-                peer.driver.name, driver.name
+                peer.name, driver.name
             )));
         }
         let _mappings =
             driver.await_lock(&self.mappings, Call::here("enable_peer_access"), timeout, "a release")?;
         let (peers, runs) = {
             let mut store = self.store.lock();
-            if !store.peer_ordinals().contains(&ordinal) {
-                store.peers.push(peer.clone());
+            if !store.peers.contains(&ordinal) {
+                store.peers.push(ordinal);
             }
-            (store.peer_ordinals(), [store.mapped_runs(), store.imports.clone()].concat())
+            // Each grant takes time under a lock of the whole machine, and one of its mappings.
+            self.ask_for_tidying(&mut store, 0);
+            (store.peers.clone(), [store.mapped_runs(), store.imports.clone()].concat())
         };
-        peer.driver.call(|device| device.enable_peer_access(owner))?;
+        peer.call(|device| device.enable_peer_access(owner))?;
         for run in runs {
             // SAFETY: these are whole mappings of ours. Only the reaper unmaps, and `mappings` keeps it out.
             driver.call(|device| unsafe { device.set_access(run.start, run.end - run.start, &peers) })?;
         }
         self.store.lock().granted.push(ordinal);
-        Ok(())
+        self.record_fences(Need::Optional)
     }
 }

@@ -15,7 +15,7 @@ use super::shard::Placed;
 use super::shortage::Shortage;
 use super::store::{Parked, Store, Tenant};
 use super::{Backing, Memory, PoolCore, Request, Shard};
-use crate::order::{Fence, LaneId};
+use crate::order::{Fence, LaneId, Need};
 use crate::sync::Ordering;
 
 /// What one miss has learned so far.
@@ -35,6 +35,10 @@ pub(super) struct Attempt {
     pub could_fit: Option<bool>,
     /// Whether it is a tuner's, which would rather fail than wait or have anything released.
     pub is_optional: bool,
+    /// How often the driver has had no addresses or mappings for it.
+    pub refusals: u32,
+    /// What the driver lacks, once there is no more to try.
+    pub lacking: Option<&'static str>,
 }
 
 /// What to do next, with no lock held.
@@ -86,14 +90,16 @@ impl Memory {
         let (pool, lane) = (store.tenants[shard.index].pool.clone(), shard.lock().lane_id());
         let mut planner =
             Planner { memory: self, store, shard, pool, lane, request, attempt, room, active_bytes, now };
-        if planner.pool.backing.is_device_memory() && request.bytes > self.timeline.driver.info().total_bytes
+        let capacity = self.timeline.driver.info().total_bytes;
+        if planner.attempt.lacking.is_some()
+            || planner.pool.backing().is_device_memory() && request.bytes > capacity
         {
             planner.attempt.could_fit = Some(false);
             return Step::Short(planner.shortage(0));
         }
         loop {
             let open = planner.store.open_fences(|_| true);
-            let step = if matches!(planner.pool.backing, Backing::Pages) {
+            let step = if matches!(planner.pool.backing(), Backing::Pages) {
                 planner.pages()
             } else {
                 planner.segments()
@@ -164,16 +170,19 @@ impl Planner<'_> {
     /// Whether the driver must say what is free before `bytes` of new memory are taken.
     pub(super) fn must_ask(&self, bytes: u64) -> bool {
         let threshold = if self.memory.config.keep_free > 0 { 1 } else { super::policy::ASK_FIRST_BYTES };
-        bytes >= threshold && self.attempt.driver_room.is_none() && self.pool.backing.is_device_memory()
+        bytes >= threshold && self.attempt.driver_room.is_none() && self.pool.backing().is_device_memory()
     }
 
-    /// The idle pages of the pool's other streams, those of closed streams first.
-    pub(super) fn foreign_offers(&self) -> Vec<Offer> {
+    /// The idle pages of the pool's other streams, those of closed streams first. Those whose fence would
+    /// take more than an event are on offer only once the device `is_full`.
+    pub(super) fn foreign_offers(&self, is_full: bool) -> Vec<Offer> {
+        let takes_raw = is_full || self.memory.timeline.may_record_device_event(Need::Optional);
         let (mut closed, mut open) = (Vec::new(), Vec::new());
         for (index, tenant) in self.store.tenants.iter().enumerate() {
             if index != self.shard.index && tenant.pool.id == self.pool.id {
                 let local = tenant.shard.lock();
-                let idle = self.store.movable_pages(&local);
+                let idle =
+                    if takes_raw || !local.has_raw_users { self.store.movable_pages(&local) } else { vec![] };
                 if local.is_closed() { closed.extend(idle) } else { open.extend(idle) }
             }
         }

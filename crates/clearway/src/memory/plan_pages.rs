@@ -8,6 +8,7 @@ use super::policy::{self, Allowance};
 use super::shard::Local;
 use super::store::{Handle, Parked};
 use super::{Class, Request};
+use crate::order::Need;
 
 /// A claimed window, and what it takes to map it or to give it up.
 #[derive(Debug)]
@@ -18,6 +19,8 @@ pub(super) struct Order {
     pub claimed_bytes: u64,
     pub new_bytes: u64,
     pub peers: Vec<usize>,
+    /// Whether to ask the driver for as little as can be in each call.
+    pub is_piecemeal: bool,
 }
 
 /// The time by one stream's allocations.
@@ -93,11 +96,17 @@ impl Planner<'_> {
         };
         let (missing, moves) = (window.gap_bytes(), tiers.len() > 1);
         let is_full = missing > self.room;
-        if missing > 0 && self.is_at_cap() && (is_full || !self.memory.config.deterministic) {
-            self.memory.ask_for_tidying(self.store);
+        let may_tidy =
+            !self.memory.config.deterministic && self.memory.timeline.may_record_device_event(Need::Optional);
+        if missing > 0 && self.is_at_cap() && (is_full || may_tidy) && self.store.tidying.is_none() {
+            self.memory.ask_for_tidying(self.store, self.store.old_mapping_cap() / 2);
+            if self.store.tidying.is_some() {
+                // The window may lie on a mapping that is closed now.
+                return None;
+            }
         }
         if missing > 0 && (is_full || !self.attempt.looked) {
-            let foreign = if is_full || may_take { self.foreign_offers() } else { Vec::new() };
+            let foreign = if is_full || may_take { self.foreign_offers(is_full) } else { Vec::new() };
             let mut took = false;
             if !foreign.is_empty() {
                 tiers.extend([self.parked(false), foreign]);
@@ -135,8 +144,9 @@ impl Planner<'_> {
         let held =
             self.store.table.address_bytes(self.store.tenants[self.shard.index].spaces[class as usize]);
         let held_by_all = self.store.reservations.iter().map(|range| range.end - range.start).sum();
-        let capacity = self.memory.timeline.driver.info().total_bytes;
-        let bytes = policy::address_bytes(class, bytes, held, held_by_all, capacity);
+        let driver = &self.memory.timeline.driver;
+        let (capacity, limit) = (driver.info().total_bytes, driver.address_limit());
+        let bytes = policy::address_bytes(class, bytes, held, held_by_all, capacity, limit);
         Step::ReserveAddresses(bytes.next_multiple_of(self.granule()))
     }
 
@@ -165,12 +175,13 @@ impl Planner<'_> {
             added.wrapping_sub(in_use),
             in_use + self.request.bytes,
         );
-        let granule = self.memory.granule;
+        let (granule, is_piecemeal) = (self.memory.granule, self.attempt.refusals > 1);
+        let longest = if is_piecemeal { granule } else { longest };
         let claim = store
             .table
             .claim(&mut local.heaps[class], window, |gap| policy::page_bytes(gap, granule, longest));
-        let peers = store.peer_ordinals();
+        let peers = store.peers.clone();
         self.note_supplied(supplied);
-        Order { claim, pages, claimed_bytes, new_bytes, peers }
+        Order { claim, pages, claimed_bytes, new_bytes, peers, is_piecemeal }
     }
 }

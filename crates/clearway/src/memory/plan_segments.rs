@@ -22,7 +22,7 @@ impl Planner<'_> {
         }
         let Request { bytes, class, .. } = self.request;
         let least = bytes.next_multiple_of(self.granule());
-        let usual = match self.pool.backing {
+        let usual = match self.pool.backing() {
             _ if !self.pool.caches => least,
             Backing::Pinned => bytes.next_multiple_of(policy::GRANULE),
             _ if !self.pool.splits.load(Ordering::Acquire) => least,
@@ -50,7 +50,8 @@ impl Planner<'_> {
         let mut is_on_its_way = false;
         if (is_full || !self.attempt.looked) && self.pool.caches {
             is_on_its_way = best(self.parked(false)).is_some();
-            let foreign = (!is_on_its_way && (is_full || may_take)).then(|| best(self.foreign_offers()));
+            let foreign =
+                (!is_on_its_way && (is_full || may_take)).then(|| best(self.foreign_offers(is_full)));
             let took = foreign.flatten().is_some_and(|offer| self.take_from_others(&[offer.page].into()));
             let step = self.after_looking();
             if step.is_some() || took {
@@ -68,7 +69,7 @@ impl Planner<'_> {
             return Some(Step::AskDriver);
         }
         drop(local);
-        if matches!(self.pool.backing, Backing::Pinned) && !self.attempt.is_optional {
+        if matches!(self.pool.backing(), Backing::Pinned) && !self.attempt.is_optional {
             self.shed_pinned(bytes);
         }
         self.store.promised_bytes += bytes;

@@ -74,17 +74,36 @@ pub(super) fn most_pinned(demand: u64) -> u64 {
     2 * demand + 64 * MIB
 }
 
+/// What the copies of one stream, and those of all, may hold of pinned memory before the next upload waits.
+pub(super) const MOST_STAGED_BYTES: [u64; 2] = [256 * MIB, 2048 * MIB];
+
 /// The addresses to reserve when a heap that has `held` has no room for `bytes`. A heap of large
 /// blocks gets enough for the whole device, until the device's heaps have terabytes between them.
-pub(super) fn address_bytes(class: Class, bytes: u64, held: u64, held_by_all: u64, capacity: u64) -> u64 {
+/// Under a `limit` on the process's addresses, which all else in it needs too, heaps grow in small steps.
+pub(super) fn address_bytes(
+    class: Class,
+    bytes: u64,
+    held: u64,
+    held_by_all: u64,
+    capacity: u64,
+    limit: Option<u64>,
+) -> u64 {
     let ample =
         if class == Class::Large && held_by_all < 4 << 40 { (2 * capacity).min(256 << 30) } else { 0 };
-    ample.max(held).max(1 << 30).max(bytes + bytes / 4 + 4 * LARGEST_PAGE)
+    let ample = ample.max(held).max(1 << 30);
+    let is_scarce = limit.is_some_and(|limit| held_by_all + ample > limit / 32);
+    (if is_scarce { held / 4 } else { ample }).max(least_address_bytes(bytes) + bytes / 4 + 2 * LARGEST_PAGE)
 }
 
-/// How many old mappings a device with this many pages may have.
-pub(super) fn old_mapping_cap(pages: u64) -> usize {
-    (16 * pages).clamp(4096, 32768).max(4 * pages) as usize
+/// The shortest reservation in which pages of any length can back `bytes`.
+pub(super) fn least_address_bytes(bytes: u64) -> u64 {
+    bytes + 2 * LARGEST_PAGE
+}
+
+/// How many old mappings a device with this many pages may have. NVIDIA's driver has 2^19 mappings for the
+/// whole machine, and counts each once for every device with access.
+pub(super) fn old_mapping_cap(pages: u64, peers: usize) -> usize {
+    (16 * pages).clamp(4096, 32768).max(4 * pages) as usize / (1 + peers)
 }
 
 /// Limits how often a heap moves pages, so that a loop which keeps moving them settles by growing.

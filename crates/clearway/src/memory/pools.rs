@@ -1,11 +1,12 @@
 //! The allocator's side of a pool: where its memory comes from, and when that may leave it.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use clearway_heap::{Address, GRAIN};
 
 use super::shard::Tag;
 use super::{Class, Kind, Memory, Request, Shard, policy};
+use crate::order::Need;
 use crate::sync::{AtomicBool, AtomicU64, Ordering};
 use crate::{Error, PoolSource, Result};
 
@@ -50,7 +51,9 @@ pub(crate) struct PoolCore {
     /// 0 for the device's own.
     pub id: u64,
     pub label: PoolLabel,
-    pub backing: Backing,
+    backing: Backing,
+    /// Why it has segments in place of pages.
+    mapping_fault: OnceLock<String>,
     /// Whether freed memory is reused. Otherwise each block is a segment, released after its free.
     pub caches: bool,
     /// Whether a segment may hold more than one block. It is set before the pool's first use.
@@ -70,8 +73,44 @@ impl PoolCore {
     pub(crate) fn new(id: u64, label: PoolLabel, backing: Backing, caches: bool) -> Arc<Self> {
         let [splits, lends, keeps, for_graphs, closed] =
             [true, false, false, false, false].map(AtomicBool::new);
-        let checkpoints = AtomicU64::new(0);
-        Arc::new(Self { id, label, backing, caches, splits, lends, keeps, for_graphs, checkpoints, closed })
+        let (checkpoints, mapping_fault) = (AtomicU64::new(0), OnceLock::new());
+        Arc::new(Self {
+            id,
+            label,
+            backing,
+            mapping_fault,
+            caches,
+            splits,
+            lends,
+            keeps,
+            for_graphs,
+            checkpoints,
+            closed,
+        })
+    }
+
+    pub(crate) fn backing(&self) -> &Backing {
+        if self.mapping_fault().is_some() { &Backing::Segments } else { &self.backing }
+    }
+
+    pub(crate) fn mapping_fault(&self) -> Option<&str> {
+        self.mapping_fault.get().map(String::as_str)
+    }
+
+    /// Has it use segments. None of its heaps has ever had a page.
+    pub(crate) fn give_up_mapping(&self, fault: String) {
+        self.mapping_fault.get_or_init(|| fault);
+    }
+
+    /// Whether its memory goes back through the driver's free.
+    pub(super) fn is_plain(&self) -> bool {
+        matches!(self.backing(), Backing::Segments | Backing::Pinned)
+    }
+
+    /// How much a release that nobody has asked for needs a fence over the device. The driver's free needs
+    /// none, and a source is promised one.
+    pub(super) fn need_to_release(&self) -> Need {
+        if matches!(self.backing, Backing::Custom(_)) { Need::Required } else { Need::Optional }
     }
 
     /// The least that one of its pages or segments can be.
@@ -120,10 +159,11 @@ pub(crate) struct Saved {
 }
 
 impl Memory {
-    /// Has a pool's memory released once the device is idle, and each live block's after its free. With
+    /// Has a pool's memory released behind the work so far, and each live block's after its free. With
     /// `is_launched`, a graph may still be using any of it. Nobody allocates from it after this.
     pub(crate) fn close_pool(self: &Arc<Self>, pool: &PoolCore, is_launched: bool) {
-        let store = &mut *self.store.lock();
+        let mut guard = self.store.lock();
+        let store = &mut *guard;
         pool.closed.store(true, Ordering::Release);
         for tenant in store.tenants.iter().filter(|tenant| tenant.pool.id == pool.id) {
             let mut local = tenant.shard.lock();
@@ -137,6 +177,9 @@ impl Memory {
             // Without a thread the memory stays cached, which is safe.
             let _ = self.wake_reaper(store);
         }
+        drop(guard);
+        // A fence that is refused now is recorded by a later miss or trim.
+        let _ = self.record_fences(pool.need_to_release());
     }
 
     /// The pool's blocks, which must all be raw ones. With `retain`, it counts one more checkpoint.

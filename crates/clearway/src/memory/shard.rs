@@ -11,7 +11,7 @@ use super::policy::SMALL_BYTES;
 use super::spares::Spares;
 use super::{Class, Kind, PoolLabel, Request};
 use crate::ledger::Label;
-use crate::order::{Fence, Lane, LaneId};
+use crate::order::{Cover, Fence, Lane, LaneId, Timeline};
 use crate::sync::{BriefMutex, Rank};
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -63,6 +63,10 @@ pub(super) struct User {
     pub lane: Arc<Lane>,
     /// Whether all its uses were captured. If it is freed in that capture, they are over once that is.
     pub is_captured: bool,
+    /// That of its device.
+    pub timeline: Arc<Timeline>,
+    /// What stands in for a mark on the stream, once it is too late to record one.
+    pub fence: Option<Arc<Fence>>,
 }
 
 /// A block that was just placed.
@@ -245,9 +249,9 @@ impl Local {
     }
 
     /// What must pass before memory that is free here now may serve another stream.
-    pub(super) fn fence(&self) -> Fence {
+    pub(super) fn fence(&self) -> Arc<Fence> {
         if self.has_raw_users {
-            return Fence::over_device(Vec::new());
+            return Fence::over(Cover::Device, Vec::new());
         }
         // A buffer that another stream used is not freed until that use has ended.
         Fence::after(self.lane.iter().filter_map(|lane| lane.last_operation()).collect())

@@ -56,7 +56,7 @@ impl Planner<'_> {
                 }
             }
         }
-        let end = if matches!(self.pool.backing, Backing::Pages) { longest_end } else { 0 };
+        let end = if matches!(self.pool.backing(), Backing::Pages) { longest_end } else { 0 };
         self.request.bytes <= self.room.saturating_add(whole + store.promised_bytes + end).max(longest_run)
     }
 
@@ -66,7 +66,7 @@ impl Planner<'_> {
         self.attempt.could_fit = Some(could_fit);
         // Segments cannot be joined and pools share nothing, so such memory goes back to the driver to
         // make room. Nothing is released during a capture, for which it could not wait.
-        let (pool, joins) = (self.pool.id, matches!(self.pool.backing, Backing::Pages));
+        let (pool, joins) = (self.pool.id, matches!(self.pool.backing(), Backing::Pages));
         let can_wait = could_fit && !self.attempt.is_optional && !self.memory.is_in_capture(&self.pool);
         if can_wait {
             if !joins && !self.pool.is_frozen() {
@@ -92,7 +92,7 @@ impl Planner<'_> {
         let parked: u64 = store.offers(waits).map(|offer| offer.bytes).sum();
         let pending_bytes = active_bytes - allocated_bytes + parked + store.claimed_bytes;
         let cached_bytes = store.reserved_bytes() - allocated_bytes - pending_bytes;
-        let under_way = pending_bytes + store.promised_bytes > 0 || store.reaper.tidying;
+        let under_way = pending_bytes + store.promised_bytes > 0 || store.tidying.is_some();
         Shortage {
             allocated_bytes,
             cached_bytes,

@@ -1,6 +1,7 @@
 //! A device's statistics.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use super::gauges::{self, Gauges};
 use super::store::Store;
@@ -118,7 +119,17 @@ pub(super) struct Accounts {
     pub out_of_memory_errors: u64,
 }
 
+/// A release that takes this long is counted as one that blocked.
+pub(super) const BLOCKED_AFTER: Duration = Duration::from_millis(15);
+
 impl Accounts {
+    /// Counts a release that has just ended, if it blocked. Returns whether it did.
+    pub(super) fn note_release(&mut self, start: Instant) -> bool {
+        let has_blocked = start.elapsed() >= BLOCKED_AFTER;
+        self.blocked_releases += u64::from(has_blocked);
+        has_blocked
+    }
+
     /// Counts one page more or one less.
     pub(super) fn change_pages(&mut self, pool: PoolLabel, class: Class, count: i64, bytes: u64) {
         self.reserved_bytes.change(class, count * bytes as i64);

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use clearway_driver::RawPage;
 use clearway_heap::{Address, Offer, PageId, PageTable, Place, Range, SpaceId};
 
+use super::chores::Chores;
 use super::gauges::{self, Gauges};
 use super::policy::{self, Allowance};
 use super::reaper::Reaper;
 use super::shard::{Local, Placed, Tag};
 use super::stats::Accounts;
+use super::tidy::Tidying;
 use super::watch::Watch;
 use super::{Backing, Class, Kind, Notice, PoolCore, Request, Shard, Source};
 use crate::history::Action;
-use crate::order::{Fence, Lane, LaneId, Timeline};
+use crate::order::{Fence, Lane, LaneId};
 use crate::sync::Ordering;
 
 /// The driver's name for a page.
@@ -40,6 +42,13 @@ pub(super) struct Page {
     pub anchor: Option<Place>,
 }
 
+impl Page {
+    /// Whether it goes back through the driver's free, which waits for every stream of the device.
+    pub(super) fn is_plain(&self) -> bool {
+        matches!(self.handle, Handle::Segment(_)) && self.source.is_none()
+    }
+}
+
 /// Where snapshots and the history have a page: in its latest heap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Shown {
@@ -47,8 +56,8 @@ pub(super) struct Shown {
     pub stream: u64,
 }
 
-/// The pool that exported pages are parked under. Nobody allocates from it, so they can only be released.
-const EXPORTED: u64 = u64::MAX;
+/// What exported and faulty pages are parked under. Nobody allocates from it, so they can only be released.
+pub(super) const NO_POOL: u64 = u64::MAX;
 
 #[derive(Debug, Clone)]
 pub(super) struct Parked {
@@ -114,13 +123,17 @@ pub(super) struct Store {
     pub claimed_bytes: u64,
     /// The parked pages that are doomed.
     pub doomed_bytes: u64,
-    /// The devices that can reach this one's memory. The list only grows.
-    pub peers: Vec<Arc<Timeline>>,
+    /// Whether the driver has ever mapped a window whole.
+    pub has_mapped: bool,
+    /// The ordinals of the devices that can reach this one's memory. The list only grows.
+    pub peers: Vec<usize>,
     /// The ordinals of the peers that have access to every mapping.
     pub granted: Vec<usize>,
     pub accounts: Accounts,
     pub watch: Watch,
     pub reaper: Reaper,
+    pub chores: Chores,
+    pub tidying: Option<Tidying>,
 }
 
 impl Store {
@@ -132,7 +145,7 @@ impl Store {
         lane: Option<Arc<Lane>>,
         device: usize,
     ) -> Arc<Shard> {
-        let maps = |pool: &PoolCore| matches!(pool.backing, Backing::Pages);
+        let maps = |pool: &PoolCore| matches!(pool.backing(), Backing::Pages);
         let vacant = self.tenants.iter().position(|tenant| {
             let local = tenant.shard.lock();
             (local.is_closed() || tenant.pool.is_closed())
@@ -236,7 +249,7 @@ impl Store {
     }
 
     pub(super) fn old_mapping_cap(&self) -> usize {
-        policy::old_mapping_cap(self.accounts.pages.all.current)
+        policy::old_mapping_cap(self.accounts.pages.all.current, self.peers.len())
     }
 
     fn record_arrival(&mut self, page: PageId) {
@@ -287,7 +300,7 @@ impl Store {
             handle,
             serial,
             is_exported: false,
-            source: pool.backing.source(),
+            source: pool.backing().source(),
             pool,
             class,
             shown,
@@ -348,7 +361,7 @@ impl Store {
     /// The pool that a page is parked under.
     fn pool_of(&self, page: PageId) -> u64 {
         let page = self.table.payload(page);
-        if page.is_exported { EXPORTED } else { page.pool.id }
+        if page.is_exported { NO_POOL } else { page.pool.id }
     }
 
     /// Takes idle pages out of a shard's heaps.
@@ -366,7 +379,7 @@ impl Store {
             return;
         }
         self.evict(local, pages);
-        let (origin, fence) = (local.lane_id(), Arc::new(local.fence()));
+        let (origin, fence) = (local.lane_id(), local.fence());
         for &page in pages {
             self.parked.insert(
                 page,
@@ -419,8 +432,14 @@ impl Store {
         self.doomed_bytes = self.offers(|parked| parked.doomed).map(|offer| offer.bytes).sum();
     }
 
-    /// Hands the reaper the idle pages that a block, just freed, had touched.
-    pub(super) fn doom_around(&mut self, tenant: usize, local: &mut Local, class: Class, block: Range) {
+    /// Hands the reaper the idle pages that a block, just freed, had touched, and returns them.
+    pub(super) fn doom_around(
+        &mut self,
+        tenant: usize,
+        local: &mut Local,
+        class: Class,
+        block: Range,
+    ) -> Vec<PageId> {
         let Tenant { spaces, pool, .. } = &self.tenants[tenant];
         let idle =
             self.table.idle_pages(spaces[class as usize], &local.heaps[class as usize], pool.least_bytes());
@@ -430,7 +449,8 @@ impl Store {
         });
         let pages: Vec<_> = touched.map(|offer| offer.page).collect();
         self.park_from(local, &pages);
-        pages.into_iter().for_each(|page| self.set_doomed(page, true));
+        pages.iter().for_each(|&page| self.set_doomed(page, true));
+        pages
     }
 
     /// The parked pages for which `wanted` holds.

@@ -4,13 +4,20 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::reaper::{BLOCKED_AFTER, IDLE_WITHIN};
+use super::stats::BLOCKED_AFTER;
 use super::store::Store;
 use super::{Memory, PoolLabel};
 use crate::Result;
 use crate::check::{Call, Wait, WaitKind};
-use crate::order::Activity;
+use crate::order::{Activity, Need};
 use crate::sync::Backoff;
+
+/// A device counts as idle if a fresh fence passes within this. It allows for a slow event, as on a GPU
+/// that is shared.
+const IDLE_WITHIN: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 1000 });
+
+/// A release that takes longer on a device that is known to be idle is waiting for a peer.
+const SLOWEST_RELEASE: Duration = Duration::from_millis(if cfg!(loom) { u64::MAX } else { 250 });
 
 /// What a trim had achieved when it returned.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -18,7 +25,7 @@ use crate::sync::Backoff;
 pub struct Trimmed {
     /// What went back to the driver during the call.
     pub released_bytes: u64,
-    /// What will go back once the device is idle, with no further request, unless it is reused first.
+    /// What will go back once the work queued so far has ended, with no further request, unless it is reused first.
     pub pending_bytes: u64,
 }
 
@@ -97,8 +104,7 @@ impl Memory {
     }
 
     pub(crate) fn is_idle_now(&self) -> Result<bool> {
-        let peers = self.store.lock().peers.clone();
-        Ok(self.timeline.activity(&peers, IDLE_WITHIN)?.0 == Activity::Idle)
+        Ok(self.timeline.activity(Need::Optional, IDLE_WITHIN)? == Activity::Idle)
     }
 
     pub(crate) fn finish_trim(
@@ -120,7 +126,7 @@ impl Memory {
             // Only an idle device has ended the same blocks in every run.
             let mut backoff = Backoff::new();
             while !left().is_zero() && !self.deferred.lock().is_empty() {
-                if self.timeline.activity(&[], IDLE_WITHIN)?.0 != Activity::Busy {
+                if self.timeline.activity(Need::Required, IDLE_WITHIN)? != Activity::Busy {
                     self.collect().and_then(|()| self.begin_trim(only))?;
                     break;
                 }
@@ -128,47 +134,53 @@ impl Memory {
                 backoff.sleep();
             }
         }
-        let (mut watching, mut is_noted) = (None, false);
-        let mut store = self.store.lock();
+        let mut watching = None;
         loop {
-            let mut report = ticket.report(&store)?;
+            // Blocks that have ended since the last round bring new fences.
+            self.record_fences(Need::Required)?;
             let mut give_up = left().is_zero();
-            if report.pending_bytes > 0 && matches!(patience, Patience::WhileIdle(_)) {
-                let peers = store.peers.clone();
-                drop(store);
-                let (activity, _) = self.timeline.activity(&peers, IDLE_WITHIN)?;
+            if matches!(patience, Patience::WhileIdle(_)) && self.store.lock().pending_release_bytes() > 0 {
+                let activity = self.timeline.activity(Need::Required, IDLE_WITHIN)?;
                 self.collect_trimmed()?;
-                store = self.store.lock();
-                report = ticket.report(&store)?;
-                // Work on a stream that we have never seen shows only as a release that does not end.
-                let stuck = !self.timeline.sees_everything
-                    && store.reaper.releasing.is_some_and(|(_, since)| since.elapsed() > BLOCKED_AFTER);
+                self.record_fences(Need::Required)?;
                 give_up = match activity {
                     // What is deferred on an idle device waits for another device.
-                    Activity::Idle => store.releasable_bytes() == 0 || (stuck && give_up),
+                    Activity::Idle => {
+                        self.store.lock().releasable_bytes() == 0 || (give_up && self.is_stuck())
+                    }
                     Activity::Busy => give_up,
-                    Activity::PeerBusy | Activity::Capturing => true,
+                    Activity::Capturing => true,
                 };
             }
+            let report = ticket.report(&self.store.lock())?;
             if report.pending_bytes == 0 || give_up {
                 return Ok(report);
             }
             if clearway_driver::in_host_function() {
                 return Err(crate::stream::refused_in_host_function("wait for a trim"));
             }
-            if !std::mem::replace(&mut is_noted, true) {
-                // A subscriber of `tracing` must not run under the lock.
-                drop(store);
-                note_wait();
-                store = self.store.lock();
-                continue;
-            }
+            note_wait();
+            let mut store = self.store.lock();
             if watching.is_none() && !self.config.background {
                 store.reaper.watchers += 1;
                 watching = Some(Watching(self));
                 self.changed.notify_all();
             }
-            store = self.changed.wait_timeout(store, Backoff::LONGEST);
+            if ticket.report(&store).is_ok_and(|report| report.pending_bytes > 0) {
+                drop(self.changed.wait_timeout(store, Backoff::LONGEST));
+            }
         }
+    }
+
+    /// Whether the driver is waiting for work that a fresh fence does not show: that of a stream which we have
+    /// never seen, or that of a peer.
+    fn is_stuck(&self) -> bool {
+        let releasing = self.store.lock().reaper.releasing.map(|(_, since)| since);
+        let chore = self.store.lock().chores.running_since;
+        let limit = if self.timeline.has_device_events { SLOWEST_RELEASE } else { BLOCKED_AFTER };
+        [releasing, chore, self.timeline.waiting_since()]
+            .into_iter()
+            .flatten()
+            .any(|since| since.elapsed() > limit)
     }
 }

@@ -31,12 +31,19 @@ pub(crate) struct PooledEvent {
 }
 
 impl Driver {
-    pub(crate) fn new(backend: &str, device: Arc<dyn Device>, monitor: Arc<Monitor>) -> Arc<Self> {
+    /// `common` is the gate of all devices of the runtime.
+    pub(crate) fn new(
+        backend: &str,
+        device: Arc<dyn Device>,
+        monitor: Arc<Monitor>,
+        common: &Arc<Gate>,
+    ) -> Arc<Self> {
         let name = format!("{backend}:{}", device.info().ordinal);
+        let gate = Gate::new(device.info().captures_span_devices.then(|| common.clone()));
         Arc::new(Self {
             device,
             name,
-            gate: Gate::new(),
+            gate,
             monitor,
             trails: Trails::default(),
             spare_events: Mutex::new(Rank::Events, Default::default()),
@@ -53,6 +60,16 @@ impl Driver {
 
     pub(crate) fn hides_queues(&self) -> bool {
         self.device.hides_queues()
+    }
+
+    pub(crate) fn address_limit(&self) -> Option<u64> {
+        self.device.address_limit()
+    }
+
+    /// Whether using the default stream now would invalidate a capture that the driver tells of.
+    pub(super) fn captures_on_a_blocking_stream(&self) -> bool {
+        self.try_call(|device| device.captures_on_a_blocking_stream())
+            .unwrap_or_else(|error| error.kind == ErrorKind::NotPermitted)
     }
 
     /// What the checker knows of all work so far on the device, if it is on.

@@ -1,41 +1,46 @@
 //! Fences: what must end before freed memory may leave its stream.
 //!
-//! A fence is only ever polled. No stream is made to wait for one, since the work behind it may be
-//! another group's collective, and that wait would have no deadline.
+//! A fence is made under a lock, [recorded](Timeline::record) by a call of the program's, and polled by
+//! anyone. No stream is made to wait for one, since the work behind it may be another group's collective,
+//! and that wait would have no deadline.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use clearway_driver::RawStream;
-
-use super::{Driver, Lane, Mark, Owner};
+use super::device_wait::DeviceWait;
+use super::{Mark, Timeline};
+use crate::Result;
 use crate::sync::{AtomicBool, Mutex, Ordering, Rank};
-use crate::{Error, Result};
-
-/// All queued work of one device.
-#[derive(Debug)]
-pub(crate) struct Timeline {
-    pub driver: Arc<Driver>,
-    /// Whether one event can cover streams that we have never seen.
-    pub sees_everything: bool,
-    lanes: Mutex<Vec<Arc<Lane>>>,
-}
-
-/// What a fresh fence says about a device.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Activity {
-    Idle,
-    Busy,
-    /// The device is idle, but a peer that can reach its memory is not.
-    PeerBusy,
-    /// No fence can be taken until a capture has ended.
-    Capturing,
-}
 
 /// How long a fresh event may take to pass on an idle device. New memory costs more than this.
 pub(crate) const GRACE: Duration = Duration::from_micros(if cfg!(loom) { 0 } else { 100 });
 
-fn all_over(marks: &[Mark], grace: Duration) -> Result<bool> {
+/// Whose work a fence follows, beside that of the marks that it was made with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Cover {
+    Nothing,
+    /// It says nothing of other streams, so it is enough only before a call that waits for those itself.
+    KnownStreams,
+    /// Every stream of the device, seen or not.
+    Device,
+}
+
+#[derive(Debug)]
+pub(crate) struct Fence {
+    goal: Cover,
+    recorded: Mutex<Recorded>,
+    passed: AtomicBool,
+    known_streams_passed: AtomicBool,
+}
+
+#[derive(Debug, Clone)]
+struct Recorded {
+    cover: Cover,
+    marks: Vec<Mark>,
+    wait: Option<Arc<DeviceWait>>,
+}
+
+pub(super) fn all_over(marks: &[Mark], grace: Duration) -> Result<bool> {
     let start = Instant::now();
     for mark in marks {
         // The clock is read first, so that a thread that lost its CPU polls once more.
@@ -51,99 +56,45 @@ fn all_over(marks: &[Mark], grace: Duration) -> Result<bool> {
     Ok(true)
 }
 
-impl Timeline {
-    pub(crate) fn new(driver: Arc<Driver>, context_events: bool) -> Arc<Self> {
-        let sees_everything = context_events && driver.info().has_device_events;
-        Arc::new(Self { driver, sees_everything, lanes: Mutex::new(Rank::Leaf, Vec::new()) })
-    }
-
-    pub(crate) fn add_lane(&self, raw: RawStream, owner: Owner, is_blocking: bool) -> Arc<Lane> {
-        let lane = Arc::new(Lane::new(self.driver.clone(), raw, owner, is_blocking));
-        self.lanes.lock().push(lane.clone());
-        lane
-    }
-
-    /// Leaves a lane out of all later fences.
-    pub(crate) fn forget_lane(&self, lane: &Lane) {
-        self.lanes.lock().retain(|other| other.id != lane.id);
-        self.driver.trails.forget(lane.id);
-    }
-
-    /// Forgets the lanes that are closed and idle.
-    pub(crate) fn sweep(&self) -> Result<()> {
-        let Some(_pass) = self.driver.gate.pass() else { return Ok(()) };
-        let closed: Vec<_> = self.lanes.lock().iter().filter(|lane| lane.is_closed()).cloned().collect();
-        for lane in closed {
-            if lane.try_retire()? {
-                self.forget_lane(&lane);
-            }
-        }
-        Ok(())
-    }
-
-    /// Marks that together follow all work so far. `None` during a capture.
-    pub(crate) fn marks(&self) -> Result<Option<Vec<Mark>>> {
-        let Some(_pass) = self.driver.gate.pass() else { return Ok(None) };
-        if self.sees_everything {
-            return Ok(Some(vec![Mark::over_device(&self.driver)?]));
-        }
-        let lanes = self.lanes.lock().clone();
-        lanes.iter().filter_map(|lane| lane.mark().transpose()).collect::<Result<_>>().map(Some)
-    }
-
-    /// Like [`Self::marks`], but a device that the driver has stopped has no work left, and one that a
-    /// panic has failed has work whose end cannot be marked.
-    fn live_marks(&self) -> Result<Option<Vec<Mark>>> {
-        match self.marks() {
-            Err(error @ Error::DeviceFailed(_)) => Ok(error.has_stopped_the_device().then(Vec::new)),
-            other => other,
-        }
-    }
-
-    /// Takes a fresh fence over this device and its peers. If that does not pass within `grace`, a fence
-    /// after what holds it up comes with the answer.
-    pub(crate) fn activity(&self, peers: &[Arc<Self>], grace: Duration) -> Result<(Activity, Fence)> {
-        for (index, timeline) in std::iter::once(self).chain(peers.iter().map(Arc::as_ref)).enumerate() {
-            let Some(marks) = timeline.live_marks()? else {
-                return Ok((Activity::Capturing, Fence::over_device(Vec::new())));
-            };
-            if !all_over(&marks, grace)? {
-                return Ok((
-                    if index == 0 { Activity::Busy } else { Activity::PeerBusy },
-                    Fence::after(marks),
-                ));
-            }
-        }
-        Ok((Activity::Idle, Fence::after(Vec::new())))
-    }
-}
-
-impl Drop for Timeline {
-    fn drop(&mut self) {
-        for lane in self.lanes.get_mut() {
-            let _ = lane.destroy();
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Fence {
-    /// Its marks, and whether those over the whole device are still to be recorded.
-    state: Mutex<(Vec<Mark>, bool)>,
-    passed: AtomicBool,
-}
-
 impl Fence {
     /// A fence after known work.
-    pub(crate) fn after(marks: Vec<Mark>) -> Self {
-        let passed = AtomicBool::new(marks.iter().all(Mark::known_passed));
-        Self { state: Mutex::new(Rank::Leaf, (marks, false)), passed }
+    pub(crate) fn after(marks: Vec<Mark>) -> Arc<Self> {
+        Self::over(Cover::Nothing, marks)
     }
 
-    /// A fence after `marks`, and after all work that the device and its peers have queued when it is
-    /// first polled. Making one calls no driver, so it can be done under a lock.
-    pub(crate) fn over_device(marks: Vec<Mark>) -> Self {
-        Self { state: Mutex::new(Rank::Leaf, (marks, true)), passed: AtomicBool::new(false) }
+    /// A fence after `marks`, and after the work that `goal` covers when it is recorded. Making one calls no
+    /// driver.
+    pub(crate) fn over(goal: Cover, marks: Vec<Mark>) -> Arc<Self> {
+        let passed = goal == Cover::Nothing && marks.iter().all(Mark::known_passed);
+        Arc::new(Self {
+            goal,
+            recorded: Mutex::new(Rank::Leaf, Recorded { cover: Cover::Nothing, marks, wait: None }),
+            passed: AtomicBool::new(passed),
+            known_streams_passed: AtomicBool::new(passed),
+        })
+    }
+
+    pub(crate) fn goal(&self) -> Cover {
+        self.goal
+    }
+
+    /// Whether recording `cover` would bring it nearer to its goal.
+    pub(crate) fn lacks(&self, cover: Cover) -> bool {
+        self.recorded.lock().cover < cover.min(self.goal)
+    }
+
+    /// Two threads may both record it. Either's marks come after the fence was made.
+    pub(super) fn extend(&self, cover: Cover, marks: &[Mark], wait: Option<Arc<DeviceWait>>) {
+        let mut recorded = self.recorded.lock();
+        if recorded.cover < cover {
+            recorded.marks.extend_from_slice(marks);
+            (recorded.cover, recorded.wait) = (cover, wait);
+        }
+    }
+
+    /// Lets a call that waits for the device itself go ahead, though nobody is there to record the fence.
+    pub(crate) fn waive_known_streams(&self) {
+        self.extend(Cover::KnownStreams, &[], None);
     }
 
     /// Whether an earlier poll saw it pass. It makes no driver call.
@@ -151,25 +102,44 @@ impl Fence {
         self.passed.load(Ordering::Acquire)
     }
 
-    pub(crate) fn poll(&self, timeline: &Timeline, peers: &[Arc<Timeline>]) -> Result<bool> {
+    /// Likewise, leaving out the streams that we have never seen.
+    pub(crate) fn known_streams_passed(&self) -> bool {
+        self.known_streams_passed.load(Ordering::Acquire)
+    }
+
+    /// Whether it has been recorded, and all that it covers so far has ended within `grace`.
+    pub(crate) fn poll(&self, timeline: &Timeline, grace: Duration) -> Result<bool> {
         if self.known_passed() {
             return Ok(true);
         }
         let Some(_pass) = timeline.driver.gate.pass() else { return Ok(false) };
-        let (mut marks, unrecorded) = self.state.lock().clone();
-        if unrecorded {
-            // Two threads may both get here. Either's marks come after the fence was made.
-            for timeline in std::iter::once(timeline).chain(peers.iter().map(Arc::as_ref)) {
-                let Some(more) = timeline.live_marks()? else { return Ok(false) };
-                marks.extend(more);
+        let Recorded { cover, marks, wait } = self.recorded.lock().clone();
+        match wait.as_ref().map(|wait| wait.outcome()) {
+            Some(None) => return Ok(false),
+            Some(Some(Err(error))) if !error.has_stopped_the_device() => {
+                self.forget_wait(wait.as_ref());
+                return timeline.unless_capturing::<()>(Err(error.clone())).map(|_| false);
             }
-            let _earlier = std::mem::replace(&mut *self.state.lock(), (marks.clone(), false));
+            _ => {}
         }
-        let passed = all_over(&marks, if unrecorded { GRACE } else { Duration::ZERO })?;
-        if passed {
+        if cover < self.goal.min(Cover::KnownStreams)
+            || timeline.unless_capturing(all_over(&marks, grace))? != Some(true)
+        {
+            return Ok(false);
+        }
+        self.known_streams_passed.store(true, Ordering::Release);
+        if cover >= self.goal {
             self.passed.store(true, Ordering::Release);
-            let _spent = std::mem::take(&mut self.state.lock().0);
+            let _spent = std::mem::take(&mut self.recorded.lock().marks);
         }
-        Ok(passed)
+        Ok(true)
+    }
+
+    /// Has it recorded again, since the driver refused this wait.
+    fn forget_wait(&self, refused: Option<&Arc<DeviceWait>>) {
+        let mut recorded = self.recorded.lock();
+        if recorded.wait.as_ref().map(Arc::as_ptr) == refused.map(Arc::as_ptr) {
+            (recorded.cover, recorded.wait) = (Cover::Nothing, None);
+        }
     }
 }

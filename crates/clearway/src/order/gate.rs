@@ -1,4 +1,4 @@
-//! Keeps fences, polls and releases away from a capture, which they could invalidate.
+//! Keeps fences, polls and releases away from the captures that we have been told of.
 
 use std::sync::Arc;
 use std::thread::ThreadId;
@@ -6,69 +6,135 @@ use std::time::{Duration, Instant};
 
 use crate::sync::{Condvar, Mutex, Rank};
 
-#[derive(Debug, Default)]
+type Work = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
 struct State {
     /// The thread that began each open capture.
     captures: Vec<ThreadId>,
     passes: u32,
+    is_stopped: bool,
+    /// For the thread that ends the last capture.
+    put_off: Vec<Work>,
 }
 
-#[derive(Debug)]
+impl State {
+    fn is_closed(&self) -> bool {
+        self.is_stopped || !self.captures.is_empty()
+    }
+}
+
 pub(crate) struct Gate {
     state: Mutex<State>,
     changed: Condvar,
+    /// Closed by a capture on any device, where a poll or a wait on one device would invalidate another's.
+    common: Option<Arc<Gate>>,
 }
 
-/// While one exists, no capture begins on the device.
+/// While one exists, no capture that it could harm begins.
 #[derive(Debug)]
-pub(crate) struct Pass<'a>(&'a Gate);
+pub(crate) struct Pass<'a> {
+    _own: Counted<'a>,
+    _common: Option<Counted<'a>>,
+}
+
+#[derive(Debug)]
+struct Counted<'a>(&'a Gate);
 
 /// While one exists, nobody gets a pass.
 #[derive(Debug)]
 pub(crate) struct Closed(Arc<Gate>, ThreadId);
 
 impl Gate {
-    pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { state: Mutex::new(Rank::Leaf, State::default()), changed: Condvar::default() })
+    pub(crate) fn new(common: Option<Arc<Gate>>) -> Arc<Self> {
+        let state = Mutex::new(Rank::Leaf, State::default());
+        Arc::new(Self { state, changed: Condvar::default(), common })
+    }
+
+    fn with_common(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.common.as_deref())
+    }
+
+    fn count(&self) -> Option<Counted<'_>> {
+        let mut state = self.state.lock();
+        (!state.is_closed()).then(|| {
+            state.passes += 1;
+            Counted(self)
+        })
     }
 
     /// `None` during a capture. It never waits.
     pub(crate) fn pass(&self) -> Option<Pass<'_>> {
-        let mut state = self.state.lock();
-        state.captures.is_empty().then(|| {
-            state.passes += 1;
-            Pass(self)
-        })
+        let common = if let Some(common) = &self.common { Some(common.count()?) } else { None };
+        Some(Pass { _own: self.count()?, _common: common })
+    }
+
+    /// For a free or an unmap, which can take long and harms no other device's capture.
+    pub(crate) fn pass_to_release(&self) -> Option<Pass<'_>> {
+        Some(Pass { _own: self.count()?, _common: None })
     }
 
     pub(crate) fn is_closed(&self) -> bool {
-        !self.state.lock().captures.is_empty()
+        self.with_common().any(|gate| gate.state.lock().is_closed())
     }
 
     /// Whether a wait for it to open could never end, since this thread is the one to open it.
     pub(crate) fn is_closed_by_this_thread(&self) -> bool {
-        self.state.lock().captures.iter().any(|&thread| thread == std::thread::current().id())
+        self.with_common().any(|gate| gate.state.lock().captures.contains(&std::thread::current().id()))
     }
 
     /// Closes the gate, and waits for the calls that have passed it to end. `None` if they have not
     /// by the deadline.
     pub(crate) fn close(self: &Arc<Self>, timeout: Duration) -> Option<Closed> {
         let (start, thread) = (Instant::now(), std::thread::current().id());
-        self.state.lock().captures.push(thread);
+        self.with_common().for_each(|gate| gate.state.lock().captures.push(thread));
         let closed = Closed(self.clone(), thread);
+        self.with_common().all(|gate| gate.drain(start, timeout)).then_some(closed)
+    }
+
+    /// Closes the gate for good, and gives the calls that have passed it `timeout` to end.
+    pub(crate) fn stop(&self, timeout: Duration) {
+        self.state.lock().is_stopped = true;
+        self.drain(Instant::now(), timeout);
+    }
+
+    /// Whoever makes several calls under one pass asks this between them.
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.state.lock().is_stopped
+    }
+
+    fn drain(&self, start: Instant, timeout: Duration) -> bool {
         let mut state = self.state.lock();
         while state.passes > 0 {
-            state = self.changed.wait_timeout(state, timeout.checked_sub(start.elapsed())?);
+            let Some(left) = timeout.checked_sub(start.elapsed()) else { return false };
+            state = self.changed.wait_timeout(state, left);
         }
-        Some(closed)
+        true
+    }
+
+    /// Leaves `work` to the thread that ends the open captures. Returns `false` if there are none.
+    pub(crate) fn after_captures(&self, work: impl FnOnce() + Send + 'static) -> bool {
+        // The common gate has this one's captures too.
+        let mut state = self.common.as_deref().unwrap_or(self).state.lock();
+        let is_capturing = !state.captures.is_empty();
+        if is_capturing {
+            state.put_off.push(Box::new(work));
+        }
+        is_capturing
     }
 }
 
-impl Drop for Pass<'_> {
+impl std::fmt::Debug for Gate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Gate")
+    }
+}
+
+impl Drop for Counted<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.passes -= 1;
-        if !state.captures.is_empty() {
+        if state.is_closed() {
             self.0.changed.notify_all();
         }
     }
@@ -76,7 +142,14 @@ impl Drop for Pass<'_> {
 
 impl Drop for Closed {
     fn drop(&mut self) {
-        let captures = &mut self.0.state.lock().captures;
-        captures.iter().position(|&thread| thread == self.1).map(|at| captures.swap_remove(at));
+        let mut due = Vec::new();
+        for gate in self.0.with_common() {
+            let State { captures, put_off, .. } = &mut *gate.state.lock();
+            captures.iter().position(|&thread| thread == self.1).map(|at| captures.swap_remove(at));
+            if captures.is_empty() {
+                due.append(put_off);
+            }
+        }
+        due.into_iter().for_each(|work| work());
     }
 }

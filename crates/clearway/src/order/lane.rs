@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::thread::ThreadId;
 
-use clearway_driver::RawStream;
+use clearway_driver::{ErrorKind, RawStream};
 use clearway_order::{Slot, Stamp, StreamKind};
 
 use super::driver::{PooledEvent, twice};
@@ -29,6 +29,8 @@ pub(crate) enum Owner {
     Runtime,
     /// The user, who may destroy it as soon as it is closed.
     User,
+    /// The user, who may destroy it at any time outside the calls that name it.
+    Transient,
     /// The per-thread stream of this thread. In any other, the same handle names another stream.
     Thread(ThreadId),
 }
@@ -58,6 +60,8 @@ pub(crate) struct Lane {
     /// The mark that follows all work that went through the safe API.
     last: Mutex<Option<Mark>>,
     closed: AtomicBool,
+    /// Whether a transient stream has been adopted as a lasting one too.
+    is_vouched_for: std::sync::atomic::AtomicBool,
     /// Read around each use of the handle by someone who does not hold the stream open.
     life: DriverLock<Life>,
 }
@@ -81,12 +85,46 @@ impl Lane {
             tickets: AtomicU64::new(1),
             last: Mutex::new(Rank::Leaf, None),
             closed: AtomicBool::new(false),
+            is_vouched_for: false.into(),
             life: DriverLock::new(Life::Valid),
         }
     }
 
     fn is_another_threads(&self) -> bool {
         matches!(self.owner, Owner::Thread(thread) if thread != std::thread::current().id())
+    }
+
+    /// Whether its handle may be gone by now, so that only a call which names the stream may use it.
+    pub(crate) fn is_transient(&self) -> bool {
+        self.owner == Owner::Transient && !self.is_vouched_for.load(Ordering::Acquire)
+    }
+
+    /// Notes that its handle lasts until it is closed.
+    pub(crate) fn vouch_for(&self) {
+        self.is_vouched_for.store(true, Ordering::Release);
+    }
+
+    /// Whether its handle is gone, and nothing but a fence over the device follows its work.
+    pub(crate) fn is_lost(&self) -> bool {
+        matches!(*self.life.read(), Life::Lost) && !matches!(self.owner, Owner::Thread(_))
+    }
+
+    /// Asks the driver whether an event recorded on it now would be part of a capture, or invalidate one.
+    pub(crate) fn is_capturing(&self) -> bool {
+        let life = self.life.read();
+        if !matches!(*life, Life::Valid) {
+            return false;
+        }
+        if self.recordable() == RawStream::DEFAULT {
+            return self.driver.captures_on_a_blocking_stream();
+        }
+        // SAFETY: the handle is valid while `life` says so and is held, and the caller vouches for a
+        // transient one.
+        match self.driver.try_call(|device| unsafe { device.capture_id(self.raw) }) {
+            Ok(capture) => capture.is_some(),
+            // The capture is invalid already. ROCm can say so for good, long after its end.
+            Err(error) => error.kind == ErrorKind::NotPermitted && !self.driver.info().captures_span_devices,
+        }
     }
 
     /// The handle, for a caller who holds the stream open and queues work on it.
@@ -168,10 +206,13 @@ impl Lane {
         match &*self.life.read() {
             Life::Valid => self.record_on(self.recordable(), self.driver.event(false)?, Step::Peek).map(Some),
             Life::Gone(mark) => Ok(mark.clone()),
-            Life::Lost if self.owner == Owner::User && self.driver.info().has_device_events => {
-                Mark::over_device(&self.driver).map(Some)
+            Life::Lost if matches!(self.owner, Owner::Thread(_)) => {
+                self.record_on(RawStream::DEFAULT, self.driver.event(false)?, Step::Peek).map(Some)
             }
-            Life::Lost => self.record_on(RawStream::DEFAULT, self.driver.event(false)?, Step::Peek).map(Some),
+            Life::Lost => Err(Error::InvalidArgument(
+                "an adopted stream was dropped, and the end of its work could not be recorded: wait for its device"
+                    .to_owned(),
+            )),
         }
     }
 
@@ -179,7 +220,9 @@ impl Lane {
     pub(crate) fn close(&self) {
         // A per-thread stream closes as its thread ends, when the driver may have dropped it already.
         let life = match self.owner {
-            Owner::User => Some(self.mark().map_or(Life::Lost, Life::Gone)),
+            _ if self.is_transient() => None,
+            Owner::User | Owner::Transient if self.is_capturing() => Some(Life::Lost),
+            Owner::User | Owner::Transient => Some(self.mark().map_or(Life::Lost, Life::Gone)),
             Owner::Thread(_) => Some(Life::Lost),
             Owner::Device | Owner::Runtime => None,
         };
@@ -193,11 +236,14 @@ impl Lane {
         self.closed.load(Ordering::Acquire)
     }
 
-    /// Whether the lane is closed and its work has ended, in which case a stream of ours is destroyed.
+    /// Whether the lane is closed and has no work that it could tell of. A stream of ours is then destroyed.
     /// Some vendors wait for a stream's work when it is destroyed, so only an idle one is.
     pub(super) fn try_retire(&self) -> Result<bool> {
         if !self.is_closed() || self.owner == Owner::Device {
             return Ok(false);
+        }
+        if self.is_transient() || self.is_lost() {
+            return Ok(true);
         }
         if matches!(*self.life.read(), Life::Lost) {
             let mark = self.mark()?;

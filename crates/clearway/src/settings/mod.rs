@@ -176,7 +176,7 @@ impl Builder {
 
     /// With `false`, each block is a driver allocation of its own that is never reused, so that a memory
     /// checker sees its bounds and its end (`CLEARWAY_NO_CACHING`, `PYTORCH_NO_CUDA_MEMORY_CACHING` or
-    /// `PYTORCH_NO_HIP_MEMORY_CACHING`). A freed block is released once the device is idle.
+    /// `PYTORCH_NO_HIP_MEMORY_CACHING`). A freed block is released in the background.
     pub fn caching(mut self, caching: bool) -> Self {
         self.0.allocator.caching = caching;
         self
@@ -197,14 +197,14 @@ impl Builder {
     }
 
     /// Whether a fence may be one event over the whole device (`CLEARWAY_CONTEXT_EVENTS`, on by
-    /// default). Otherwise it is an event on each stream that Clearway has seen, and misses the rest.
+    /// default). Otherwise raw memory changes streams only on a full device.
     pub fn context_events(mut self, allowed: bool) -> Self {
         self.0.context_events = allowed;
         self
     }
 
     /// Whether memory may be released in the background (`CLEARWAY_BACKGROUND`, on by default). Otherwise
-    /// that happens only while a call waits for it, which suits captures that Clearway cannot see.
+    /// that happens only while a call waits for it.
     pub fn background(mut self, allowed: bool) -> Self {
         self.0.allocator.background = allowed;
         self

@@ -29,6 +29,7 @@ impl Stream {
     }
 
     /// Allocates a buffer that holds a copy of `data`, which may be changed as soon as this returns.
+    /// It can block as [`Self::write`] does.
     #[track_caller]
     pub fn upload<T: Pod>(&self, data: &[T]) -> Result<Buffer<T>> {
         let mut buffer = self.buffer(data.len())?;
@@ -56,6 +57,9 @@ impl Stream {
     }
 
     /// Replaces a buffer's contents with `data`, which may be changed as soon as this returns.
+    ///
+    /// The data waits in pinned memory. So this **blocks** while 256 MiB of earlier uploads wait on this stream,
+    /// or 2 GiB on the whole device, for at most [`Builder::oom_wait`](crate::Builder::oom_wait).
     #[track_caller]
     pub fn write<T: Pod>(&self, buffer: &mut Buffer<T>, data: &[T]) -> Result<()> {
         self.write_as(Call::here("write"), buffer, data)
@@ -65,6 +69,7 @@ impl Stream {
     fn write_as<T: Pod>(&self, call: Call, buffer: &mut Buffer<T>, data: &[T]) -> Result<()> {
         check_lengths(data.len(), buffer.len())?;
         self.check_local(&Access::write(buffer))?;
+        self.device().pinned_memory().0.wait_for_uploads(self.lane().id, call)?;
         self.transfer(call, Transfer::ToDevice, &self.device().pinned_from(data)?.0, buffer)
     }
 

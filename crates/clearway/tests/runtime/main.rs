@@ -5,10 +5,12 @@
 mod budget;
 mod buffers;
 mod deterministic;
+mod fences;
 mod full;
 mod graphs;
 mod guard;
 mod ledger;
+mod mapping_faults;
 mod model;
 mod moving;
 mod pinned;
@@ -21,3 +23,4 @@ mod stats;
 mod streams;
 mod tuning;
 mod uncached;
+mod unseen_captures;

@@ -169,7 +169,7 @@ proptest! {
         capacity in prop_oneof![Just(96 * MIB), Just(4096 * MIB)],
         context_events: bool,
     ) {
-        Rig::new(Driver::host(capacity, Some(seed)), mode, |builder| builder.context_events(context_events)).run(|rig| {
+        Rig::new(Driver::host(capacity, Some(seed)), mode, |builder| builder.context_events(context_events)).run_with_device_waits(|rig| {
             let (live, wrong_stamps) = Default::default();
             let mut program = Program { rig, streams: rig.streams(), live, wrong_stamps, stamps: 0, peak_bytes: 0 };
             steps.into_iter().for_each(|step| program.apply(step));

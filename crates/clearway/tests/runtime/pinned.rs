@@ -1,8 +1,9 @@
 //! Pinned host memory: cached, tight, and never reused or freed under anyone.
 
+use clearway::MemoryMode;
 use clearway_testkit::{PATIENCE, eventually};
 
-use crate::rig::{A_WHILE, GIB, MIB, everywhere, everywhere_with, hold};
+use crate::rig::{A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, hold};
 
 #[test]
 fn a_huge_request_takes_at_most_two_mib_more_and_is_not_reused_under_a_pending_copy() {
@@ -49,7 +50,7 @@ fn only_the_reaper_frees_it_even_with_caching_off() {
         GIB,
         |builder| builder.caching(false),
         |rig| {
-            let (device, gate) = (rig.device(0), rig.hold_unseen(0));
+            let (device, gate) = (rig.device(0), rig.hold_visibly(0));
             drop(device.pinned_zeros::<u8>(5 << 20).unwrap());
             assert_eq!(device.trim().unwrap().pending_bytes, 6 * MIB);
             std::thread::sleep(A_WHILE);
@@ -69,5 +70,22 @@ fn requests_that_keep_growing_leave_no_trail_of_segments() {
             drop(unsafe { device.pinned_uninit::<u8>(mib << 20) }.unwrap());
         }
         eventually("the release", || device.pinned_stats().reserved_bytes.all.current <= 320 * MIB);
+    });
+}
+
+#[test]
+fn uploads_behind_a_slow_stream_wait_and_pin_no_more_and_other_streams_go_on() {
+    Rig::new(Driver::cuda(GIB), MemoryMode::Mapped, |builder| builder).run(|rig| {
+        let ([slow, other], data) = (rig.streams(), vec![1u8; 64 << 20]);
+        let (mut buffer, gate) = (blank(&slow, 64 * MIB), hold(&slow));
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| (0..8).try_for_each(|_| slow.write(&mut buffer, &data)));
+            eventually("the wait", || rig.device(0).pinned_stats().waits == 1 || writer.is_finished());
+            assert_eq!(other.download(&other.upload(&[7u8]).unwrap()).unwrap(), [7]);
+            assert!(!writer.is_finished());
+            drop(gate);
+            writer.join().unwrap().unwrap();
+        });
+        assert!(rig.device(0).pinned_stats().reserved_bytes.all.peak <= 258 * MIB);
     });
 }

@@ -7,7 +7,7 @@ use clearway::{Error, Export, MemoryMode, PoolOptions, PoolSource, Stream};
 use clearway_testkit::{Gate, PATIENCE, eventually};
 
 use crate::rig::{
-    A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, hold, out_of_memory, refusal,
+    A_WHILE, Driver, GIB, MIB, Rig, blank, everywhere, everywhere_with, hold, off_hip, out_of_memory, refusal,
 };
 
 #[test]
@@ -113,8 +113,13 @@ fn a_shareable_pools_buffer_can_be_exported_even_under_capture_and_any_other_say
             importer.run(&mut imported, |numbers| numbers.reverse()).unwrap();
             importer.synchronize().unwrap();
             assert_eq!((stream.download(buffer).unwrap(), theirs.reserved(0)), (vec![3, 2, 1], 0));
+            // The importer is never idle: each gate is shut before the last one opens.
+            let mut gate = theirs.hold(&importer);
             drop(imported);
-            eventually("the import's end", || theirs.driver.counter("live_imports").unwrap_or(0) == 0);
+            eventually("the import's end", || {
+                gate = theirs.hold(&importer);
+                theirs.driver.counter("live_imports").unwrap_or(0) == 0
+            });
             refusal(Export::from_bytes(&bytes[1..]));
         }
     }
@@ -185,29 +190,33 @@ unsafe impl PoolSource for OneAddress {
 
 #[test]
 fn a_segment_leaves_the_history_before_another_arrives_at_its_address() {
-    everywhere(|rig| {
-        let (device, [stream], gate) = (rig.device(0), rig.streams(), Arc::new(Gate::new()));
-        device.record_history(100);
-        let pool = device.new_pool(PoolOptions::new().source(OneAddress(gate.clone()))).unwrap();
-        let pooled = stream.in_pool(&pool).unwrap();
-        rig.cache(&pooled, 2 * MIB);
-        device.trim().unwrap();
-        gate.wait_until_entered();
-        let block = pooled.alloc_raw(2 * MIB).unwrap();
-        let during = device.snapshot();
-        gate.open();
-        eventually("the release's end", || device.stats().pending_release_bytes == 0);
-        for snapshot in [during, device.snapshot()] {
-            let actions = snapshot.events.iter().map(|event| event.action);
-            let actions: Vec<_> =
-                actions.filter(|action| matches!(action, SegmentAlloc | SegmentFree)).collect();
-            assert_eq!(
-                (snapshot.segments.len(), actions),
-                (1, vec![SegmentAlloc, SegmentFree, SegmentAlloc])
-            );
-        }
-        rig.free(block);
-    });
+    off_hip(
+        8 * GIB,
+        |builder| builder,
+        |rig| {
+            let (device, [stream], gate) = (rig.device(0), rig.streams(), Arc::new(Gate::new()));
+            device.record_history(100);
+            let pool = device.new_pool(PoolOptions::new().source(OneAddress(gate.clone()))).unwrap();
+            let pooled = stream.in_pool(&pool).unwrap();
+            rig.cache(&pooled, 2 * MIB);
+            device.trim().unwrap();
+            gate.wait_until_entered();
+            let block = pooled.alloc_raw(2 * MIB).unwrap();
+            let during = device.snapshot();
+            gate.open();
+            eventually("the release's end", || device.stats().pending_release_bytes == 0);
+            for snapshot in [during, device.snapshot()] {
+                let actions = snapshot.events.iter().map(|event| event.action);
+                let actions: Vec<_> =
+                    actions.filter(|action| matches!(action, SegmentAlloc | SegmentFree)).collect();
+                assert_eq!(
+                    (snapshot.segments.len(), actions),
+                    (1, vec![SegmentAlloc, SegmentFree, SegmentAlloc])
+                );
+            }
+            rig.free(block);
+        },
+    );
 }
 
 #[test]

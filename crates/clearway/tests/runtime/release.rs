@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use clearway::{MemoryMode, Runtime};
-use clearway_testkit::{PATIENCE, eventually};
+use clearway::{Builder, MemoryMode, Runtime};
+use clearway_testkit::{PATIENCE, Switches, eventually};
 
-use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold, off_hip};
+use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold};
 
 #[test]
 fn emptying_the_cache_waits_for_no_busy_neighbour_and_its_release_follows_by_itself() {
@@ -15,7 +15,7 @@ fn emptying_the_cache_waits_for_no_busy_neighbour_and_its_release_follows_by_its
         |rig| {
             let streams = [0, 1].map(|device| rig.device(device).default_stream());
             streams.iter().for_each(|stream| _ = rig.cache(stream, 64 * MIB));
-            let gate = rig.hold_unseen(1);
+            let gate = rig.hold_visibly(1);
             let trimmed = rig.runtime.empty_cache(Some(0)).unwrap();
             assert_eq!((trimmed.released_bytes, trimmed.pending_bytes), (64 * MIB, 64 * MIB));
             assert_eq!((rig.seen(0).bytes, rig.seen(1).bytes), (0, 64 * MIB));
@@ -56,19 +56,53 @@ fn emptying_the_cache_gives_the_callers_own_device_time_to_drain_but_not_for_eve
 }
 
 #[test]
-fn emptying_the_cache_does_not_wait_for_a_busy_peer() {
-    everywhere_with(
-        GIB,
-        |builder| builder.empty_cache_wait(10 * PATIENCE),
-        |rig| {
-            rig.cache(&rig.device(0).default_stream(), 64 * MIB);
-            rig.device(1).enable_peer_access(&rig.device(0)).unwrap();
-            let gate = rig.hold_unseen(1);
-            assert_eq!(rig.runtime.empty_cache(Some(0)).unwrap().pending_bytes, 64 * MIB);
-            drop(gate);
-            eventually("the release", || rig.seen(0).bytes == 0);
-        },
-    );
+fn a_busy_peer_holds_back_no_release() {
+    everywhere(|rig| {
+        rig.cache(&rig.device(0).default_stream(), 64 * MIB);
+        rig.device(1).enable_peer_access(&rig.device(0)).unwrap();
+        let _gate = rig.hold_unseen(1);
+        assert_eq!(rig.device(0).trim_timeout(PATIENCE).unwrap().released_bytes, 64 * MIB);
+    });
+}
+
+#[test]
+fn a_device_that_is_never_idle_gives_back_trimmed_memory_and_a_librarys_handles() {
+    for mode in MODES {
+        for unmap_waits in [true, false] {
+            let driver = Driver::cuda_with(GIB, Switches { unmap_waits, ..Switches::default() });
+            Rig::new(driver, mode, |builder| builder).run(|rig| {
+                let (streams, (done, is_done)) = (rig.streams::<2>(), std::sync::mpsc::channel());
+                rig.cache(&streams[0], 64 * MIB);
+                let (mut gate, mut turns, mut has_run) =
+                    (rig.hold(&streams[0]), streams.iter().cycle(), false);
+                rig.device(0).trim().unwrap();
+                rig.device(0).interop().reaper().when_idle(move || done.send(()).unwrap());
+                eventually("the release", || {
+                    // Each gate is shut before the last one opens.
+                    gate = rig.hold(turns.next().unwrap());
+                    std::thread::sleep(Duration::from_millis(3));
+                    has_run |= is_done.try_recv().is_ok();
+                    has_run && rig.seen(0).bytes == 0
+                });
+            });
+        }
+    }
+}
+
+#[test]
+fn a_release_that_is_blocked_as_the_process_ends_is_the_last() {
+    Rig::new(Driver::cuda(GIB), MemoryMode::Segment, |builder| builder.context_events(false)).run(|rig| {
+        let [stream] = rig.streams();
+        [(); 3].map(|()| stream.alloc_raw(32 * MIB).unwrap()).into_iter().for_each(|block| rig.free(block));
+        let gate = rig.hold_unseen(0);
+        rig.device(0).trim().unwrap();
+        eventually("the first free", || rig.driver.counter("implicit_syncs") == Some(1));
+        clearway::framework::stop(&rig.runtime);
+        drop(gate);
+        eventually("its end", || rig.reserved(0) < 96 * MIB);
+        std::thread::sleep(A_WHILE);
+        assert_eq!((rig.seen(0).returned, rig.reserved(0)), (1, 64 * MIB));
+    });
 }
 
 #[test]
@@ -135,10 +169,9 @@ fn a_trim_keeps_live_data_and_releases_the_rest() {
 
 #[test]
 fn a_release_that_blocks_in_the_driver_holds_up_nobody_and_is_counted() {
-    off_hip(
-        GIB,
-        |builder| builder.context_events(false).empty_cache_wait(Duration::ZERO),
-        |rig| {
+    for driver in [Driver::host(GIB, None), Driver::cuda(GIB), Driver::hip(GIB)] {
+        let set_up = |builder: Builder| builder.context_events(false).empty_cache_wait(Duration::ZERO);
+        Rig::new(driver, MemoryMode::Segment, set_up).run(|rig| {
             let [stream] = rig.streams();
             let _anchor = stream.alloc_raw(4096).unwrap();
             rig.cache(&stream, 32 * MIB);
@@ -149,8 +182,8 @@ fn a_release_that_blocks_in_the_driver_holds_up_nobody_and_is_counted() {
             assert_eq!(rig.device(0).stats().blocked_releases, 0);
             drop(gate);
             eventually("the count", || rig.device(0).stats().blocked_releases == 1);
-        },
-    );
+        });
+    }
 }
 
 #[test]

@@ -1,9 +1,13 @@
 //! When freed memory may be used again, and by whom.
 
-use clearway::MemoryMode;
-use clearway_testkit::{PATIENCE, StandIn, Switches};
+use clearway_testkit::PATIENCE;
 
-use crate::rig::{Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold, mapped, refusal};
+use crate::rig::{Driver, GIB, MIB, MODES, Rig, everywhere, hold, mapped, off_hip, refusal};
+
+/// Elsewhere, raw memory changes streams only on a full device.
+fn with_device_events(test: impl Fn(&Rig)) {
+    off_hip(8 * GIB, |builder| builder, test);
+}
 
 #[test]
 fn a_cache_hit_and_a_free_make_no_driver_call_even_on_a_busy_stream() {
@@ -108,9 +112,9 @@ fn recording_a_blocks_own_stream_costs_no_event() {
 
 #[test]
 fn raw_memory_leaves_its_stream_only_after_a_fence_over_the_whole_device() {
-    everywhere(|rig| {
+    with_device_events(|rig| {
         let [first, second] = rig.streams();
-        let gate = rig.hold_unseen(0);
+        let gate = rig.hold_visibly(0);
         rig.cache(&first, 64 * MIB);
         second.alloc_raw(64 * MIB).unwrap();
         assert_eq!(rig.reserved(0), 128 * MIB);
@@ -134,28 +138,10 @@ fn a_stream_takes_back_what_is_still_behind_a_fence_at_no_cost() {
 }
 
 #[test]
-fn without_context_events_the_fence_covers_every_stream_that_was_seen() {
-    let test = |rig: &Rig| {
-        let [first, second, busy] = rig.streams();
-        let gate = rig.hold(&busy);
-        drop(busy);
-        rig.cache(&first, 64 * MIB);
-        second.alloc_raw(64 * MIB).unwrap();
-        assert_eq!(rig.reserved(0), 128 * MIB);
-        rig.drain(gate);
-        second.alloc_raw(64 * MIB).unwrap();
-        assert_eq!(rig.reserved(0), 128 * MIB);
-    };
-    everywhere_with(GIB, |builder| builder.context_events(false), test);
-    let old_driver = StandIn::with(Switches { hidden_symbols: &["cuCtxRecordEvent"], ..Switches::default() });
-    Rig::new(Driver::StandIn(old_driver), MemoryMode::Mapped, |builder| builder).run(test);
-}
-
-#[test]
 fn a_buffers_memory_waits_for_its_own_users_and_for_no_other_stream() {
     everywhere(|rig| {
         let [first, second] = rig.streams();
-        let _unrelated = rig.hold_unseen(0);
+        let _unrelated = rig.hold_visibly(0);
         let gate = hold(&first);
         drop(first.zeros::<u8>(16 << 20).unwrap());
         let _kept = second.zeros::<u8>(16 << 20).unwrap();
@@ -168,25 +154,23 @@ fn a_buffers_memory_waits_for_its_own_users_and_for_no_other_stream() {
 }
 
 #[test]
-fn a_peers_work_counts_in_the_fence() {
-    everywhere(|rig| {
-        let [first, second] = rig.streams();
-        rig.cache(&first, 64 * MIB);
+fn a_peers_work_holds_back_only_the_blocks_that_were_recorded_for_it() {
+    with_device_events(|rig| {
+        let ([first, second], peer) = (rig.streams(), rig.device(1).new_stream().unwrap());
         rig.device(1).enable_peer_access(&rig.device(0)).unwrap();
-        let gate = rig.hold_unseen(1);
-        second.alloc_raw(64 * MIB).unwrap();
-        assert_eq!(rig.reserved(0), 128 * MIB);
-        drop(gate);
-        rig.device(1).synchronize_timeout(PATIENCE).unwrap();
-        second.alloc_raw(64 * MIB).unwrap();
-        assert_eq!(rig.reserved(0), 128 * MIB);
+        let [recorded, other] = [(); 2].map(|()| first.alloc_raw(64 * MIB).unwrap());
+        rig.runtime.record_stream(recorded, &peer).unwrap();
+        let _gate = rig.hold(&peer);
+        [recorded, other].into_iter().for_each(|block| rig.free(block));
+        let reserved = [(); 2].map(|()| second.alloc_raw(64 * MIB).map(|_| rig.reserved(0)).unwrap());
+        assert_eq!(reserved, [128 * MIB, 192 * MIB]);
     });
 }
 
 #[test]
 fn new_streams_in_each_round_strand_no_memory() {
     for keep_streams in [false, true] {
-        everywhere(|rig| {
+        with_device_events(|rig| {
             let (mut kept, mut made) = (Vec::new(), None);
             for _ in 0..16 {
                 let streams = rig.streams::<2>();
@@ -203,7 +187,7 @@ fn new_streams_in_each_round_strand_no_memory() {
 
 #[test]
 fn a_pool_of_streams_that_take_turns_for_a_long_time_strands_no_memory() {
-    everywhere(|rig| {
+    with_device_events(|rig| {
         let streams = rig.streams::<8>();
         streams.iter().cycle().take(400).for_each(|stream| _ = rig.cache(stream, GIB));
         assert_eq!(rig.reserved(0), GIB);

@@ -47,7 +47,11 @@ impl Driver {
     }
 
     pub(crate) fn cuda(capacity: u64) -> Self {
-        Self::StandIn(StandIn::with(Switches { memory_mib: capacity / MIB, ..Switches::default() }))
+        Self::cuda_with(capacity, Switches::default())
+    }
+
+    pub(crate) fn cuda_with(capacity: u64, switches: Switches) -> Self {
+        Self::StandIn(StandIn::with(Switches { memory_mib: capacity / MIB, ..switches }))
     }
 
     /// Its streams share no queues, so that a gate holds only the stream that it is on.
@@ -141,12 +145,19 @@ impl Rig {
 
     /// Runs a test, and then checks what must hold after any.
     pub(crate) fn run(&self, test: impl FnOnce(&Self)) {
+        self.run_with_device_waits(test);
+        for device in self.runtime.devices_in_use() {
+            assert_eq!(self.seen(device.ordinal()).device_syncs, 0, "device syncs");
+        }
+    }
+
+    /// Likewise, where a fence has to be a wait for the device on a thread of Clearway's.
+    pub(crate) fn run_with_device_waits(&self, test: impl FnOnce(&Self)) {
         println!("on {} in {:?} mode", self.runtime.backend_name(), self.mode);
         test(self);
         for device in self.runtime.devices_in_use() {
             assert_eq!(device.check_invariants(), Ok(()));
-            let seen = self.seen(device.ordinal());
-            assert_eq!((seen.misuses, seen.device_syncs), (0, 0), "misuses and device syncs");
+            assert_eq!(self.seen(device.ordinal()).misuses, 0, "misuses");
         }
     }
 
@@ -189,15 +200,19 @@ impl Rig {
         unsafe { Gate::hold(&*self.raw(stream.device().ordinal()), RawStream(stream.handle().addr())) }
     }
 
-    /// Keeps a device busy on a non-blocking stream that Clearway has never seen. On HIP, whose fences
-    /// would miss that, it has seen the stream but never allocated for it.
+    /// Keeps a device busy on a non-blocking stream that Clearway has never seen.
     pub(crate) fn hold_unseen(&self, device: usize) -> Gate {
         let raw = self.raw(device);
-        if !raw.info().has_device_events {
-            return self.hold(&self.device(device).new_stream().unwrap());
-        }
         // SAFETY: the stream has just been made.
         unsafe { Gate::hold(&*raw, raw.create_stream(StreamOrdering::NonBlocking, 0).unwrap()) }
+    }
+
+    /// Like [`Self::hold_unseen`], but where no event would show that stream's work, Clearway knows the stream.
+    pub(crate) fn hold_visibly(&self, device: usize) -> Gate {
+        match self.raw(device).info().has_device_events {
+            true => self.hold_unseen(device),
+            false => self.hold(&self.device(device).new_stream().unwrap()),
+        }
     }
 
     /// Opens a gate, and waits until device 0 is idle.

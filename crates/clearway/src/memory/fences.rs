@@ -1,0 +1,102 @@
+//! Records the fences that the reaper and waiting allocations depend on.
+//!
+//! Only the program's own calls come here: see [`Timeline`](crate::order::Timeline).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Memory;
+use super::store::{Store, Tenant};
+use crate::Result;
+use crate::order::{Cover, Fence, GRACE, Need};
+
+impl Store {
+    /// The fences that someone waits for and that lack a record: those before a driver's free, and the rest.
+    fn awaited_fences(&self) -> [Vec<Arc<Fence>>; 2] {
+        let (mut before_free, mut rest) = (Vec::<Arc<Fence>>::new(), Vec::new());
+        for (&page, parked) in
+            self.parked.iter().filter(|(_, parked)| parked.doomed || self.reaper.waiters > 0)
+        {
+            let fences = if self.table.payload(page).is_plain() { &mut before_free } else { &mut rest };
+            if !fences.last().is_some_and(|last| Arc::ptr_eq(last, &parked.fence)) {
+                fences.push(parked.fence.clone());
+            }
+        }
+        rest.extend(self.tidying.iter().map(|tidying| tidying.fence.clone()));
+        rest.extend(self.chores.fences().cloned());
+        [before_free, rest]
+    }
+}
+
+impl Memory {
+    /// Records them as far as `need` justifies. What a capture prevents is done when that ends.
+    pub(super) fn record_fences(self: &Arc<Self>, need: Need) -> Result<()> {
+        // The capture may have ended just now. Otherwise it is one whose end we will not hear of.
+        if !self.try_recording(need)?
+            && let Some(need) = self.put_off_recording(need)
+        {
+            self.try_recording(need)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether no capture stood in the way.
+    fn try_recording(&self, need: Need) -> Result<bool> {
+        let [mut known, mut whole] = {
+            let store = self.store.lock();
+            if !store.has_reaping_to_do() && store.reaper.waiters == 0 {
+                return Ok(true);
+            }
+            let [before_free, mut rest] = store.awaited_fences();
+            if store.reaper.deferred_bytes > 0 {
+                let needs_one = |tenant: &Tenant| !tenant.pool.is_plain() && tenant.shard.lock().has_raw_users;
+                let tenants: Vec<_> = store.tenants.iter().map(needs_one).collect();
+                rest.extend(self.deferred.lock().trim_fences(|tenant| tenants[tenant]));
+            }
+            [before_free, rest]
+        };
+        known.extend(whole.extract_if(.., |fence| fence.goal() < Cover::Device));
+        if need == Need::Required && self.timeline.has_device_events {
+            whole.append(&mut known);
+        }
+        Ok(self.mark_users(need)
+            & self.timeline.record(&known, Cover::KnownStreams, need)?
+            & self.timeline.record(&whole, Cover::Device, need)?)
+    }
+
+    /// Leaves the recording to the end of the open captures. If we know of none, it gives the need back.
+    fn put_off_recording(self: &Arc<Self>, need: Need) -> Option<Need> {
+        {
+            let put_off = &mut self.store.lock().reaper.put_off;
+            if put_off.replace(put_off.map_or(need, |earlier| earlier.max(need))).is_some() {
+                return None;
+            }
+        }
+        let memory = Arc::downgrade(self);
+        let resume = move || {
+            let Some(memory) = memory.upgrade() else { return };
+            let need = memory.store.lock().reaper.put_off.take();
+            // Nobody is there to hear of an error, and a later miss or trim tries again.
+            let _ = need.map(|need| memory.record_fences(need));
+        };
+        if self.timeline.driver.gate.after_captures(resume) {
+            None
+        } else {
+            self.store.lock().reaper.put_off.take()
+        }
+    }
+
+    /// Polls each fence, and returns whether all that they cover has ended.
+    pub(super) fn poll(&self, fences: &[Arc<Fence>], grace: Duration) -> Result<bool> {
+        fences.iter().try_fold(true, |all, fence| {
+            Ok(fence.poll(&self.timeline, if all { grace } else { Duration::ZERO })? && all)
+        })
+    }
+
+    /// Likewise, for a caller who could use the memory behind them, and can do without.
+    pub(super) fn record_and_poll(&self, fences: &[Arc<Fence>]) -> Result<bool> {
+        let is_fresh = fences.iter().any(|fence| fence.lacks(Cover::Device));
+        self.timeline.record(fences, Cover::Device, Need::Optional)?;
+        self.poll(fences, if is_fresh { GRACE } else { Duration::ZERO })
+    }
+}

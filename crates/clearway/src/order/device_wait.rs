@@ -1,0 +1,44 @@
+//! A wait for a whole device, made on a thread of its own so that it can be polled.
+//!
+//! It stands in for an event over the device where the driver has none.
+
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Instant;
+
+use super::Driver;
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(super) struct DeviceWait {
+    pub since: Instant,
+    outcome: OnceLock<Result<()>>,
+}
+
+impl DeviceWait {
+    /// Returns once the thread is about to enter the driver. `None` during a capture.
+    pub(super) fn begin(driver: &Arc<Driver>) -> Result<Option<Arc<Self>>> {
+        let wait = Arc::new(Self { since: Instant::now(), outcome: OnceLock::new() });
+        let (begun, has_begun) = mpsc::channel();
+        let work = {
+            let (wait, driver) = (wait.clone(), driver.clone());
+            move || {
+                let (Some(pass), stamp) = (driver.gate.pass(), driver.stamp()) else { return };
+                let _ = begun.send(());
+                let outcome = driver.call(|device| device.synchronize());
+                drop(pass);
+                driver.note_end(stamp.as_ref().filter(|_| outcome.is_ok()));
+                wait.outcome.get_or_init(|| outcome);
+            }
+        };
+        let name = &driver.name;
+        crate::sync::spawn(format!("waiting {name}"), work).map_err(|error| {
+            Error::System(format!("{name} cannot start a thread to wait for its work: {error}"))
+        })?;
+        Ok(has_begun.recv().ok().map(|()| wait))
+    }
+
+    /// `None` while it lasts.
+    pub(super) fn outcome(&self) -> Option<&Result<()>> {
+        self.outcome.get()
+    }
+}
