@@ -1,7 +1,10 @@
 """Chooses the level, and makes Clearway PyTorch's CUDA allocator at the full one."""
 
 import ctypes
+import importlib.util
 import os
+import signal
+import sys
 import threading
 
 from clearway import _bridge, _fixes, _memory, _native, _report
@@ -13,6 +16,10 @@ _TOO_LATE = (
     "PyTorch has started CUDA already, with its own allocator: call clearway.install() before anything uses a GPU, "
     "or start the program with `clearway run`. To keep that allocator, call clearway.install(allocator=False)"
 )
+
+# These register or export a tensor's memory as one plain allocation. On mapped memory they fail, or slow down
+# without a word, and their own guards look only at PyTorch's settings.
+_NEED_PLAIN_MEMORY = ("lmcache", "mooncake", "nixl", "sglang", "ucxx", "vllm")
 
 
 class InstallError(RuntimeError):
@@ -73,17 +80,40 @@ def install(*, allocator: bool = True) -> None:
 
 def _become_allocator(settings: dict[str, str]) -> None:
     global _is_allocator
+    import torch
+
     library = _bridge.build()
     # The bridge calls the C ABI, which is in the extension module.
     ctypes.CDLL(_native.__file__, os.RTLD_GLOBAL)
-    if ctypes.CDLL(str(library)).clearway_bridge_install() != 0:
+    bridge = ctypes.CDLL(str(library))
+    if bridge.clearway_bridge_install(ctypes.c_bool(any(map(_is_installed, _NEED_PLAIN_MEMORY)))) != 0:
         raise InstallError(_TOO_LATE)
     _is_allocator = True
+
+    def attach_interrupt_handler() -> None:
+        bridge.clearway_bridge_expect_interrupt_handler()
+        torch._C._cuda_attach_out_of_memory_observer(_on_interrupt)
+
+    torch.cuda._lazy_call(attach_interrupt_handler)
     if settings["CLEARWAY_MEMORY_MODE"] != "segment":
         # NCCL's registration of captured buffers mishandles mapped ranges.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if settings["CLEARWAY_REPORT"] == "1":
         _memory.start_report()
+
+
+def _is_installed(package: str) -> bool:
+    return package in sys.modules or importlib.util.find_spec(package) is not None
+
+
+def _on_interrupt(*_: int) -> None:
+    """End an allocation's wait after Ctrl-C, unless the program has a handler of its own that lets it go on.
+
+    On the main thread, the handler runs as this function is entered. Another thread may be doing the main one's
+    backward pass, so it cannot leave the signal to that.
+    """
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        raise KeyboardInterrupt
 
 
 def uninstall_fixes() -> None:

@@ -12,12 +12,22 @@ ROOT = Path(__file__).resolve().parents[2]
 CLEARWAY = str(Path(sys.executable).with_name("clearway"))
 
 PRELUDE = """
-import threading, time, nullgpu, pytest, torch
+import ctypes, threading, time, nullgpu, pytest, torch
 MIB, GIB = 1 << 20, 1 << 30
 FOR_EVER = 3_600_000  # milliseconds of work: a call that waited for it would time the test out
 
 def block(size, device=0):
     return torch.empty(size, dtype=torch.uint8, device=f"cuda:{device}")
+
+def driver(function, *arguments):
+    "Calls the driver as another library would. Integers are handles."
+    widened = [ctypes.c_void_p(each) if isinstance(each, int) else each for each in arguments]
+    assert getattr(ctypes.CDLL("libcuda.so.1"), function)(*widened) == 0, function
+
+def made_by(function, *arguments):
+    made = ctypes.c_void_p()
+    driver(function, ctypes.byref(made), *arguments)
+    return made.value
 
 def eventually(holds):
     deadline = time.monotonic() + 60
@@ -28,9 +38,6 @@ def eventually(holds):
 
 EPILOGUE = """
 assert nullgpu.counters()["misuses"] == 0
-import os, sys
-sys.stdout.flush()
-os._exit(0)
 """
 
 

@@ -278,3 +278,89 @@ def test_an_external_stream_may_be_destroyed_even_where_fences_are_per_stream(ru
         CLEARWAY_CONTEXT_EVENTS="0",
     )
     assert output.count("ignores the change to 'expandable_segments:False'") == 1
+
+
+def test_ctrl_c_ends_a_wait_on_a_full_device_unless_the_program_handles_it(run):
+    run(
+        """
+        import os, signal
+
+        def interrupt_next_wait():
+            waits = torch.cuda.memory_stats()["num_alloc_retries"]
+            def interrupt():
+                eventually(lambda: torch.cuda.memory_stats()["num_alloc_retries"] > waits)
+                os.kill(os.getpid(), signal.SIGINT)
+            threading.Thread(target=interrupt).start()
+
+        def allocate_on_another_stream(outcomes):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                try:
+                    block(800 * MIB)
+                except BaseException as error:
+                    outcomes.append(type(error))
+
+        block(800 * MIB)
+        nullgpu.busy(0, 0, FOR_EVER)
+        outcomes = []
+        interrupt_next_wait()
+        allocate_on_another_stream(outcomes)
+
+        interrupt_next_wait()
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=allocate_on_another_stream, args=[outcomes]).start()
+            eventually(lambda: False)
+        eventually(lambda: len(outcomes) == 2)
+
+        def give_up_at_the_second(*_):
+            if "heard" in outcomes:
+                raise SystemExit
+            outcomes.append("heard")
+            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+        signal.signal(signal.SIGINT, give_up_at_the_second)
+        interrupt_next_wait()
+        allocate_on_another_stream(outcomes)
+        assert outcomes == [KeyboardInterrupt, KeyboardInterrupt, "heard", SystemExit]
+        block(100 * MIB)
+        """,
+        CLEARWAY_OOM_WAIT="30s",
+        NULLGPU_MEMORY_MIB="1024",
+    )
+
+
+def test_under_a_limit_on_addresses_many_streams_allocate_and_running_out_is_pytorchs_error(run):
+    run("""
+        import resource
+        block(0), torch.cuda.init()
+        in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + 16 * GIB,) * 2)
+        kept = []
+        for _ in range(16):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                kept += [block(8 * MIB), block(512)]
+        kept += [block(GIB) for _ in range(6)]
+        with pytest.raises(torch.OutOfMemoryError, match="ulimit -v"):
+            block(32 * GIB)
+        block(GIB)
+    """)
+
+
+@pytest.mark.parametrize(("setting", "is_mapped"), [("", False), ("expandable_segments:True", True)])
+def test_software_that_needs_plain_allocations_gets_them_unless_the_user_says_otherwise(
+    run, tmp_path, setting, is_mapped
+):
+    (tmp_path / "packages/nixl").mkdir(parents=True)
+    (tmp_path / "packages/nixl/__init__.py").touch()
+    run(
+        f"block(GIB); assert (nullgpu.counters()['maps'] > 0) == {is_mapped}",
+        PYTHONPATH=str(tmp_path / "packages"),
+        PYTORCH_CUDA_ALLOC_CONF=setting,
+    )
+
+
+def test_expandable_segments_turns_on_no_mapping_that_the_device_would_not_use_by_default(run):
+    run(
+        "block(GIB); assert nullgpu.counters()['allocs'] == 1",
+        NULLGPU_HIDE="cuMemMap",
+        PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True",
+    )

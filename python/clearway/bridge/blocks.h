@@ -20,7 +20,7 @@ inline std::pair<uint64_t, uint64_t> limit_and_total(DeviceIndex device) {
 
 inline ClearwayBudget budget(CUDAStream stream) {
   ClearwayBudget budget;
-  check(clearway_budget(the<Streams>().of(stream), &budget, sizeof budget));
+  check(clearway_budget(the<Streams>().of(stream).get(), &budget, sizeof budget));
   return budget;
 }
 
@@ -48,9 +48,10 @@ class Blocks {
   [[gnu::always_inline]] void* take(size_t bytes, CUDAStream stream) {
     void* block = nullptr;
     if (bytes == 0) return block;
-    if (is_followed()) [[unlikely]]
+    ClearwayStream* const from = streams_.find(stream);
+    if (!from || is_followed()) [[unlikely]]
       return take_slowly(bytes, stream, nullptr);
-    const ClearwayStatus status = clearway_alloc(streams_.of(stream), bytes, &block);
+    const ClearwayStatus status = clearway_alloc(from, bytes, &block);
     if (status != CLEARWAY_STATUS_OK) [[unlikely]]
       fail(status, bytes, stream);
     return block;
@@ -59,14 +60,14 @@ class Blocks {
   // At `block`, unless that is null.
   [[gnu::noinline]] void* take_slowly(size_t bytes, CUDAStream stream, void* block) {
     if (detours & kForked) check(clearway_alloc(nullptr, 0, nullptr));
-    const std::shared_ptr<ClearwayStream> pooled =
-        detours & (kPools | kUncached) ? the<Pools>().route(stream) : nullptr;
-    ClearwayStream* const from = pooled ? pooled.get() : streams_.of(stream);
+    const std::shared_ptr<ClearwayStream> held =
+        detours & (kPools | kUncached) ? the<Pools>().route(stream) : streams_.of(stream);
+    ClearwayStream* const from = held.get();
     std::optional<History::Call> call;
     if (detours & kEvents) call.emplace(RecordContext::STATE);
     const ClearwayStatus status = block ? clearway_alloc_at(from, bytes, block) : clearway_alloc(from, bytes, &block);
     if (status != CLEARWAY_STATUS_OK) fail(status, bytes, stream);
-    Sources::forget_thrown();
+    thrown = nullptr;
     if (c10::memoryProfilingEnabled()) report(block, Size(block), 1);
     if (const auto* sanitizer = c10::impl::GPUTrace::get_trace())
       (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
@@ -114,7 +115,7 @@ class Blocks {
   }
 
   [[noreturn, gnu::cold, gnu::noinline]] void fail(ClearwayStatus status, size_t bytes, CUDAStream stream) {
-    Sources::rethrow();
+    if (thrown) std::rethrow_exception(std::exchange(thrown, nullptr));
     try {
       raise(status);
     } catch (const c10::OutOfMemoryError&) {

@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include "blocks.h"
+#include "interrupts.h"
 #include "sharing.h"
 #include "stats.h"
 
@@ -9,6 +10,7 @@ namespace clearway {
 namespace {
 
 std::atomic<bool> started = false;
+const char* default_mode = nullptr;
 
 // PyTorch frees the tensors that other processes have done with only when it is asked to.
 bool reclaim(void*, bool is_full) noexcept {
@@ -22,8 +24,8 @@ bool reclaim(void*, bool is_full) noexcept {
     }
     auto* const callbacks = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : callbacks->Keys()) any |= callbacks->Create(name)->Execute();
-    const bool is_urgent = is_full && !the<Pools>().is_capturing();
-    any |= the<Sources>().free_returned(is_urgent ? c10::cuda::current_device() : -1);
+    const DeviceIndex own = c10::cuda::current_device();
+    any |= the<Sources>().free_returned(is_full && !the<Pools>().is_capturing(own) ? own : -1);
     notice_new_config();
   } catch (const std::exception& error) {
     TORCH_WARN("Clearway could not take memory back: ", error.what());
@@ -79,7 +81,7 @@ class Allocator final : public CUDAAllocator {
   void recordStream(const c10::DataPtr& block, CUDAStream stream) override {
     // Memory from elsewhere, such as from_blob or DLPack, is its owner's to keep alive.
     if (block.get() && block.get_deleter() == Blocks::release)
-      check(clearway_record_stream(block.get_context(), the<Streams>().of(stream)));
+      check(clearway_record_stream(block.get_context(), the<Streams>().of(stream).get()));
   }
 
   void emptyCache(MempoolId_t pool) override {
@@ -151,6 +153,7 @@ class Allocator final : public CUDAAllocator {
   }
 
   void attachOutOfMemoryObserver(OutOfMemoryObserver observer) override {
+    if (std::exchange(Interrupts::expects_handler, false)) return the<Interrupts>().set_handler(std::move(observer));
     blocks_.on_out_of_memory.attach(std::move(observer));
   }
 
@@ -307,12 +310,12 @@ void start() {
   if (started) return;
   std::lock_guard lock(starting);
   if (started) return;
-  check(clearway_start(kBackend, read_config()));
+  check(clearway_start(kBackend, read_config(default_mode)));
   notice_new_config();
   const double fraction = CUDAAllocatorConfig::per_process_memory_fraction();
   for (DeviceIndex device = 0; fraction < 1 && device < c10::cuda::device_count(); device++)
     check(clearway_set_memory_fraction(device, fraction));
-  const ClearwayObserver observer{nullptr, History::on_event, History::on_range, reclaim};
+  const ClearwayObserver observer{nullptr, History::on_event, History::on_range, reclaim, Interrupts::on_wait};
   check(clearway_observe(&observer, sizeof observer));
   pthread_atfork(nullptr, nullptr, [] { set_detour(kForked, true); });
   started = true;
@@ -321,15 +324,20 @@ void start() {
 } // namespace clearway
 
 // Returns 0 once Clearway is the allocator, and 1 if another has started. It loads no driver and starts
-// no thread, so the process may still fork.
-extern "C" [[gnu::visibility("default")]] int clearway_bridge_install() {
+// no thread, so the process may still fork. `prefers_segments` counts unless a setting names the memory mode.
+extern "C" [[gnu::visibility("default")]] int clearway_bridge_install(bool prefers_segments) {
   namespace torch = c10::cuda::CUDACachingAllocator;
   auto* const ours = &clearway::the<clearway::Allocator>();
   if (torch::get() != ours) {
     if (torch::get()->initialized()) return 1;
     clearway::wrap_pytorchs_parser();
+    if (prefers_segments) clearway::default_mode = "segment";
   }
   torch::allocator.store(ours);
   c10::SetAllocator(c10::kCUDA, ours, /*priority=*/2); // what torch.accelerator asks; the native one has 1
   return 0;
+}
+
+extern "C" [[gnu::visibility("default")]] void clearway_bridge_expect_interrupt_handler() {
+  clearway::Interrupts::expects_handler = true;
 }

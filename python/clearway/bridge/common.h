@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <memory>
 
 #include "clearway.h"
@@ -33,6 +34,9 @@ inline void check(ClearwayStatus status) {
   if (status != CLEARWAY_STATUS_OK) [[unlikely]]
     raise(status);
 }
+
+// What a callback caught during this thread's latest allocation, which raises it in place of its own failure.
+inline thread_local std::exception_ptr thrown;
 
 // Owns what `make` writes to its argument.
 template <class T, class Make>

@@ -46,11 +46,11 @@ inline void wrap_pytorchs_parser() {
   };
 }
 
-// The memory mode that the program's settings ask for, or null. It warns of the keys that mean nothing here.
-inline const char* read_config() {
+// The memory mode that the program's settings ask for, or else `mode`. Null is the device's own default. It warns
+// of the keys that mean nothing here.
+inline const char* read_config(const char* mode) {
   const c10::CachingAllocator::ConfigTokenizer tokens(AcceleratorAllocatorConfig::last_allocator_settings());
   let_pytorch_parse_the_variable();
-  const char* mode = nullptr;
   std::string ignored;
   for (size_t at = 0; at + 2 < tokens.size(); at = tokens.skipKey(at) + 2) {
     const std::string &key = tokens[at], &value = tokens[at + 2];
@@ -59,7 +59,8 @@ inline const char* read_config() {
                        key.starts_with("throw_on_") || key == "per_process_memory_fraction" ||
                        (key == "backend" && value == "native");
     if (key == "expandable_segments") {
-      mode = value == "True" ? "mapped" : "segment";
+      // Programs set it on any machine, so it does not turn on mapping calls that are not trusted by default.
+      mode = value == "True" ? nullptr : "segment";
     } else if (!holds) {
       ignored += (ignored.empty() ? "" : ", ") + key;
     }

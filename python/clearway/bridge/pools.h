@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -49,38 +50,38 @@ class Pools {
   std::shared_ptr<ClearwayPool> handle(DeviceIndex device, MempoolId_t id) { return find(device, id)->handle; }
 
   void begin(DeviceIndex device, MempoolId_t id, Filter filter) {
-    // PyTorch calls this before a capture begins, when its filter accepts no stream yet. A filter that
+    const CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
+    // PyTorch calls this just before a capture begins, when its filter accepts no stream yet. A filter that
     // accepts the current one is use_mem_pool's, under which memory can still be released.
-    const bool is_capture = !filter(c10::cuda::getCurrentCUDAStream(device));
-    std::shared_ptr<ClearwayCapture> pause = is_capture ? pause_for_capture(device) : nullptr;
+    const bool is_announced = !filter(stream);
+    Pause pause = join_capture(stream);
+    if (!pause && is_announced) pause = announce_capture(device);
     acquire(device, id, nullptr);
-    if (is_capture) check(clearway_pool_dedicate_to_graphs(handle(device, id).get()));
-    const auto route = std::make_shared<Route>(device, id, find(device, id), std::move(filter), std::move(pause));
+    const std::shared_ptr<Pool> pool = find(device, id);
+    if (is_announced) check(clearway_pool_dedicate_to_graphs(pool->handle.get()));
+    const auto route = std::make_shared<Route>(device, id, pool, std::move(filter), std::move(pause));
+    Pause between_routes;
     std::lock_guard lock(mutex_);
+    between_routes = std::move(pool->pause);
+    if (is_announced || between_routes) route->origin = stream;
     routes_.push_back(route);
     set_detour(kPools, true);
   }
 
   void end(DeviceIndex device, MempoolId_t id) {
-    std::shared_ptr<Route> ended;
+    const std::shared_ptr<Route> ended = remove_route(device, id);
+    // Around a conditional node, PyTorch ends one route and begins another while the capture goes on.
+    Pause pause = ended->origin ? join_capture(*ended->origin) : nullptr;
     std::lock_guard lock(mutex_);
-    const auto is_it = [&](const auto& route) { return route->device == device && route->id == id; };
-    // Threads may use one pool at once, and each ends its own use.
-    const auto is_ours = [&](const auto& route) { return is_it(route) && route->thread == std::this_thread::get_id(); };
-    auto route = std::find_if(routes_.rbegin(), routes_.rend(), is_ours);
-    if (route == routes_.rend()) route = std::find_if(routes_.rbegin(), routes_.rend(), is_it);
-    TORCH_CHECK(route != routes_.rend(), "endAllocatePool: not currently recording to mempool_id");
-    ended = std::move(*route);
-    routes_.erase(std::next(route).base());
-    set_detour(kPools, !routes_.empty());
+    ended->pool->pause.swap(pause);
   }
 
-  bool is_capturing() {
+  bool is_capturing(DeviceIndex device) {
     std::lock_guard lock(mutex_);
-    return std::ranges::any_of(routes_, [](const auto& route) { return route->pause != nullptr; });
+    return std::ranges::any_of(routes_, [&](const auto& route) { return route->device == device && route->pause; });
   }
 
-  // The stream in the pool that is to serve it now, or null for the device's own.
+  // The stream in the pool that is to serve it now, which may be the device's own.
   std::shared_ptr<ClearwayStream> route(CUDAStream stream) {
     const DeviceIndex device = stream.device_index();
     std::unique_lock lock(mutex_);
@@ -92,41 +93,64 @@ class Pools {
       cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
       if (stream.stream()) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
       const bool is_captured = status != cudaStreamCaptureStatusNone;
-      if (is_captured && !is_capturing()) {
+      if (is_captured && !is_capturing(device)) {
         // The program began this capture by other means.
-        std::shared_ptr<ClearwayCapture> pause = pause_for_capture(device);
+        Pause pause = join_capture(stream);
         std::lock_guard relock(mutex_);
         route.pause.swap(pause);
       }
       return in_pool(*route.pool, stream, is_captured);
     }
-    return detours & kUncached ? in_pool(*uncached(device), stream, false) : nullptr;
+    return detours & kUncached ? in_pool(*uncached(device), stream, false) : the<Streams>().of(stream);
   }
 
  private:
+  using Pause = std::shared_ptr<ClearwayCapture>;
+
   struct Pool {
     explicit Pool(std::shared_ptr<ClearwayPool> handle) : handle(std::move(handle)) {}
     const std::shared_ptr<ClearwayPool> handle;
     int uses = 0;
-    std::map<std::pair<ClearwayStream*, bool>, std::shared_ptr<ClearwayStream>> streams;
+    std::map<std::pair<c10::StreamId, bool>, std::shared_ptr<ClearwayStream>> streams;
+    Pause pause; // of a capture that is between two routes
   };
 
   struct Route {
-    Route(
-        DeviceIndex device, MempoolId_t id, std::shared_ptr<Pool> pool, Filter filter,
-        std::shared_ptr<ClearwayCapture> pause)
+    Route(DeviceIndex device, MempoolId_t id, std::shared_ptr<Pool> pool, Filter filter, Pause pause)
         : device(device), id(id), pool(std::move(pool)), filter(std::move(filter)), pause(std::move(pause)) {}
     const DeviceIndex device;
     const MempoolId_t id;
     const std::shared_ptr<Pool> pool;
     const Filter filter;
     const std::thread::id thread = std::this_thread::get_id();
-    std::shared_ptr<ClearwayCapture> pause;
+    Pause pause;
+    std::optional<CUDAStream> origin; // of a capture of PyTorch's own
   };
 
-  static std::shared_ptr<ClearwayCapture> pause_for_capture(DeviceIndex device) {
+  // Null unless the stream is capturing.
+  static Pause join_capture(CUDAStream stream) {
+    ClearwayCapture* capture = nullptr;
+    if (stream.stream()) check(clearway_capture_join(the<Streams>().of(stream).get(), &capture));
+    return capture ? Pause(capture, clearway_capture_end) : nullptr;
+  }
+
+  static Pause announce_capture(DeviceIndex device) {
     start();
     return own(clearway_capture_end, [&](ClearwayCapture** out) { return clearway_capture_begin(device, out); });
+  }
+
+  std::shared_ptr<Route> remove_route(DeviceIndex device, MempoolId_t id) {
+    std::lock_guard lock(mutex_);
+    const auto is_it = [&](const auto& route) { return route->device == device && route->id == id; };
+    // Threads may use one pool at once, and each ends its own use.
+    const auto is_ours = [&](const auto& route) { return is_it(route) && route->thread == std::this_thread::get_id(); };
+    auto route = std::find_if(routes_.rbegin(), routes_.rend(), is_ours);
+    if (route == routes_.rend()) route = std::find_if(routes_.rbegin(), routes_.rend(), is_it);
+    TORCH_CHECK(route != routes_.rend(), "endAllocatePool: not currently recording to mempool_id");
+    std::shared_ptr<Route> ended = std::move(*route);
+    routes_.erase(std::next(route).base());
+    set_detour(kPools, !routes_.empty());
+    return ended;
   }
 
   std::shared_ptr<Pool> find(DeviceIndex device, MempoolId_t id) {
@@ -158,15 +182,16 @@ class Pools {
   }
 
   std::shared_ptr<ClearwayStream> in_pool(Pool& pool, CUDAStream stream, bool is_captured) {
-    ClearwayStream* const base = the<Streams>().of(stream);
     const auto make = [&] {
+      const std::shared_ptr<ClearwayStream> base = the<Streams>().of(stream);
       if (is_captured) check(clearway_pool_dedicate_to_graphs(pool.handle.get()));
       return own(clearway_stream_release, [&](ClearwayStream** out) {
-        return clearway_stream_in_pool(base, pool.handle.get(), is_captured, out);
+        return clearway_stream_in_pool(base.get(), pool.handle.get(), is_captured, out);
       });
     };
-    // The per-thread stream ends with its thread, after which another may get its address.
-    return stream.stream() == cudaStreamPerThread ? make() : remembered(pool.streams, {base, is_captured}, make);
+    // The per-thread stream is another one in each thread.
+    if (stream.stream() == cudaStreamPerThread) return make();
+    return remembered(pool.streams, {stream.id(), is_captured}, make);
   }
 
   std::mutex mutex_;

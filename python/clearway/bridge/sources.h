@@ -6,7 +6,6 @@
 #pragma once
 
 #include <deque>
-#include <exception>
 #include <mutex>
 
 #include "common.h"
@@ -18,13 +17,6 @@ class Sources {
   static ClearwaySource wrap(DeviceIndex device, std::shared_ptr<CUDAAllocator> allocator) {
     return {new Source{device, std::move(allocator)}, allocate, give_back, release};
   }
-
-  // Raises what a custom allocator raised during this thread's latest allocation.
-  static void rethrow() {
-    if (thrown_) std::rethrow_exception(std::exchange(thrown_, nullptr));
-  }
-
-  static void forget_thrown() { thrown_ = nullptr; }
 
   // A free may wait for its device, so it skips the busy ones, except `urgent`. Returns whether it freed any.
   bool free_returned(DeviceIndex urgent) {
@@ -72,9 +64,9 @@ class Sources {
     try {
       const c10::cuda::CUDAGuard guard(source.device);
       const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-      return thrown_ ? nullptr : source.allocator->raw_alloc(bytes);
+      return thrown ? nullptr : source.allocator->raw_alloc(bytes);
     } catch (...) {
-      thrown_ = std::current_exception();
+      thrown = std::current_exception();
       return nullptr;
     }
   }
@@ -92,7 +84,6 @@ class Sources {
     sources.returned_.emplace_back(std::move(*source), nullptr);
   }
 
-  static inline thread_local std::exception_ptr thrown_;
   std::mutex mutex_;
   std::deque<Returned> returned_;
 };

@@ -1,8 +1,10 @@
 // From PyTorch's streams to Clearway's.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <list>
 #include <map>
 #include <mutex>
 
@@ -18,11 +20,11 @@ namespace clearway {
   return c10::cuda::getCurrentCUDAStream(device);
 }
 
-// Streams are adopted once and never released: PyTorch keeps its own for good, and does not say when
-// an external one is destroyed.
+// PyTorch keeps its own streams for good, and so does this.
 class Streams {
  public:
-  [[gnu::always_inline]] ClearwayStream* of(CUDAStream stream) {
+  // Null unless it is one of those, and has been adopted.
+  [[gnu::always_inline]] ClearwayStream* find(CUDAStream stream) {
     const DeviceIndex device = stream.device_index();
     const c10::StreamId id = stream.id();
     for (size_t probe = 0; probe < kProbes; probe++) {
@@ -31,22 +33,33 @@ class Streams {
       if (entry->first.second == id && entry->first.first == device) [[likely]]
         return entry->second;
     }
-    return adopt(stream);
+    return nullptr;
+  }
+
+  std::shared_ptr<ClearwayStream> of(CUDAStream stream) {
+    ClearwayStream* known = find(stream);
+    if (!known) {
+      const Key key{stream.device_index(), stream.id()};
+      const cudaStream_t handle = stream.stream();
+      if (handle == cudaStreamPerThread) return of_this_thread(key.first);
+      // PyTorch names an external stream by its handle, and its own by a number.
+      if (handle && key.second == reinterpret_cast<c10::StreamId>(handle)) return external(key, handle);
+      known = adopt(key, handle);
+    }
+    return {std::shared_ptr<void>(), known};
   }
 
  private:
   using Key = std::pair<c10::DeviceIndex, c10::StreamId>;
   using Entry = std::pair<const Key, ClearwayStream*>;
-  static constexpr size_t kSlots = 4096, kProbes = 8;
+  using External = std::pair<Key, std::shared_ptr<ClearwayStream>>;
+  static constexpr size_t kSlots = 4096, kProbes = 8, kMostExternal = 256;
 
   static size_t slot(DeviceIndex device, c10::StreamId id) {
     return (static_cast<uint64_t>(id) * 131 + device) * 0x9E3779B97F4A7C15u >> 52;
   }
 
-  [[gnu::noinline]] ClearwayStream* adopt(CUDAStream adopted) {
-    const Key key{adopted.device_index(), adopted.id()};
-    const cudaStream_t handle = adopted.stream();
-    if (handle == cudaStreamPerThread) return of_this_thread(key.first);
+  ClearwayStream* adopt(Key key, cudaStream_t handle) {
     {
       std::lock_guard lock(mutex_);
       if (auto known = all_.find(key); known != all_.end()) return known->second;
@@ -54,9 +67,7 @@ class Streams {
     start();
     // Adopting calls the driver, so the lock is not held. Of two references to one stream, one is kept.
     ClearwayStream* stream = nullptr;
-    // PyTorch names an external stream by its handle, and its own by a number.
-    const bool is_external = handle && key.second == reinterpret_cast<c10::StreamId>(handle);
-    check((is_external ? clearway_stream_adopt_transient : clearway_stream_adopt)(key.first, handle, &stream));
+    check(clearway_stream_adopt(key.first, handle, &stream));
     std::lock_guard lock(mutex_);
     auto [entry, is_new] = all_.emplace(key, stream);
     if (!is_new) clearway_stream_release(stream);
@@ -67,23 +78,49 @@ class Streams {
     return entry->second;
   }
 
+  // PyTorch does not say when one is destroyed, so those that were used longest ago are let go. New streams
+  // then take over their heaps.
+  std::shared_ptr<ClearwayStream> external(Key key, cudaStream_t handle) {
+    std::shared_ptr<ClearwayStream> made, evicted;
+    for (;;) {
+      {
+        std::lock_guard lock(mutex_);
+        auto known = std::ranges::find(external_, key, &External::first);
+        if (known == external_.end() && made) known = external_.emplace(known, key, made);
+        if (known != external_.end()) {
+          external_.splice(external_.begin(), external_, known);
+          if (external_.size() > kMostExternal) {
+            evicted = std::move(external_.back().second);
+            external_.pop_back();
+          }
+          return known->second;
+        }
+      }
+      start();
+      made = own(clearway_stream_release, [&](ClearwayStream** out) {
+        return clearway_stream_adopt_transient(key.first, handle, out);
+      });
+    }
+  }
+
   // One handle names another stream in each thread.
-  static ClearwayStream* of_this_thread(c10::DeviceIndex device) {
-    thread_local std::map<c10::DeviceIndex, std::shared_ptr<ClearwayStream>> own;
-    std::shared_ptr<ClearwayStream>& kept = own[device];
+  static std::shared_ptr<ClearwayStream> of_this_thread(DeviceIndex device) {
+    thread_local std::map<DeviceIndex, std::shared_ptr<ClearwayStream>> all;
+    std::shared_ptr<ClearwayStream>& kept = all[device];
     if (!kept) {
       start();
-      ClearwayStream* stream = nullptr;
-      check(clearway_stream_adopt(device, cudaStreamPerThread, &stream));
-      kept.reset(stream, clearway_stream_release);
+      kept = own(clearway_stream_release, [&](ClearwayStream** out) {
+        return clearway_stream_adopt(device, cudaStreamPerThread, out);
+      });
     }
-    return kept.get();
+    return kept;
   }
 
   // Read without a lock. Entries are only added, and point into `all_`.
   std::array<std::atomic<const Entry*>, kSlots> table_{};
   std::mutex mutex_;
   std::map<Key, ClearwayStream*> all_;
+  std::list<External> external_; // the latest first
 };
 
 } // namespace clearway
