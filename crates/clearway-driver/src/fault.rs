@@ -1,5 +1,6 @@
 //! Where a device keeps its sticky error.
 
+use std::cell::Cell;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -14,12 +15,23 @@ pub fn any_device_has_failed() -> bool {
     ANY.load(Ordering::Relaxed)
 }
 
+thread_local!(static IGNORES_PANICS: Cell<bool> = const { Cell::new(false) });
+
+/// Lets this thread record and query events on a device that only a panic in a host function has failed. Its
+/// other work runs to an end, and until then holds the memory of other devices. That work has not succeeded.
+pub fn despite_panics<T>(work: impl FnOnce() -> T) -> T {
+    let outer = IGNORES_PANICS.replace(true);
+    let value = work();
+    IGNORES_PANICS.set(outer);
+    value
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Fault(OnceLock<Error>);
 
 impl Fault {
     pub(crate) fn get(&self) -> Option<&Error> {
-        self.0.get()
+        self.0.get().filter(|error| error.code.is_some() || !IGNORES_PANICS.get())
     }
 
     /// Keeps the first error that it is given, and returns that.

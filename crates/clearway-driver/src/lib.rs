@@ -20,7 +20,7 @@ mod types;
 
 pub use api::{Backend, Device};
 pub use error::{Error, ErrorKind, Result};
-pub use fault::any_device_has_failed;
+pub use fault::{any_device_has_failed, despite_panics};
 pub use host_function::in_host_function;
 pub use libraries::LoadedLibraries;
 pub use types::{

@@ -422,7 +422,8 @@ impl User {
     }
 
     fn mark(&self) -> Option<Option<Mark>> {
-        self.lane.mark().map_or_else(|error| error.has_stopped_the_device().then_some(None), Some)
+        clearway_driver::despite_panics(|| self.lane.mark())
+            .map_or_else(|error| error.has_stopped_the_device().then_some(None), Some)
     }
 
     fn has_passed_its_fence(&self) -> bool {

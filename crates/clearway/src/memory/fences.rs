@@ -49,7 +49,8 @@ impl Memory {
             }
             let [before_free, mut rest] = store.awaited_fences();
             if store.reaper.deferred_bytes > 0 {
-                let needs_one = |tenant: &Tenant| !tenant.pool.is_plain() && tenant.shard.lock().has_raw_users;
+                let needs_one =
+                    |tenant: &Tenant| !tenant.pool.is_plain() && tenant.shard.lock().has_raw_users;
                 let tenants: Vec<_> = store.tenants.iter().map(needs_one).collect();
                 rest.extend(self.deferred.lock().trim_fences(|tenant| tenants[tenant]));
             }

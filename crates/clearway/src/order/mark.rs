@@ -115,10 +115,15 @@ impl Mark {
     }
 
     /// Whether the work can no longer touch memory: it has ended, or the driver has stopped its device.
-    /// After a panic in a closure the device's other work may still run, and nobody can tell when it ends.
     pub(crate) fn is_over(&self) -> Result<bool> {
         match self.poll() {
-            Err(error @ Error::DeviceFailed(_)) => Ok(error.has_stopped_the_device()),
+            Err(error) if error.has_stopped_the_device() => Ok(true),
+            // After a panic in a closure the device's other work goes on. Its end is not remembered as a success.
+            Err(Error::DeviceFailed(_)) => {
+                // SAFETY: the event lives as long as `self`.
+                let query = || self.driver().call(|device| unsafe { device.query_event(self.raw()) });
+                clearway_driver::despite_panics(query).or_else(|error| Ok(error.has_stopped_the_device()))
+            }
             other => other,
         }
     }

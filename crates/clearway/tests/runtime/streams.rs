@@ -118,8 +118,10 @@ fn streams_can_come_and_go_for_ever() {
 fn after_a_panic_in_a_closure_its_device_says_so_and_the_other_keeps_working() {
     everywhere(|rig| {
         let [failing, sound] = [0, 1].map(|device| rig.device(device).new_stream().unwrap());
-        let block = sound.alloc_raw(16 * MIB).unwrap();
-        rig.runtime.record_stream(block, &failing).unwrap();
+        let (block, bystander) = (sound.alloc_raw(16 * MIB).unwrap(), rig.device(0).new_stream().unwrap());
+        rig.runtime.record_stream(block, &bystander).unwrap();
+        let other_work = hold(&bystander);
+        other_work.wait_until_entered();
         // A closure that panics before `run` has returned makes `run` itself fail.
         let gate = hold(&failing);
         failing.run((), |()| panic!("a test's own panic")).unwrap();
@@ -130,9 +132,11 @@ fn after_a_panic_in_a_closure_its_device_says_so_and_the_other_keeps_working() {
             assert!(matches!(outcome, Err(Error::DeviceFailed(_))), "{outcome:?}");
         }
         rig.free(block);
-        // The failed device's other work may still run, and nobody can tell when it ends.
+        // The failed device's other work holds the block until it ends.
         assert_eq!(rig.runtime.empty_cache(Some(1)).unwrap().released_bytes, 0);
         assert_eq!(rig.device(1).ledger().unwrap().pending_bytes, 16 * MIB);
+        drop(other_work);
+        clearway_testkit::eventually("the release", || rig.reserved(1) == 0);
         assert_eq!(sound.download(&sound.upload(&[3u8]).unwrap()).unwrap(), [3]);
     });
 }
