@@ -13,7 +13,7 @@ use streams::StreamKey;
 use crate::check::{Call, Wait, WaitKind};
 use crate::interop::Guests;
 use crate::memory::{Backing, Config, Memory, Shard, Workspace};
-use crate::order::{Closed, Driver, Gate, Lane, Mark, Need, Timeline};
+use crate::order::{Closed, Driver, Lane, Mark, Need, Timeline};
 use crate::pool::Names;
 use crate::runtime::Common;
 use crate::settings::Settings;
@@ -253,11 +253,6 @@ impl Device {
             what: format!("a release or a device-wide wait on {}, which a capture must follow,", self.name()),
             timeout,
         })
-    }
-
-    /// The gates that its captures close, and that a wait for the whole device must pass.
-    pub(crate) fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
-        std::iter::once(&self.driver().gate)
     }
 
     fn is_capturing(&self) -> Error {

@@ -58,8 +58,7 @@ impl Interop<'_> {
         let call = named.name;
         self.0.driver().permit_device_wait(named)?;
         crate::tune::allow_device_wait(self.0, call)?;
-        let passes: Option<Vec<_>> = self.0.gates().map(|gate| gate.pass()).collect();
-        let _passes = passes.ok_or_else(|| {
+        let _pass = self.0.memory().timeline.pass().ok_or_else(|| {
             Error::InvalidArgument(format!(
                 "{call} can wait for all of {}, which would invalidate the open capture: \
                  warm the library up before capturing, or call after the capture",

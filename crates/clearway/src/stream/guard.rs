@@ -175,8 +175,8 @@ impl Stream {
                     .counting_from(start)
                     .for_mark(&mark, format_args!("the work before {}", guard.call))?;
             }
-            let gates = self.device().gates().filter(|_| theirs.handle().is_null());
-            let _passes: Vec<_> = gates.map(|gate| gate.pass()).collect::<Option<_>>().ok_or_else(|| {
+            let pass = theirs.handle().is_null().then(|| self.device().driver().gate.pass().ok_or(()));
+            let _pass = pass.transpose().map_err(|()| {
                 Error::InvalidArgument(format!(
                     "{} runs on the default stream of {}, which could invalidate the open capture: \
                  call it before or after",

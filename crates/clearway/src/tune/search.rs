@@ -159,7 +159,7 @@ impl<O: Operation> Search<'_, O> {
     /// The candidate to run now. A first launch can load a module, which waits for the whole device. With a
     /// collective pending, that wait could be for a rank that is waiting for this one.
     fn next(&self, tally: &Tally) -> Option<usize> {
-        if self.slot.is_settled() || self.device.gates().any(|gate| gate.is_closed()) {
+        if self.slot.is_settled() || self.device.driver().gate.is_closed() {
             return None;
         }
         let has_run = |index: usize| {

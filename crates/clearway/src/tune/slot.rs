@@ -213,7 +213,7 @@ impl<O: Operation> Slot<O> {
         let (device, start) = (stream.device(), Instant::now());
         let time = device.tuner().config.time;
         // A trial that tunes in its turn must not search, or it would be timed with that search.
-        let may_search = !time.is_zero() && !is_searching() && !device.gates().any(|gate| gate.is_closed());
+        let may_search = !time.is_zero() && !is_searching() && !device.driver().gate.is_closed();
         if let Some(mut turn) = may_search.then(|| self.take_turn(device, call, start, time)).flatten() {
             let ending = Search { slot: &self, device, call, start, time }.run(&mut turn.progress)?;
             self.conclude(device, &mut turn.progress, ending, start)?;
