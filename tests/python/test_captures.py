@@ -69,7 +69,7 @@ def test_a_release_that_was_put_off_leaves_another_librarys_capture_valid(run, c
         block(256 * MIB)
         nullgpu.busy(0, side.cuda_stream, 1000)
         torch.cuda.empty_cache()
-        eventually(lambda: nullgpu.counters()["device_syncs"] == {int(context_events == '0')})
+        eventually(lambda: nullgpu.counters()["device_syncs"] == {int(context_events == "0")})
         driver("cuStreamBeginCapture_v2", foreign, 0)
         eventually(lambda: nullgpu.counters()["bytes_in_use"] == 0)
         block(64 * MIB)
