@@ -154,9 +154,9 @@ fn open_first<'p>(
     // With two releases on the path, the newer would otherwise be loaded beside the one that PyTorch uses.
     for path in paths {
         // SAFETY: this runs no code, since it only finds a library that is loaded.
-        if let Ok(library) =
-            unsafe { unix::Library::open(Some(path.as_os_str()), unix::RTLD_LAZY | libc::RTLD_NOLOAD) }
-        {
+        let loaded =
+            unsafe { unix::Library::open(Some(path.as_os_str()), unix::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        if let Ok(library) = loaded {
             return Ok((path, ManuallyDrop::new(library.into())));
         }
     }
