@@ -107,12 +107,16 @@ def _is_installed(package: str) -> bool:
 
 
 def _on_interrupt(*_: int) -> None:
-    """End an allocation's wait after Ctrl-C, unless the program has a handler of its own that lets it go on.
+    """End an allocation's wait after Ctrl-C, unless the program handles that and goes on.
 
-    On the main thread, the handler runs as this function is entered. Another thread may be doing the main one's
-    backward pass, so it cannot leave the signal to that.
+    On the main thread, the program's handler runs as this function is entered. Another thread gives up if the main
+    one has ended, or may be waiting for it in a backward pass and so cannot hear the signal.
     """
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    import torch
+
+    is_backward = torch._C._current_graph_task_id() != -1
+    is_unhandled = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if (is_backward and is_unhandled) or not threading.main_thread().is_alive():
         raise KeyboardInterrupt
 
 

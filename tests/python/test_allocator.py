@@ -281,7 +281,7 @@ def test_an_external_stream_may_be_destroyed_even_where_fences_are_per_stream(ru
 
 
 def test_ctrl_c_ends_a_wait_on_a_full_device_unless_the_program_handles_it(run):
-    run(
+    output = run(
         """
         import os, signal
 
@@ -300,16 +300,20 @@ def test_ctrl_c_ends_a_wait_on_a_full_device_unless_the_program_handles_it(run):
                     outcomes.append(type(error))
 
         block(800 * MIB)
-        nullgpu.busy(0, 0, FOR_EVER)
+        nullgpu.busy(0, torch.cuda.Stream().cuda_stream, FOR_EVER)
         outcomes = []
         interrupt_next_wait()
         allocate_on_another_stream(outcomes)
 
+        class Hungry(torch.autograd.Function):
+            forward = staticmethod(lambda _, tensor: tensor.clone())
+            backward = staticmethod(lambda _, gradient: allocate_on_another_stream(outcomes) or gradient)
+
+        loss = Hungry.apply(torch.ones((), device=0, requires_grad=True))
         interrupt_next_wait()
         with pytest.raises(KeyboardInterrupt):
-            threading.Thread(target=allocate_on_another_stream, args=[outcomes]).start()
+            loss.backward()
             eventually(lambda: False)
-        eventually(lambda: len(outcomes) == 2)
 
         def give_up_at_the_second(*_):
             if "heard" in outcomes:
@@ -321,28 +325,45 @@ def test_ctrl_c_ends_a_wait_on_a_full_device_unless_the_program_handles_it(run):
         interrupt_next_wait()
         allocate_on_another_stream(outcomes)
         assert outcomes == [KeyboardInterrupt, KeyboardInterrupt, "heard", SystemExit]
-        block(100 * MIB)
+        assert torch.cuda.memory_stats()["num_ooms"] == 0
+
+        # A worker goes on waiting for as long as the program does, and then lets it end.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        worker = threading.Thread(target=lambda: (allocate_on_another_stream(outcomes), print(outcomes[4])))
+        interrupt_next_wait()
+        with pytest.raises(KeyboardInterrupt):
+            worker.start()
+            eventually(lambda: False)
+        worker.join(0.3)
+        assert worker.is_alive()
         """,
         CLEARWAY_OOM_WAIT="30s",
         NULLGPU_MEMORY_MIB="1024",
     )
+    assert "KeyboardInterrupt" in output
 
 
-def test_under_a_limit_on_addresses_many_streams_allocate_and_running_out_is_pytorchs_error(run):
-    run("""
+@pytest.mark.parametrize(("mode", "cause"), [("auto", "out of memory"), ("mapped", "ulimit -v")])
+def test_under_a_limit_on_addresses_what_fits_is_allocated_and_running_out_is_pytorchs_error(run, mode, cause):
+    run(
+        f"""
         import resource
-        block(0), torch.cuda.init()
+        torch.cuda.init()
         in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (in_use + 16 * GIB,) * 2)
         kept = []
         for _ in range(16):
             with torch.cuda.stream(torch.cuda.Stream()):
                 kept += [block(8 * MIB), block(512)]
-        kept += [block(GIB) for _ in range(6)]
-        with pytest.raises(torch.OutOfMemoryError, match="ulimit -v"):
+        for size in range(1, 9):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                block(size * GIB)
+        with pytest.raises(torch.OutOfMemoryError, match="{cause}"):
             block(32 * GIB)
-        block(GIB)
-    """)
+        kept += [block(GIB) for _ in range({14 if mode == "auto" else 6})]
+        """,
+        CLEARWAY_MEMORY_MODE=mode,
+    )
 
 
 @pytest.mark.parametrize(("setting", "is_mapped"), [("", False), ("expandable_segments:True", True)])

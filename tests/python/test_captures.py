@@ -21,10 +21,12 @@ def test_a_capture_with_conditional_nodes_survives_a_pending_release_and_other_s
             with torch.cuda.stream(origin):
                 graph.capture_begin(capture_error_mode="thread_local")
                 clearway.trim(0)
-                for _ in range(2):
-                    graph.begin_capture_to_if_node(condition)
-                    block(4 * MIB)
-                    graph.end_capture_to_conditional_node()
+                for depth in 1, 2:
+                    for _ in range(depth):
+                        graph.begin_capture_to_if_node(condition)
+                        block(4 * MIB)
+                    for _ in range(depth):
+                        graph.end_capture_to_conditional_node()
                     recorded = None
                     with torch.cuda.stream(side):
                         block(16 * MIB)
@@ -54,8 +56,9 @@ def test_a_capture_on_one_device_does_not_hide_another_devices(run):
                 block(4 * MIB, 1)
                 clearway.trim(1, wait=0.03)
                 driver("cuStreamEndCapture", foreign.cuda_stream, 0)
+                block(4 * MIB, 1)
+                eventually(lambda: torch.cuda.memory_reserved(1) == 20 * MIB)
             graph.capture_end()
-        eventually(lambda: torch.cuda.memory_reserved(1) == 20 * MIB)
         """,
         **FRAGILE,
     )
@@ -99,5 +102,21 @@ def test_once_a_library_that_captures_is_loaded_no_miss_takes_a_fence(run, tmp_p
         assert reserved_after_a_miss() == 128 * MIB
         driver("cuStreamEndCapture", foreign, 0)
         """,
+        **FRAGILE,
+    )
+
+
+def test_a_block_that_is_freed_in_the_capture_of_an_external_stream_comes_back_with_no_context_events(run):
+    run(
+        """
+        shared = block(64 * MIB)
+        address, graph = shared.data_ptr(), torch.cuda.CUDAGraph()
+        shared.record_stream(external := torch.cuda.ExternalStream(made_by("cuStreamCreate", 1)))
+        with torch.cuda.graph(graph, stream=external):
+            del shared
+        eventually(lambda: (block(512), torch.cuda.memory_stats()["active_bytes.large_pool.current"])[1] == 0)
+        assert block(64 * MIB).data_ptr() == address
+        """,
+        CLEARWAY_CONTEXT_EVENTS="0",
         **FRAGILE,
     )

@@ -172,7 +172,13 @@ def test_one_device_sees_no_change_and_a_second_ends_the_flush_after_a_search(fi
         torch.cuda.empty_cache()
         assert cached() == 0 and counted() == clearway.Counters(waits_made=1)
 
+        # However long it takes, if no other device has a cache.
         cache_on(0)
+        nullgpu.busy(0, 0, 1500)
+        torch.cuda.empty_cache()
+        assert cached() == 0 and counted() == clearway.Counters(waits_made=2)
+
+        cache_on(0, 1)
         nullgpu.busy(0, 0, FOR_EVER)
         torch.cuda.empty_cache()
         assert counted().flushes_deferred == 1

@@ -475,7 +475,7 @@ def test_a_timeout_in_a_tuning_process_or_thread_gives_the_default_and_is_not_st
     )
     tune(
         """
-        import concurrent.futures, stuck_request
+        import concurrent.futures, stuck_request, types
         from torch._inductor import autotune_process, config
 
         warnings.filterwarnings("ignore", "Clearway let an autotuner")
@@ -494,9 +494,19 @@ def test_a_timeout_in_a_tuning_process_or_thread_gives_the_default_and_is_not_st
             pool.benchmark([Choice()])
         assert not pool.processes[0].alive()
 
-        # A child that does not answer.
+        # A child that does not answer costs only its own candidate, as without Clearway.
         config._config["max_autotune_subproc_result_timeout_seconds"].default = 0.01  # for every thread
+        with pytest.warns(UserWarning, match="Timed out"):
+            assert list(pool.benchmark([Choice()]).values()) == [float("inf")] and timeouts() == 1
+
+        # A compilation whose child gives up takes its default, and stores nothing.
+        config._config["max_autotune_subproc_result_timeout_seconds"].default = 60
+        answer = autotune_process.TuningProcess.recv
+        autotune_process.TuningProcess.recv = staticmethod(lambda pipe: (clearway.TuningTimeout("stuck"), None))
+        pool.processes[0].put = lambda *request, **options: None
+        pool.processes[0].selector = types.SimpleNamespace(select=lambda timeout: True, close=lambda: None)
         torch.compile(lambda a: a @ a, options=options)(square)
+        autotune_process.TuningProcess.recv = staticmethod(answer)
         assert timeouts() == 2 and not files(*CACHES)
 
         threads = autotune_process.TuningThreadPool()

@@ -58,6 +58,15 @@ def test_external_streams_that_come_and_go_stop_costing_heaps(run):
 
         block(1)
         assert reserves_after(400) == reserves_after(400) < 400
+
+        streams, kept = [torch.cuda.ExternalStream(made_by("cuStreamCreate", 1)) for _ in range(300)], []
+        def reserved_after_a_round():
+            for stream in streams:
+                with torch.cuda.stream(stream):
+                    kept.append(block(512))
+            return torch.cuda.memory_reserved()
+
+        assert reserved_after_a_round() == reserved_after_a_round()
     """)
 
 

@@ -149,7 +149,8 @@ impl Group {
         self.queue(stream, name, Pattern::AllToAll, share, Buffers::Both(input, output))
     }
 
-    /// Holds the stream until every rank's stream has reached its barrier. The calling thread does not wait.
+    /// Holds the stream until every rank's stream has reached its barrier. The calling thread waits only
+    /// as for any call that was not forecast: across processes, until the other ranks have made theirs.
     #[track_caller]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.0.check_stream("barrier", stream)?;

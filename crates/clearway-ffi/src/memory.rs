@@ -66,6 +66,19 @@ pub unsafe extern "C" fn clearway_stream_release(stream: *mut ClearwayStream) ->
     unsafe { take_back(stream) }
 }
 
+/// Reads whether a stream has neither blocks nor cached memory, so that releasing it would strand none.
+///
+/// # Safety
+/// `stream` is live, and `out` is writable.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clearway_stream_holds_nothing(
+    stream: *const ClearwayStream,
+    out: *mut bool,
+) -> ClearwayStatus {
+    // SAFETY: the caller vouches for both.
+    guard(|| unsafe { write(runtime().and(live(stream)).map(framework::holds_nothing)?, out) })
+}
+
 /// Allocates memory for work on a stream. Zero bytes give null.
 ///
 /// On a full device it polls for pending memory, for at most `CLEARWAY_OOM_WAIT`.

@@ -69,7 +69,7 @@ pub struct ClearwayObserver {
     /// call Clearway, and returns whether it gave any memory back.
     pub reclaim: Option<unsafe extern "C" fn(context: *mut c_void, is_full: bool) -> bool>,
     /// An allocation waits on a full device: it is called on that thread at each poll, and once more when the
-    /// wait `is_over`. It may call Clearway. With `false`, the allocation gives up as it does at its deadline.
+    /// wait `is_over`. It may call Clearway. With `false`, the allocation fails.
     pub wait: Option<unsafe extern "C" fn(context: *mut c_void, is_over: bool) -> bool>,
 }
 

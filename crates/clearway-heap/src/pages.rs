@@ -80,6 +80,18 @@ impl<P> PageTable<P> {
         reservations.insert(reservations.partition_point(|other| other.start < range.start), range);
     }
 
+    /// Takes back, from every space, the ranges in which nothing is mapped or claimed.
+    pub fn remove_unused_addresses(&mut self) -> Vec<Range> {
+        let mut removed = Vec::new();
+        for Space { reservations, homes, unused } in &mut self.spaces {
+            let is_unused = |range: &mut Range| {
+                homes.range(range.clone()).next().is_none() && unused.range(range.clone()).next().is_none()
+            };
+            removed.extend(reservations.extract_if(.., is_unused));
+        }
+        removed
+    }
+
     /// How many addresses a space has.
     pub fn address_bytes(&self, space: SpaceId) -> u64 {
         self.space(space).reservations.iter().map(|range| range.end - range.start).sum()

@@ -1,6 +1,7 @@
 """Brings a timeout in one of Inductor's tuning processes or threads back to the decision that asked for the timing.
 
-Inductor would store it as an infinite time for that candidate, and wait without end for a pipelined result.
+Inductor would store it as an infinite time for that candidate, and wait without end for a pipelined result. A process
+that passes Inductor's own limit is left to Inductor, which drops that one candidate: it is the kernel that hangs.
 """
 
 import sys
@@ -33,11 +34,9 @@ def _time_candidate(original: Function, *args: Any, **kwargs: Any) -> Any:
 def _receive(original: Function, process: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(process, *args, **kwargs)
-    except TimeoutError as timeout:
+    except TuningTimeout as timeout:
         if not timing.is_deciding():
             raise
-        if not isinstance(timeout, TuningTimeout):
-            raise _no_answer() from None
         # Its stream is stuck. The next request starts another process.
         process.kill()
         raise timing.give_up(f"in a tuning process, {timeout}") from None

@@ -172,7 +172,7 @@ typedef struct ClearwayObserver {
   // call Clearway, and returns whether it gave any memory back.
   bool (*reclaim)(void *context, bool is_full);
   // An allocation waits on a full device: it is called on that thread at each poll, and once more when the
-  // wait `is_over`. It may call Clearway. With `false`, the allocation gives up as it does at its deadline.
+  // wait `is_over`. It may call Clearway. With `false`, the allocation fails.
   bool (*wait)(void *context, bool is_over);
 } ClearwayObserver;
 
@@ -295,6 +295,12 @@ enum ClearwayStatus clearway_stream_adopt_transient(uint32_t device,
 // # Safety
 // `stream` is null, or is live and is not used again.
 enum ClearwayStatus clearway_stream_release(struct ClearwayStream *stream);
+
+// Reads whether a stream has neither blocks nor cached memory, so that releasing it would strand none.
+//
+// # Safety
+// `stream` is live, and `out` is writable.
+enum ClearwayStatus clearway_stream_holds_nothing(const struct ClearwayStream *stream, bool *out);
 
 // Allocates memory for work on a stream. Zero bytes give null.
 //

@@ -1,12 +1,13 @@
 // Lets Ctrl-C end an allocation's wait on a full device.
 //
 // Python's handler only takes a note, on which no thread acts while it is in the allocator. So for as long as an
-// allocation waits, ours comes first and counts the signals. Only after one does the waiting thread take the GIL, to
-// let Python decide.
+// allocation waits, ours comes first and counts the signals. Only after one does the waiting thread take the GIL, ten
+// times a second, to let Python decide.
 #pragma once
 
 #include <signal.h>
 
+#include <chrono>
 #include <mutex>
 
 #include "common.h"
@@ -32,9 +33,11 @@ class Interrupts {
       seen = signals_;
       is_waiting = !is_over;
       self.count_waiter(is_over ? -1 : 1);
+      return true;
     }
-    if (is_over || seen == signals_) return true;
-    seen = signals_;
+    thread_local std::chrono::steady_clock::time_point next_look;
+    if (is_over || seen == signals_ || std::chrono::steady_clock::now() < next_look) return true;
+    next_look = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
     try {
       std::unique_lock lock(self.mutex_);
       const OutOfMemoryObserver handler = self.handler_;

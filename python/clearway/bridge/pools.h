@@ -63,7 +63,8 @@ class Pools {
     Pause between_routes;
     std::lock_guard lock(mutex_);
     between_routes = std::move(pool->pause);
-    if (is_announced || between_routes) route->origin = stream;
+    if (is_announced && !between_routes) pool->origin = stream;
+    route->is_graphs = is_announced || between_routes;
     routes_.push_back(route);
     set_detour(kPools, true);
   }
@@ -71,8 +72,12 @@ class Pools {
   void end(DeviceIndex device, MempoolId_t id) {
     const std::shared_ptr<Route> ended = remove_route(device, id);
     // Around a conditional node, PyTorch ends one route and begins another while the capture goes on.
-    Pause pause = ended->origin ? join_capture(*ended->origin) : nullptr;
-    std::lock_guard lock(mutex_);
+    if (!ended->is_graphs) return;
+    std::unique_lock lock(mutex_);
+    const CUDAStream origin = *ended->pool->origin;
+    lock.unlock();
+    Pause pause = join_capture(origin);
+    std::lock_guard relock(mutex_);
     ended->pool->pause.swap(pause);
   }
 
@@ -93,12 +98,7 @@ class Pools {
       cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
       if (stream.stream()) C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
       const bool is_captured = status != cudaStreamCaptureStatusNone;
-      if (is_captured && !is_capturing(device)) {
-        // The program began this capture by other means.
-        Pause pause = join_capture(stream);
-        std::lock_guard relock(mutex_);
-        route.pause.swap(pause);
-      }
+      if (!route.is_graphs) follow_capture(route, stream, is_captured);
       return in_pool(*route.pool, stream, is_captured);
     }
     return detours & kUncached ? in_pool(*uncached(device), stream, false) : the<Streams>().of(stream);
@@ -112,7 +112,8 @@ class Pools {
     const std::shared_ptr<ClearwayPool> handle;
     int uses = 0;
     std::map<std::pair<c10::StreamId, bool>, std::shared_ptr<ClearwayStream>> streams;
-    Pause pause; // of a capture that is between two routes
+    std::optional<CUDAStream> origin; // of its latest capture
+    Pause pause;                      // of that capture, while it is between two routes
   };
 
   struct Route {
@@ -124,7 +125,7 @@ class Pools {
     const Filter filter;
     const std::thread::id thread = std::this_thread::get_id();
     Pause pause;
-    std::optional<CUDAStream> origin; // of a capture of PyTorch's own
+    bool is_graphs = false; // whether PyTorch itself captures
   };
 
   // Null unless the stream is capturing.
@@ -132,6 +133,14 @@ class Pools {
     ClearwayCapture* capture = nullptr;
     if (stream.stream()) check(clearway_capture_join(the<Streams>().of(stream).get(), &capture));
     return capture ? Pause(capture, clearway_capture_end) : nullptr;
+  }
+
+  // The program may begin and end a capture by other means while it uses a pool.
+  void follow_capture(Route& route, CUDAStream stream, bool is_captured) {
+    if (std::unique_lock lock(mutex_); is_captured == (route.pause != nullptr)) return;
+    Pause pause = is_captured ? join_capture(stream) : nullptr;
+    std::lock_guard lock(mutex_);
+    route.pause.swap(pause);
   }
 
   static Pause announce_capture(DeviceIndex device) {

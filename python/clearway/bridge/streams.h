@@ -1,10 +1,9 @@
 // From PyTorch's streams to Clearway's.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <atomic>
-#include <list>
+#include <deque>
 #include <map>
 #include <mutex>
 
@@ -52,7 +51,6 @@ class Streams {
  private:
   using Key = std::pair<c10::DeviceIndex, c10::StreamId>;
   using Entry = std::pair<const Key, ClearwayStream*>;
-  using External = std::pair<Key, std::shared_ptr<ClearwayStream>>;
   static constexpr size_t kSlots = 4096, kProbes = 8, kMostExternal = 256;
 
   static size_t slot(DeviceIndex device, c10::StreamId id) {
@@ -78,29 +76,37 @@ class Streams {
     return entry->second;
   }
 
-  // PyTorch does not say when one is destroyed, so those that were used longest ago are let go. New streams
-  // then take over their heaps.
   std::shared_ptr<ClearwayStream> external(Key key, cudaStream_t handle) {
-    std::shared_ptr<ClearwayStream> made, evicted;
-    for (;;) {
-      {
-        std::lock_guard lock(mutex_);
-        auto known = std::ranges::find(external_, key, &External::first);
-        if (known == external_.end() && made) known = external_.emplace(known, key, made);
-        if (known != external_.end()) {
-          external_.splice(external_.begin(), external_, known);
-          if (external_.size() > kMostExternal) {
-            evicted = std::move(external_.back().second);
-            external_.pop_back();
-          }
-          return known->second;
-        }
-      }
-      start();
-      made = own(clearway_stream_release, [&](ClearwayStream** out) {
-        return clearway_stream_adopt_transient(key.first, handle, out);
-      });
+    {
+      std::lock_guard lock(mutex_);
+      if (const auto known = external_.find(key); known != external_.end()) return known->second;
     }
+    start();
+    // Two for each new one, so that their number falls again.
+    for (int looks = 0; looks < 2; looks++) look_at_oldest_external();
+    const auto made = own(clearway_stream_release, [&](ClearwayStream** out) {
+      return clearway_stream_adopt_transient(key.first, handle, out);
+    });
+    std::lock_guard lock(mutex_);
+    const auto [entry, is_new] = external_.try_emplace(key, made);
+    if (is_new) turns_.push_back(key);
+    return entry->second;
+  }
+
+  // PyTorch does not say when one is destroyed. So of many, those that hold no memory are let go, and new streams
+  // take over their heaps.
+  void look_at_oldest_external() {
+    std::unique_lock lock(mutex_);
+    if (turns_.size() < kMostExternal) return;
+    const Key key = turns_.front();
+    turns_.pop_front();
+    const std::shared_ptr<ClearwayStream> stream = external_.at(key);
+    lock.unlock();
+    bool holds_nothing = false;
+    clearway_stream_holds_nothing(stream.get(), &holds_nothing);
+    lock.lock();
+    holds_nothing ? void(external_.erase(key)) : turns_.push_back(key);
+    lock.unlock();
   }
 
   // One handle names another stream in each thread.
@@ -120,7 +126,8 @@ class Streams {
   std::array<std::atomic<const Entry*>, kSlots> table_{};
   std::mutex mutex_;
   std::map<Key, ClearwayStream*> all_;
-  std::list<External> external_; // the latest first
+  std::map<Key, std::shared_ptr<ClearwayStream>> external_;
+  std::deque<Key> turns_;
 };
 
 } // namespace clearway

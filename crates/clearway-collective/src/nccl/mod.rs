@@ -83,6 +83,8 @@ enum Guard {
     Nothing,
 }
 
+const PATIENCE_WITH_EARLIER_WORK: Duration = Duration::from_secs(600);
+
 /// The announcement of a call that may be launched only once the ranks have compared it.
 pub(crate) struct Comparison<'a> {
     operation: &'a Operation,
@@ -90,15 +92,17 @@ pub(crate) struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    /// **Blocks** until all partners have made the call, for at most the operation's timeout.
+    /// **Blocks** until all partners have made the call. The watchdog times that from when the earlier collectives
+    /// have ended. Those may be behind any work, and get ten minutes, or the timeout if that is longer.
     #[track_caller]
     pub(crate) fn wait(self) -> Result<()> {
         let fault = |error| match error {
             Error::Timeout { .. } => Fault::Timeout(Vec::new()),
             error => Fault::Failed(error),
         };
+        let timeout = self.operation.timeout;
         self.side
-            .synchronize_timeout(self.operation.timeout)
+            .synchronize_timeout(timeout.saturating_add(timeout.max(PATIENCE_WITH_EARLIER_WORK)))
             .map_err(|error| self.operation.fail(fault(error)))?;
         self.operation.check()
     }

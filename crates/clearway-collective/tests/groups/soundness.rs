@@ -212,3 +212,19 @@ fn a_call_that_was_not_forecast_gives_up_on_an_absent_rank_and_is_in_the_dump() 
     let dump = folder.path().read_dir().unwrap().filter_map(read).find_map(parse).unwrap();
     assert_eq!(dump["collectives"][0]["operation"], "barrier", "{dump}");
 }
+
+#[test]
+fn work_ahead_of_an_earlier_collective_does_not_count_against_a_call_that_was_not_forecast() {
+    let rig = Rig::job(Kind::Nccl, 2);
+    let world = rig.world();
+    let streams = warm_up(&world);
+    each(&world, |group| {
+        let stream = &streams[group.rank()];
+        let mut longer = stream.upload(&[1u32, 2]).unwrap();
+        group.set_timeout(5 * BRIEF).unwrap();
+        stream.run((), |()| std::thread::sleep(10 * BRIEF)).unwrap();
+        let _forecast = queue_sum(group, stream);
+        group.all_reduce(stream, &mut longer, Reduction::Sum).unwrap();
+        assert_eq!(stream.download(&longer).unwrap(), [2, 4]);
+    });
+}

@@ -71,8 +71,11 @@ impl Device {
     ) -> Result<Self> {
         let driver = Driver::new(backend, device, common.monitor.clone(), &common.gate);
         let info = driver.info();
-        let wants_pages =
-            settings.memory_mode.map_or(info.maps_by_default, |mode| mode == MemoryMode::Mapped);
+        // Pages take several addresses for each byte, and segments one.
+        let has_addresses = driver.address_limit().is_none_or(|limit| limit / 4 >= info.total_bytes);
+        let wants_pages = settings
+            .memory_mode
+            .map_or(info.maps_by_default && has_addresses, |mode| mode == MemoryMode::Mapped);
         let (backing, mapping_fault) = match info.page_granularity {
             _ if !wants_pages || !settings.allocator.caching => (Backing::Segments, None),
             None => {

@@ -48,8 +48,13 @@ pub fn begin_capture(device: &Device) -> Result<Capture> {
 
 /// The same for a capture that is open already, if the driver says that `stream` takes part in one.
 pub fn join_capture(stream: &Stream) -> Result<Option<Capture>> {
-    let close = || Ok(Capture { _gate: stream.device().close_gate_at_once()? });
-    stream.lane().is_capturing().then(close).transpose()
+    if !stream.lane().is_capturing() {
+        return Ok(None);
+    }
+    if !stream.device().driver().gate.is_closed() {
+        stream.device().memory().timeline.expect_unseen_captures();
+    }
+    Ok(Some(Capture { _gate: stream.device().close_gate_at_once()? }))
 }
 
 /// Ends all driver calls in the background for good, as the process exits and the driver shuts down.
@@ -128,6 +133,11 @@ pub fn empty_pool(runtime: &Runtime, device: &Device, label: PoolLabel, is_own: 
 /// [`Stream::alloc_raw`] at an address that is free in the stream's heap.
 pub fn alloc_at(stream: &Stream, bytes: u64, address: u64) -> Result<()> {
     stream.device().memory().allocate_at(stream.shard(), Request::raw(bytes), address)
+}
+
+/// Whether a stream's heaps have neither blocks nor cached memory.
+pub fn holds_nothing(stream: &Stream) -> bool {
+    stream.shard().is_empty()
 }
 
 /// The allocated and the reserved bytes.

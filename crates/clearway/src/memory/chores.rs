@@ -48,15 +48,16 @@ impl Chores {
 impl Memory {
     /// Has the reaper do a chore. Without a thread it stays undone, which is safe.
     pub(crate) fn add_chore(self: &Arc<Self>, chore: Chore) {
-        let after = chore.after.clone();
-        {
+        let goal = chore.after.goal();
+        let fences: Vec<_> = {
             let store = &mut *self.store.lock();
             store.chores.waiting.push(chore);
             let _ = self.wake_reaper(store);
-        }
-        // A fence that is refused now is recorded by a later miss or trim.
-        let _ = match self.timeline.record(std::slice::from_ref(&after), after.goal(), Need::Required) {
-            Ok(false) if after.goal() == Cover::Device => self.record_fences(Need::Required),
+            store.chores.fences().filter(|fence| fence.goal() <= goal).cloned().collect()
+        };
+        // A fence that is refused now is recorded with a later chore's, or by a miss or a trim.
+        let _ = match self.timeline.record(&fences, goal, Need::Required) {
+            Ok(false) if goal == Cover::Device => self.record_fences(Need::Required),
             Ok(false) => self.record_fences(Need::Optional),
             other => other.map(drop),
         };

@@ -8,6 +8,7 @@ use clearway_heap::Address;
 
 use super::gauges;
 use super::shard::User;
+use super::store::{Store, Tenant};
 use super::{Class, Kind, Memory, Shard};
 use crate::history::Action;
 use crate::order::{Cover, Fence, Lane, LaneId, Mark, Need, Timeline};
@@ -27,8 +28,8 @@ struct Block {
     marks: Vec<Mark>,
     /// On how many of its streams no mark could be recorded yet.
     unmarked: usize,
-    /// The fence of the trim that has counted it, so that its pages are released when it ends.
-    trimmed: Option<Arc<Fence>>,
+    /// Whether a trim has counted it, so that its pages are released when it ends.
+    trimmed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +57,7 @@ impl Deferred {
             bytes,
             marks: vec![],
             unmarked: streams,
-            trimmed: None,
+            trimmed: false,
         };
         self.blocks.insert(self.next, block);
         self.next
@@ -119,25 +120,18 @@ impl Deferred {
     }
 
     /// Has the pages of the chosen tenants' blocks released when they end. Returns the bytes that no
-    /// trim had counted.
-    pub(super) fn trim(&mut self, chosen: impl Fn(usize) -> bool) -> u64 {
-        let mut fence = None;
-        let blocks = self.blocks.values_mut().filter(|block| block.trimmed.is_none() && chosen(block.tenant));
-        let count = |block: &mut Block| {
-            block.trimmed =
-                Some(Arc::clone(fence.get_or_insert_with(|| Fence::over(Cover::Device, Vec::new()))));
-            block.bytes
-        };
-        blocks.map(count).sum()
-    }
-
-    pub(super) fn trim_fences(&self, chosen: impl Fn(usize) -> bool) -> Vec<Arc<Fence>> {
-        let blocks = self.blocks.values().filter(|block| chosen(block.tenant));
-        blocks.filter_map(|block| block.trimmed.clone()).collect()
+    /// trim had counted, for each of those that has blocks.
+    fn trim(&mut self, chosen: impl Fn(usize) -> bool) -> BTreeMap<usize, u64> {
+        let mut bytes = BTreeMap::new();
+        for block in self.blocks.values_mut().filter(|block| chosen(block.tenant)) {
+            *bytes.entry(block.tenant).or_default() +=
+                if std::mem::replace(&mut block.trimmed, true) { 0 } else { block.bytes };
+        }
+        bytes
     }
 
     pub(super) fn untrim(&mut self) {
-        self.blocks.values_mut().for_each(|block| block.trimmed = None);
+        self.blocks.values_mut().for_each(|block| block.trimmed = false);
     }
 
     /// Every mark that a block waits for.
@@ -217,6 +211,8 @@ impl Memory {
         // After its capture, a stream may be running the graph.
         users.iter_mut().for_each(|user| user.is_captured &= user.lane.driver.gate.is_closed());
         let marks: Vec<_> = users.iter_mut().map(|user| user.end_at_free()).collect();
+        let awaits_capture =
+            users.iter().any(|user| user.fence.is_some() && user.lane.driver.gate.is_closed());
         let mut deferred = self.deferred.lock();
         let block = deferred.add(shard, class, address, bytes, marks.len());
         for (user, mark) in users.into_iter().zip(marks) {
@@ -224,6 +220,10 @@ impl Memory {
         }
         self.has_deferred.store(!self.config.deterministic, Ordering::Relaxed);
         drop(deferred);
+        if awaits_capture {
+            // That is put off until the capture ends, and a refusal then until a miss or a trim.
+            let _ = self.record_fences(Need::Required);
+        }
         self.after_deferring(shard);
         Ok(())
     }
@@ -247,6 +247,19 @@ impl Memory {
         }
     }
 
+    /// Has the chosen tenants' blocks released when they end. The caller has the fences recorded.
+    pub(super) fn trim_deferred(&self, store: &mut Store, chosen: impl Fn(&Tenant) -> bool) {
+        let trimmed = self.deferred.lock().trim(|tenant| chosen(&store.tenants[tenant]));
+        let fence = Fence::over(Cover::Device, Vec::new());
+        for (index, bytes) in trimmed {
+            store.reaper.deferred_bytes += bytes;
+            let tenant = &mut store.tenants[index];
+            let local = tenant.shard.lock();
+            tenant.last_trim =
+                (local.has_raw_users && !tenant.pool.is_plain()).then(|| (fence.clone(), local.frees()));
+        }
+    }
+
     /// Has a block released when it ends, if its pool will not reuse it.
     fn after_deferring(self: &Arc<Self>, shard: &Shard) {
         if shard.lock().needs_store {
@@ -255,7 +268,7 @@ impl Memory {
             if pool.releases_on_free() {
                 let (need, has_fence) =
                     (pool.need_to_release(), !pool.is_plain() && shard.lock().has_raw_users);
-                store.reaper.deferred_bytes += self.deferred.lock().trim(|tenant| tenant == shard.index);
+                self.trim_deferred(&mut store, |tenant| tenant.shard.index == shard.index);
                 let _ = self.wake_reaper(&mut store);
                 drop(store);
                 if has_fence || !self.deferred.lock().unmarked.is_empty() {
@@ -278,7 +291,7 @@ impl Memory {
 
     /// Likewise, only those that are to be released. The reaper's pace must not decide where others go.
     pub(super) fn collect_trimmed(&self) -> Result<()> {
-        self.collect_chosen(|block| block.trimmed.is_some())
+        self.collect_chosen(|block| block.trimmed)
     }
 
     /// Marks the ends of use that could not be marked at the free. Returns whether no capture is in the way.
@@ -365,20 +378,8 @@ impl Memory {
             let shard = store.tenants[tenant].shard.clone();
             let local = &mut *shard.lock();
             store.free(local, class, address, Kind::Deferred);
-            if let Some(fence) = trimmed {
-                let block = address..address + bytes;
-                // This may be the reaper, which records no fence. The driver's free can do without, and the
-                // trim's fence covers a page that no other block can have used since.
-                for page in store.doom_around(tenant, local, class, block.clone()) {
-                    let (payload, length) = (store.table.payload(page), store.table.bytes(page));
-                    let is_inside =
-                        block.start <= payload.shown.address && payload.shown.address + length <= block.end;
-                    match store.parked.get_mut(&page).filter(|_| local.has_raw_users) {
-                        Some(parked) if payload.is_plain() => parked.fence.waive_known_streams(),
-                        Some(parked) if is_inside => parked.fence = fence.clone(),
-                        _ => {}
-                    }
-                }
+            if trimmed {
+                store.doom_after_trim(tenant, local, class, address..address + bytes);
                 store.reaper.deferred_bytes -= bytes;
                 self.changed.notify_all();
             }

@@ -6,21 +6,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Memory;
-use super::store::{Store, Tenant};
+use super::store::Store;
 use crate::Result;
 use crate::order::{Cover, Fence, GRACE, Need};
 
 impl Store {
-    /// The fences that someone waits for and that lack a record: those before a driver's free, and the rest.
-    fn awaited_fences(&self) -> [Vec<Arc<Fence>>; 2] {
+    fn is_at_rest(&self) -> bool {
+        !self.has_reaping_to_do() && self.reaper.waiters == 0
+    }
+
+    /// The fences that someone waits for: those before a driver's free, and the rest. With `spares_cache`, it
+    /// leaves out the frees that PyTorch's allocator would not make before a flush.
+    fn awaited_fences(&self, spares_cache: bool) -> [Vec<Arc<Fence>>; 2] {
         let (mut before_free, mut rest) = (Vec::<Arc<Fence>>::new(), Vec::new());
         for (&page, parked) in
             self.parked.iter().filter(|(_, parked)| parked.doomed || self.reaper.waiters > 0)
         {
-            let fences = if self.table.payload(page).is_plain() { &mut before_free } else { &mut rest };
-            if !fences.last().is_some_and(|last| Arc::ptr_eq(last, &parked.fence)) {
+            let page = self.table.payload(page);
+            let fences = if page.is_plain() { &mut before_free } else { &mut rest };
+            if !(spares_cache && page.pool.caches
+                || fences.last().is_some_and(|last| Arc::ptr_eq(last, &parked.fence)))
+            {
                 fences.push(parked.fence.clone());
             }
+        }
+        if self.reaper.deferred_bytes > 0 {
+            rest.extend(self.tenants.iter().filter_map(|tenant| Some(tenant.last_trim.as_ref()?.0.clone())));
         }
         rest.extend(self.tidying.iter().map(|tidying| tidying.fence.clone()));
         rest.extend(self.chores.fences().cloned());
@@ -42,25 +53,17 @@ impl Memory {
 
     /// Returns whether no capture stood in the way.
     fn try_recording(&self, need: Need) -> Result<bool> {
-        let [mut known, mut whole] = {
-            let store = self.store.lock();
-            if !store.has_reaping_to_do() && store.reaper.waiters == 0 {
-                return Ok(true);
-            }
-            let [before_free, mut rest] = store.awaited_fences();
-            if store.reaper.deferred_bytes > 0 {
-                let needs_one =
-                    |tenant: &Tenant| !tenant.pool.is_plain() && tenant.shard.lock().has_raw_users;
-                let tenants: Vec<_> = store.tenants.iter().map(needs_one).collect();
-                rest.extend(self.deferred.lock().trim_fences(|tenant| tenants[tenant]));
-            }
-            [before_free, rest]
-        };
+        let are_users_marked = self.mark_users(need);
+        if self.store.lock().is_at_rest() {
+            return Ok(are_users_marked);
+        }
+        let spares_cache = need == Need::Optional && self.timeline.expects_unseen_captures();
+        let [mut known, mut whole] = self.store.lock().awaited_fences(spares_cache);
         known.extend(whole.extract_if(.., |fence| fence.goal() < Cover::Device));
         if need == Need::Required && self.timeline.has_device_events {
             whole.append(&mut known);
         }
-        Ok(self.mark_users(need)
+        Ok(are_users_marked
             & self.timeline.record(&known, Cover::KnownStreams, need)?
             & self.timeline.record(&whole, Cover::Device, need)?)
     }

@@ -1,5 +1,6 @@
 //! Maps a claimed window with no lock held, and then commits it or gives it up.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use clearway_driver::{ErrorKind, RawPage};
@@ -53,6 +54,36 @@ impl Memory {
             store.table.add_addresses(space, start..start + bytes);
         }
         Ok(Outcome::Supplied(None))
+    }
+
+    /// Has the old mappings dropped, and `with_cache` the idle pages too, for the sake of their addresses and
+    /// mappings. Returns whether there are any to wait for.
+    pub(super) fn shed_mappings(self: &Arc<Self>, with_cache: bool) -> bool {
+        let store = &mut *self.store.lock();
+        if with_cache {
+            store.doom_idle(|_| true);
+        }
+        self.ask_for_tidying(store, 0);
+        store.has_unmapping_to_do() && self.wake_reaper(store).is_ok()
+    }
+
+    pub(super) fn free_unused_addresses(&self) {
+        let unused = {
+            let store = &mut *self.store.lock();
+            let starts: BTreeSet<_> =
+                store.table.remove_unused_addresses().iter().map(|range| range.start).collect();
+            store.reservations.extract_if(.., |range| starts.contains(&range.start)).collect::<Vec<_>>()
+        };
+        for range in unused {
+            // SAFETY: the reservation is whole and ours. It has no mapping, and no heap can claim it any more.
+            let freed = self
+                .timeline
+                .driver
+                .call(|d| unsafe { d.free_addresses(range.start, range.end - range.start) });
+            if freed.is_err() {
+                self.store.lock().reservations.push(range);
+            }
+        }
     }
 
     /// Deals with the `nth` error from the mapping calls of a request that began before they had ever worked.

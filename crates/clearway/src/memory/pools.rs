@@ -171,8 +171,7 @@ impl Memory {
             local.set_watched(true);
         }
         store.doom_idle(|id| id == pool.id);
-        let tenants = &store.tenants;
-        store.reaper.deferred_bytes += self.deferred.lock().trim(|tenant| tenants[tenant].pool.id == pool.id);
+        self.trim_deferred(store, |tenant| tenant.pool.id == pool.id);
         if store.pending_release_bytes() > 0 {
             // Without a thread the memory stays cached, which is safe.
             let _ = self.wake_reaper(store);

@@ -59,6 +59,10 @@ impl Store {
         self.releasable_bytes() + self.reaper.deferred_bytes
     }
 
+    pub(super) fn has_unmapping_to_do(&self) -> bool {
+        self.releasable_bytes() > 0 || self.tidying.is_some()
+    }
+
     pub(super) fn has_reaping_to_do(&self) -> bool {
         self.pending_release_bytes() > 0 || self.tidying.is_some() || self.chores.len() > 0
     }
@@ -171,8 +175,8 @@ impl Memory {
 
     /// Does one piece of work, and returns whether the device allowed it.
     fn reap_one(self: &Arc<Self>, is_last_try: bool) -> Result<bool> {
-        if self.store.lock().reaper.closing {
-            // No later call of the program's will record what the last one could not.
+        if self.timeline.take_owed_wait() || self.store.lock().reaper.closing {
+            // There may be no later call of the program's to record what the last one could not.
             let _ = self.record_fences(Need::Required);
         }
         // ROCm refuses to poll an event whose stream has since begun to capture.

@@ -92,6 +92,10 @@ impl Shard {
         local
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.lock().heaps.iter().all(|heap| heap.total_bytes() == 0)
+    }
+
     /// Makes where a block goes independent of other threads' looks at the shard.
     pub(crate) fn keep_no_spares(&self) {
         self.lock().keeps_spares = false;
@@ -233,6 +237,13 @@ impl Local {
             (Class::Large, hole) if hole > SMALL_BYTES => hole,
             (Class::Large, _) => 0,
         }
+    }
+
+    /// How many blocks it has ever had freed.
+    pub(super) fn frees(&self) -> u64 {
+        self.gauges
+            .added(gauges::ALL, gauges::ALLOCATIONS)
+            .wrapping_sub(self.gauges.current(gauges::ALL, gauges::ALLOCATIONS))
     }
 
     pub(super) fn lane_id(&self) -> LaneId {

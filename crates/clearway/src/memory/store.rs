@@ -99,6 +99,8 @@ pub(super) struct Tenant {
     pub laid_out_for: u64,
     /// Whether it has rewound since then, so that further pages get no anchor.
     pub is_laid_out: bool,
+    /// A fence that was made by the latest trim to find blocks of its waiting, and its count of frees then.
+    pub last_trim: Option<(Arc<Fence>, u64)>,
 }
 
 #[derive(Debug, Default)]
@@ -170,6 +172,7 @@ impl Store {
             strays: BTreeSet::new(),
             laid_out_for: 0,
             is_laid_out: false,
+            last_trim: None,
         };
         let mut local = shard.lock();
         if vacant.is_some() {
@@ -451,6 +454,26 @@ impl Store {
         self.park_from(local, &pages);
         pages.iter().for_each(|&page| self.set_doomed(page, true));
         pages
+    }
+
+    /// Likewise for a block that a trim found waiting. The caller may be the reaper, which records no fence.
+    /// The driver's free can do without one, and the trim's covers a page on which nothing was freed since.
+    pub(super) fn doom_after_trim(&mut self, tenant: usize, local: &mut Local, class: Class, block: Range) {
+        for page in self.doom_around(tenant, local, class, block.clone()) {
+            let (payload, bytes) = (self.table.payload(page), self.table.bytes(page));
+            let is_inside =
+                block.start <= payload.shown.address && payload.shown.address + bytes <= block.end;
+            match (
+                self.parked.get_mut(&page).filter(|_| local.has_raw_users),
+                &self.tenants[tenant].last_trim,
+            ) {
+                (Some(parked), _) if payload.is_plain() => parked.fence.waive_known_streams(),
+                (Some(parked), Some((fence, frees))) if is_inside || *frees == local.frees() => {
+                    parked.fence = fence.clone()
+                }
+                _ => {}
+            }
+        }
     }
 
     /// The parked pages for which `wanted` holds.

@@ -133,11 +133,10 @@ impl Memory {
                     attempt.refusals += 1;
                     attempt.lacking = (attempt.refusals > MOST_REFUSALS).then_some(what);
                     if attempt.lacking.is_none() && !attempt.is_optional && !self.is_in_capture(&pool) {
-                        // Old mappings hold both addresses and mappings.
-                        self.ask_for_tidying(&mut self.store.lock(), 0);
-                        if self.store.lock().tidying.is_some() {
-                            waiting.get_or_insert_with(|| Waiting::begin(self, call)).until_tidy()?;
+                        if self.shed_mappings(attempt.refusals == MOST_REFUSALS) {
+                            waiting.get_or_insert_with(|| Waiting::begin(self, call)).until_unmapped()?;
                         }
+                        self.free_unused_addresses();
                     }
                 }
                 Ok(Outcome::Refused(most)) => {

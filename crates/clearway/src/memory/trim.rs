@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::stats::BLOCKED_AFTER;
-use super::store::Store;
+use super::store::{Store, Tenant};
 use super::{Memory, PoolLabel};
 use crate::Result;
 use crate::check::{Call, Wait, WaitKind};
@@ -92,11 +92,9 @@ impl Memory {
             pools.filter(|pool| Some(pool.label) == only).map(|pool| pool.id).collect();
         let chosen = |pool| only.is_none() || labelled.contains(&pool);
         store.doom_idle(chosen);
-        let is_trimmed = |tenant: usize| {
-            let pool = &store.tenants[tenant].pool;
+        self.trim_deferred(store, |Tenant { pool, .. }| {
             chosen(pool.id) && !pool.is_retained() && (pool.releases_on_free() || !self.config.deterministic)
-        };
-        store.reaper.deferred_bytes += self.deferred.lock().trim(is_trimmed);
+        });
         if store.pending_release_bytes() > 0 {
             self.wake_reaper(store)?;
         }

@@ -21,7 +21,6 @@ pub(super) struct Waiting<'a> {
     backoff: Backoff,
     /// The reaper's count of failures at the start.
     failures: u64,
-    is_interrupted: bool,
     /// `None` where the caller counts the wait itself.
     wait: Option<Wait<'a>>,
 }
@@ -30,20 +29,20 @@ impl<'a> Waiting<'a> {
     pub(super) fn begin(memory: &'a Arc<Memory>, call: Option<Call>) -> Self {
         let (driver, timeout) = (&memory.timeline.driver, Some(memory.config.oom_wait));
         let wait = call.map(|call| Wait::begin(driver, WaitKind::Memory, call, timeout));
-        let is_interrupted = !memory.hooks.wait(false);
+        // The observer hears of the wait before anyone can see it counted. It is asked again at once.
+        memory.hooks.wait(false);
         let mut store = memory.store.lock();
         store.accounts.waits += 1;
         store.reaper.waiters += 1;
         memory.changed.notify_all();
         let failures = store.reaper.failures.0;
-        Self { memory, since: Instant::now(), backoff: Backoff::new(), failures, is_interrupted, wait }
+        Self { memory, since: Instant::now(), backoff: Backoff::new(), failures, wait }
     }
 
     /// Whether it is time to give up.
     pub(super) fn is_over(&self) -> bool {
         let waited = self.since.elapsed();
-        self.is_interrupted
-            || waited >= self.memory.config.oom_wait
+        waited >= self.memory.config.oom_wait
             || waited >= CAPTURE_WAIT && self.memory.timeline.pass().is_none()
     }
 
@@ -52,7 +51,12 @@ impl<'a> Waiting<'a> {
         let memory = self.memory;
         memory.record_fences(Need::Required)?;
         self.backoff.sleep();
-        self.is_interrupted |= !memory.hooks.wait(false);
+        if !memory.hooks.wait(false) {
+            let (name, waited) = (&memory.timeline.driver.name, self.since.elapsed());
+            return Err(Error::System(format!(
+                "the wait for memory on {name} was interrupted after {waited:.1?}"
+            )));
+        }
         memory.timeline.driver.check()?;
         // The memory may be held by a collective that is past its timeout.
         let behind = memory.timeline.driver.trails.of_device();
@@ -76,7 +80,7 @@ impl<'a> Waiting<'a> {
             }
             let (fences, releasing) = {
                 let store = memory.store.lock();
-                (store.open_fences(|_| true), store.releasable_bytes() > 0 || store.tidying.is_some())
+                (store.open_fences(|_| true), store.has_unmapping_to_do())
             };
             if memory.poll(&fences, Duration::ZERO)? && !releasing && memory.deferred.lock().is_empty() {
                 return Ok(true);
@@ -84,9 +88,9 @@ impl<'a> Waiting<'a> {
         }
     }
 
-    /// Goes on until the old mappings that were closed are gone, or it is time to give up.
-    pub(super) fn until_tidy(&mut self) -> Result<()> {
-        while self.memory.store.lock().tidying.is_some() && !self.is_over() {
+    /// Goes on until the closed mappings and the doomed pages are gone, or it is time to give up.
+    pub(super) fn until_unmapped(&mut self) -> Result<()> {
+        while self.memory.store.lock().has_unmapping_to_do() && !self.is_over() {
             self.poll()?;
         }
         Ok(())

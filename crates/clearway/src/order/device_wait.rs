@@ -3,10 +3,14 @@
 //! It stands in for an event over the device where the driver has none.
 
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Driver;
 use crate::{Error, Result};
+
+/// What the thread is given to enter the driver, which tells nobody when it has. A capture that began before
+/// that would be invalidated.
+const HEAD_START: Duration = Duration::from_millis(2);
 
 #[derive(Debug)]
 pub(super) struct DeviceWait {
@@ -15,7 +19,7 @@ pub(super) struct DeviceWait {
 }
 
 impl DeviceWait {
-    /// Returns once the thread is about to enter the driver. `None` during a capture.
+    /// Returns once the thread is in the driver. `None` during a capture.
     pub(super) fn begin(driver: &Arc<Driver>) -> Result<Option<Arc<Self>>> {
         let wait = Arc::new(Self { since: Instant::now(), outcome: OnceLock::new() });
         let (begun, has_begun) = mpsc::channel();
@@ -34,7 +38,10 @@ impl DeviceWait {
         crate::sync::spawn(format!("waiting {name}"), work).map_err(|error| {
             Error::System(format!("{name} cannot start a thread to wait for its work: {error}"))
         })?;
-        Ok(has_begun.recv().ok().map(|()| wait))
+        let begun = has_begun.recv().ok();
+        // The channel closes as soon as the wait has ended.
+        let _ = has_begun.recv_timeout(HEAD_START);
+        Ok(begun.map(|()| wait))
     }
 
     /// `None` while it lasts.

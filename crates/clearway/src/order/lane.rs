@@ -202,7 +202,31 @@ impl Lane {
     }
 
     /// A mark after all work so far, even if the stream is closed. `None` if that work has ended.
+    /// It is an error if another library's capture has taken the mark, which could then never be polled.
     pub(crate) fn mark(&self) -> Result<Option<Mark>> {
+        let mark = self.mark_unchecked()?;
+        if let (Some(mark), Owner::User | Owner::Transient) = (&mark, self.owner) {
+            let refusal = || {
+                clearway_driver::Error::new(
+                    ErrorKind::NotPermitted,
+                    "recording an event",
+                    "its stream has begun a capture",
+                )
+            };
+            // The query finds a capture that has ended already. It would invalidate one that is open.
+            // SAFETY: the event lives as long as the mark.
+            let query = || self.driver.try_call(|device| unsafe { device.query_event(mark.raw()) });
+            let is_refused = |error: clearway_driver::Error| error.kind == ErrorKind::NotPermitted;
+            if self.is_capturing()
+                || self.driver.gate.pass().is_some_and(|_pass| query().is_err_and(is_refused))
+            {
+                return Err(self.driver.error(refusal()));
+            }
+        }
+        Ok(mark)
+    }
+
+    fn mark_unchecked(&self) -> Result<Option<Mark>> {
         match &*self.life.read() {
             Life::Valid => self.record_on(self.recordable(), self.driver.event(false)?, Step::Peek).map(Some),
             Life::Gone(mark) => Ok(mark.clone()),

@@ -46,6 +46,7 @@ pub(crate) struct Timeline {
     last_refusal: Mutex<Option<Instant>>,
     lanes: Mutex<Vec<Arc<Lane>>>,
     device_waits: Mutex<Vec<Arc<DeviceWait>>>,
+    owes_a_wait: AtomicBool,
 }
 
 /// What a fresh fence says about a device.
@@ -76,6 +77,7 @@ impl Timeline {
             last_refusal: Mutex::new(Rank::Leaf, None),
             lanes: Mutex::new(Rank::Leaf, Vec::new()),
             device_waits: Mutex::new(Rank::Leaf, Vec::new()),
+            owes_a_wait: AtomicBool::new(false),
         })
     }
 
@@ -125,14 +127,16 @@ impl Timeline {
         !self.has_unseen_captures.swap(true, Ordering::Relaxed)
     }
 
-    /// Expects such captures before the first of them, if a library that is known for them has been loaded.
-    fn look_at_libraries(&self) {
+    /// It does so before the first of them, if a library that is known for them has been loaded.
+    pub(crate) fn expects_unseen_captures(&self) -> bool {
         let captures = |path: &str| CAPTURING_LIBRARIES.iter().any(|name| path.contains(name));
-        if self.may_record_device_event(Need::Optional) && self.libraries.any_since_last_look(captures) {
+        if !self.has_unseen_captures.load(Ordering::Relaxed) && self.libraries.any_since_last_look(captures) {
             self.expect_unseen_captures();
         }
+        self.has_unseen_captures.load(Ordering::Relaxed)
     }
 
+    /// It goes by the last look at the loaded libraries, so that it can be asked under a lock.
     pub(crate) fn may_record_device_event(&self, need: Need) -> bool {
         self.has_device_events
             && (need == Need::Required || !self.has_unseen_captures.load(Ordering::Relaxed))
@@ -166,7 +170,7 @@ impl Timeline {
     /// Marks after all work so far: on the whole device if an event may cover that, and otherwise on the
     /// streams that we know. `None` during a capture.
     pub(crate) fn marks(&self, need: Need) -> Result<Option<Vec<Mark>>> {
-        self.look_at_libraries();
+        self.expects_unseen_captures();
         self.marks_over(if self.may_record_device_event(need) { Cover::Device } else { Cover::KnownStreams })
     }
 
@@ -185,17 +189,27 @@ impl Timeline {
         if fences.is_empty() {
             return Ok(true);
         }
-        self.look_at_libraries();
+        self.expects_unseen_captures();
         if cover < Cover::Device || self.may_record_device_event(need) {
             let Some(marks) = of_live_work(self.marks_over(cover))? else { return Ok(false) };
             fences.iter().for_each(|fence| fence.extend(cover, &marks, None));
-        } else if need == Need::Required && self.open_device_waits().len() < MOST_DEVICE_WAITS {
+        } else if need == Need::Required && self.open_device_waits().len() >= MOST_DEVICE_WAITS {
+            self.owes_a_wait.store(true, Ordering::Relaxed);
+        } else if need == Need::Required {
             let Some(_pass) = self.pass() else { return Ok(false) };
             let Some(wait) = DeviceWait::begin(&self.driver)? else { return Ok(false) };
             self.device_waits.lock().push(wait.clone());
             fences.iter().for_each(|fence| fence.extend(cover, &[], Some(wait.clone())));
         }
         Ok(true)
+    }
+
+    /// Whether a call of the program's went without its wait for the device, and that can now be made up for.
+    pub(crate) fn take_owed_wait(&self) -> bool {
+        self.owes_a_wait.load(Ordering::Relaxed)
+            && self.open_device_waits().len() < MOST_DEVICE_WAITS
+            && !self.expects_unseen_captures()
+            && self.owes_a_wait.swap(false, Ordering::Relaxed)
     }
 
     fn open_device_waits(&self) -> Vec<Arc<DeviceWait>> {

@@ -69,6 +69,21 @@ fn a_trim_takes_no_memory_from_under_a_stream_that_was_never_seen() {
     });
 }
 
+#[test]
+fn the_last_of_many_trims_of_a_stuck_device_is_carried_out_too() {
+    let set_up = |builder: Builder| builder.context_events(false);
+    Rig::new(Driver::cuda(CAPACITY), MemoryMode::Mapped, set_up).run_with_device_waits(|rig| {
+        let ([stream], gate) = (rig.streams(), rig.hold_unseen(0));
+        for _ in 0..80 {
+            rig.cache(&stream, 32 * MIB);
+            rig.device(0).trim().unwrap();
+        }
+        assert!(rig.seen(0).device_syncs <= 64);
+        drop(gate);
+        eventually("the release", || rig.seen(0).bytes == 0);
+    });
+}
+
 struct Watched(std::sync::mpsc::Sender<()>);
 
 // SAFETY: the test asks for the address once, and never touches it.

@@ -153,6 +153,19 @@ fn a_trim_also_releases_a_block_that_was_waiting_for_another_stream() {
 }
 
 #[test]
+fn a_trim_releases_pages_that_many_small_waiting_blocks_share() {
+    everywhere(|rig| {
+        let [own, other] = rig.streams();
+        let (blocks, gate) = ([(); 64].map(|()| own.alloc_raw(300 << 10).unwrap()), rig.hold(&other));
+        blocks.iter().for_each(|&block| rig.runtime.record_stream(block, &other).unwrap());
+        blocks.into_iter().for_each(|block| rig.free(block));
+        rig.device(0).trim().unwrap();
+        drop(gate);
+        eventually("the release", || rig.reserved(0) == 0);
+    });
+}
+
+#[test]
 fn a_trim_keeps_live_data_and_releases_the_rest() {
     everywhere(|rig| {
         let [stream] = rig.streams();

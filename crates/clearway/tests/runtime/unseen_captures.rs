@@ -1,8 +1,11 @@
 //! Captures that another library makes without a word, and captures on other devices.
 
-use clearway::{Builder, MemoryMode, Stream, framework};
+use std::sync::{Arc, Mutex};
+
+use clearway::{Builder, MemoryMode, Runtime, Stream, framework};
+use clearway_driver::cuda::Cuda;
 use clearway_driver::{RawStream, StreamOrdering};
-use clearway_testkit::{PATIENCE, StandIn, Switches, eventually};
+use clearway_testkit::{Front, PATIENCE, StandIn, Switches, Watcher, eventually};
 
 use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, everywhere_with, out_of_memory};
 
@@ -179,4 +182,56 @@ fn on_rocm_no_poll_of_one_device_breaks_a_global_capture_on_another() {
         drop((capture, gate));
         eventually("the release", || rig.seen(1).bytes == 0);
     });
+}
+
+/// Begins a capture just before an event is recorded, and may end it just after.
+struct Snatcher {
+    device: Arc<dyn clearway_driver::Device>,
+    stream: Mutex<Option<RawStream>>,
+    ends_at_once: bool,
+}
+
+impl Watcher for Snatcher {
+    fn before(&self, function: &'static str) -> Option<i32> {
+        let stream = self.stream.lock().unwrap().filter(|_| function == "cuEventRecord")?;
+        // SAFETY: the stream is live.
+        unsafe { self.device.begin_capture(stream) }.unwrap();
+        None
+    }
+
+    fn after(&self, function: &'static str, _: i32) {
+        if let Some(stream) = self.stream.lock().unwrap().take_if(|_| function == "cuEventRecord")
+            && self.ends_at_once
+        {
+            // SAFETY: as above.
+            unsafe { self.device.end_capture(stream) }.unwrap();
+        }
+    }
+}
+
+#[test]
+fn an_event_that_a_capture_snatches_as_it_is_recorded_holds_nothing_up_for_good() {
+    for ends_at_once in [false, true] {
+        let stand_in = StandIn::new();
+        let raw = stand_in.backend().open(0).unwrap();
+        let snatcher = Arc::new(Snatcher { device: raw.clone(), stream: Mutex::new(None), ends_at_once });
+        let front = Front::new(stand_in.path(), snatcher.clone());
+        let runtime =
+            Runtime::builder().driver(Arc::new(Cuda::load_from(front.path()).unwrap())).build().unwrap();
+        let (device, foreign) =
+            (runtime.device(0).unwrap(), raw.create_stream(StreamOrdering::NonBlocking, 0).unwrap());
+        let block = device.new_stream().unwrap().alloc_raw(32 * MIB).unwrap();
+        // SAFETY: the stream is never destroyed, no work uses the block, and the capture is ended once.
+        unsafe {
+            let adopted = device.adopt_stream(std::ptr::without_provenance_mut(foreign.0)).unwrap();
+            runtime.record_stream(block, &adopted).unwrap();
+            *snatcher.stream.lock().unwrap() = Some(foreign);
+            runtime.free_raw(block).unwrap();
+            if !ends_at_once {
+                device.trim().unwrap();
+                raw.end_capture(foreign).unwrap();
+            }
+            assert_eq!(device.trim_timeout(PATIENCE).unwrap().pending_bytes, 0);
+        }
+    }
 }
