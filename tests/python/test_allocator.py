@@ -285,6 +285,8 @@ def test_ctrl_c_ends_a_wait_on_a_full_device_unless_the_program_handles_it(run):
         """
         import os, signal
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+
         def interrupt_next_wait():
             waits = torch.cuda.memory_stats()["num_alloc_retries"]
             def interrupt():
