@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use clearway_driver::{ErrorKind, RawPage};
 use clearway_heap::{Address, Part, Place, Source};
@@ -13,8 +14,10 @@ use super::{Backing, Memory, Request, Shard, policy};
 use crate::check::{Call, Wait, WaitKind};
 use crate::history::Action;
 use crate::order::{Fence, LaneId};
+use crate::sync::Backoff;
 use crate::{Error, Result};
 
+const PATIENCE_WITH_OTHER_TRIES: Duration = Duration::from_secs(1);
 const NO_ADDRESSES: &str =
     "the process has no more addresses for it: raise `ulimit -v`, or set CLEARWAY_MEMORY_MODE=segment";
 const NO_MAPPINGS: &str = "the driver can map no more: stop other processes that map GPU memory, or set CLEARWAY_MEMORY_MODE=segment";
@@ -99,7 +102,19 @@ impl Memory {
         if driver.call(|device| Ok(device.simplify_pages()))? || nth == 1 {
             return Ok(());
         }
+        // The tries of other threads end first. If each went on while another's was under way, none would decide,
+        // and their faulty pages would fill a busy device.
+        let (start, mut backoff) = (Instant::now(), Backoff::new());
         let mut guard = self.store.lock();
+        while guard.promised_bytes > 0
+            && !guard.has_mapped
+            && self.pool.mapping_fault().is_none()
+            && start.elapsed() < PATIENCE_WITH_OTHER_TRIES
+        {
+            drop(guard);
+            backoff.sleep();
+            guard = self.store.lock();
+        }
         let store = &mut *guard;
         if store.has_mapped {
             return Err(error);
