@@ -183,7 +183,7 @@ API int cuMemUnmap(DevicePtr start, size_t size) {
         if (switches.checked_access && has_queued_transfer(start, size))
             return misuse(INVALID_VALUE, __func__, "queued work still uses the range");
         for (int i = 0; i < device_count && switches.unmap_waits; i++)
-            if (&devices[i] == device || users >> i & 1) implicit_sync(&devices[i]);
+            if (&devices[i] == device || users >> i & 1) implicit_sync(&devices[i], false);
     }
     LOCKED;
     if (!device || !whole_mappings(start, size))

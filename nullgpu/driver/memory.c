@@ -35,7 +35,7 @@ int free_range(uintptr_t start, Kind kind, const char *call) {
     }
     if (device) {
         TRY(refuse_release(device, call));
-        implicit_sync(device);
+        implicit_sync(device, switches.free_blocks_launches);
     }
     LOCKED;
     Range *range = find_start(start, kind);

@@ -139,6 +139,7 @@ struct Device {
     Stream default_stream;    /* heads the list of the device's streams */
     uint64_t busy_until;      /* the latest of any stream, destroyed ones too */
     uint64_t collectives;     /* a bit for each that the host has not waited for */
+    int blocking_frees;       /* how many frees hold up its launches */
     Queue queues[HIP_PRIORITIES][HIP_QUEUES];
     _Alignas(64) Counters count;
 };
@@ -159,8 +160,9 @@ typedef struct {
     bool damaging_unmap;     /* a fault: an unmap zeroes the mappings on either side */
     bool blank_remap;        /* a fault: each mapping of a handle after its first reads as zeros */
     bool unmap_waits;        /* an unmap waits for the device. Otherwise it returns at once */
+    bool free_blocks_launches; /* nothing can be queued on a device while a free waits for it */
     bool harmless_releases;  /* a free or an unmap from a relaxed thread leaves captures alone */
-    bool fragile_queries;    /* asking for a capturing stream's flags, priority or context invalidates the capture */
+    bool fragile_queries;    /* asking for a capturing stream's flags, id or device invalidates the capture */
     bool odd_pages;          /* fabric handles and RDMA are offered. The first is refused, the second cannot be granted */
     bool broken_access;      /* a fault: no mapping can be granted */
     bool blind_fences;       /* a fault: an event over a device, and a wait for one, cover no work */
@@ -198,7 +200,7 @@ void note_device_wait(Wait kind, Device *device);
 
 /* stream.c */
 int note_collective(Stream *stream);
-void wait_until_idle(Device *device);
+void wait_until_idle(Device *device, bool blocks_launches);
 void wait_for_blocking_streams(Device *device);
 int device_of(Stream *stream, Device **out);
 Green *as_green(const void *context);

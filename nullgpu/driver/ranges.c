@@ -103,8 +103,8 @@ void back_range(uintptr_t start, size_t size, int file, off_t offset) {
 }
 
 /* The conservative reading of calls that may synchronize: they always do. */
-void implicit_sync(Device *device) {
+void implicit_sync(Device *device, bool blocks_launches) {
     device->count.implicit_syncs++;
     note_device_wait(RELEASE, device);
-    wait_until_idle(device);
+    wait_until_idle(device, blocks_launches);
 }

@@ -55,7 +55,7 @@ off_t extend_file(size_t size);
 off_t take_file_range(size_t size);
 void wipe(const Range *range);
 void back_range(uintptr_t start, size_t size, int file, off_t offset);
-void implicit_sync(Device *device);
+void implicit_sync(Device *device, bool blocks_launches);
 
 static inline int file_of(const Range *range) { return range->imported ? range->file : memory_file; }
 

@@ -88,6 +88,10 @@ int resolve(Stream **stream, Device *device, const char *call) {
     return (*stream)->device->fault;
 }
 
+static void await_frees(const Device *device) {
+    while (device->blocking_frees) pthread_cond_wait(&changed, &lock);
+}
+
 /* Queues `milliseconds` of work on a stream (NULL: the device's default stream). */
 API int nullgpu_busy(int ordinal, Stream *stream, double milliseconds) {
     if (!valid_device(ordinal)) return INVALID_DEVICE;
@@ -95,6 +99,7 @@ API int nullgpu_busy(int ordinal, Stream *stream, double milliseconds) {
     if (stream->device->ordinal != ordinal || !(milliseconds >= 0 && milliseconds < 1e12))
         return INVALID_VALUE;
     LOCKED;
+    await_frees(stream->device);
     advance(stream, timeline()->delay(next_start(stream), milliseconds * 1e6));
     return OK;
 }
@@ -111,9 +116,12 @@ int note_collective(Stream *stream) {
 }
 
 /* Waits for the work queued so far on all of a device's streams. */
-void wait_until_idle(Device *device) {
+void wait_until_idle(Device *device, bool blocks_launches) {
     LOCKED;
+    device->blocking_frees += blocks_launches;
     wait_for(device->busy_until, device);
+    device->blocking_frees -= blocks_launches;
+    pthread_cond_broadcast(&changed);
 }
 
 void wait_for_blocking_streams(Device *device) {
@@ -160,19 +168,19 @@ API int cuStreamDestroy_v2(Stream *stream) {
 int device_of(Stream *stream, Device **out) { RESOLVE(stream); *out = stream->device; return OK; }
 
 #define EXAMINE(stream) RESOLVE(stream); TRY(check_examine(stream, __func__))
-API int cuStreamGetPriority(Stream *stream, int *out) { EXAMINE(stream); *out = stream->priority; return OK; }
+API int cuStreamGetPriority(Stream *stream, int *out) { RESOLVE(stream); *out = stream->priority; return OK; }
 API int cuStreamGetFlags(Stream *stream, unsigned *out) { EXAMINE(stream); *out = stream->flags; return OK; }
 API int cuStreamGetId(Stream *stream, uint64_t *out) { EXAMINE(stream); *out = stream->id; return OK; }
 API int cuStreamGetDevice(Stream *stream, int *out) { EXAMINE(stream); *out = stream->device->ordinal; return OK; }
 
 API int cuStreamGetCtx(Stream *stream, Device **out) {
-    EXAMINE(stream);
+    RESOLVE(stream);
     *out = stream->green ? (Device *)stream->green : stream->device;
     return OK;
 }
 
 API int cuStreamGetCtx_v2(Stream *stream, Device **out, Green **green) {
-    EXAMINE(stream);
+    RESOLVE(stream);
     *out = stream->device, *green = stream->green;
     return OK;
 }
@@ -356,6 +364,7 @@ ALIAS(cuEventElapsedTime_v2, cuEventElapsedTime);
 int submit_work(Stream *stream, Work work, const char *call) {
     TRY(resolve(&stream, current, call));
     LOCKED;
+    await_frees(stream->device);
     TRY(check_use(stream, call));
     if (stream->failed_status) return misuse(CAPTURE_INVALIDATED, call, "the stream is still in a failed capture");
     if (stream->capture) return capture_work(stream, work), OK;

@@ -5,8 +5,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use clearway_queue::{Cover, Fence, GRACE, Need};
+use clearway_queue::{Activity, Cover, Fence, GRACE, Need};
 
+use crate::pages::Batch;
 use crate::{Allocator, Result};
 
 impl Allocator {
@@ -29,11 +30,15 @@ impl Allocator {
         }
         // Beside captures that we cannot see, a cache is freed no sooner than PyTorch's allocator would free it.
         let spares_cache = need == Need::Optional && self.queues.expects_unseen_captures();
+        let is_of_a_graph = |batch: &Batch| batch.is_plain && batch.pool.is_for_graphs();
+        let has_graphs = || !self.store.lock().pages.open_fences(is_of_a_graph).is_empty();
+        let spares_graphs = need == Need::Optional && has_graphs() && !self.may_free_unasked();
         let store = self.store.lock();
         let [mut known, mut whole] = [true, false].map(|is_plain| {
             store.pages.open_fences(|batch| {
                 let is_wanted = batch.parking.is_doomed || is_awaited;
-                batch.is_plain == is_plain && is_wanted && !(spares_cache && batch.pool.caches())
+                let is_spared = spares_cache && batch.pool.caches() || spares_graphs && is_of_a_graph(batch);
+                batch.is_plain == is_plain && is_wanted && !is_spared
             })
         });
         if store.trimmed_bytes > 0 {
@@ -49,6 +54,13 @@ impl Allocator {
         Ok(are_users_marked
             & self.queues.record(&known, Cover::KnownStreams, need)?
             & self.record(&whole, Cover::Device, need)?)
+    }
+
+    /// Whether to make a free that PyTorch's allocator would not make. On a busy device of NVIDIA's, that would stall
+    /// every launch of the program's until the device has drained.
+    pub(crate) fn may_free_unasked(&self) -> bool {
+        !self.queues.driver.info().free_blocks_launches
+            || matches!(self.queues.activity(Need::Optional, Duration::ZERO), Ok(Activity::Idle))
     }
 
     /// Records fences, and notes it if one has to go without its wait for the device.

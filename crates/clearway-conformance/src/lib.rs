@@ -109,7 +109,7 @@ macro_rules! with_cases {
                 memory::a_page_mapped_twice_shows_the_same_bytes [Mapping];
                 memory::adjacent_mappings_form_one_range [Mapping];
                 memory::a_page_keeps_its_bytes_when_it_moves [Mapping];
-                memory::a_released_page_lives_until_it_is_unmapped [Mapping];
+                memory::a_released_page_lives_until_it_is_unmapped [Mapping IdleDevice];
                 memory::a_peer_can_use_a_mapping_it_was_granted [Mapping PeerAccess];
                 graphs::captured_work_runs_in_order_on_each_launch_and_not_before [CapturedHostFunctions];
                 graphs::a_captured_peer_copy_runs_on_each_launch_and_not_before [TwoDevices];

@@ -40,6 +40,7 @@ static PROFILE: Profile = Profile {
     capability: [MAJOR, MINOR],
     maps_by_default: true,
     captures_span_devices: false,
+    free_blocks_launches: true,
     event_waits_block_queries: false,
     events_read_their_stream: false,
     descriptor_by_value_since: 0,

@@ -44,6 +44,7 @@ static PROFILE: Profile = Profile {
     // AMD calls the mapping calls beta, and they have lost data on some targets.
     maps_by_default: false,
     captures_span_devices: true,
+    free_blocks_launches: false,
     event_waits_block_queries: true,
     events_read_their_stream: true,
     // ROCm 7.1 changed this, and kept the symbol and its signature.

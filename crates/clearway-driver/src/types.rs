@@ -96,6 +96,8 @@ pub struct DeviceInfo {
     pub maps_by_default: bool,
     /// Whether [`Device::synchronize`](crate::Device::synchronize) also invalidates other devices' captures.
     pub captures_span_devices: bool,
+    /// Whether other threads' launches on the device block for as long as a free, pinned or not, waits for it.
+    pub free_blocks_launches: bool,
     /// Whether [`Device::record_device_event`](crate::Device::record_device_event) exists.
     pub has_device_events: bool,
     /// Whether a host function may read and write device memory in place.

@@ -1,11 +1,10 @@
-//! The process's one runtime, from its start to a fork or the exit.
+//! The process's one runtime, from its start to a fork.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::time::Duration;
 
 use clearway::{
     Backend, Builder, Device, Error, MemoryMode, Result, Runtime, SettingSource, Tracked, Tracker,
@@ -137,25 +136,13 @@ pub fn tracked_devices() -> Vec<(Device, Tracked)> {
     trackers.iter().map(|(device, tracker)| (device.clone(), tracker.report())).collect()
 }
 
-#[cfg(unix)]
-fn follow_forks_and_the_exit() {
+fn follow_forks() {
     extern "C" fn in_child() {
         FORKED.store(true, Ordering::Relaxed);
         RUNTIME.store(null_mut(), Ordering::Release);
     }
-    extern "C" fn at_exit() {
-        // No call may reach a driver that is shutting down. All devices stop before the first is waited for.
-        for patience in [Duration::ZERO, Duration::from_secs(1)] {
-            let devices = runtime().into_iter().flat_map(Runtime::devices_in_use);
-            devices.for_each(|device| device.allocator().queues.driver.gate.stop(patience));
-        }
-    }
-    // SAFETY: both stay loaded, and the first only stores atomics. Handlers run in reverse order, so the
-    // second runs before those of the driver, which is loaded by now.
-    unsafe {
-        libc::pthread_atfork(None, None, Some(in_child));
-        libc::atexit(at_exit);
-    }
+    // SAFETY: it stays loaded, and only stores atomics.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
 }
 
 fn build(backend: Option<&str>, memory_mode: Option<&str>) -> Result<Runtime> {
@@ -201,8 +188,7 @@ pub unsafe extern "C" fn clearway_start(
         if runtime().is_err() && !is_forked() {
             let built = Box::into_raw(Box::new(build(name.as_deref(), memory_mode.as_deref())?));
             if RUNTIME.compare_exchange(null_mut(), built, Ordering::AcqRel, Ordering::Acquire).is_ok() {
-                #[cfg(unix)]
-                follow_forks_and_the_exit();
+                follow_forks();
             } else {
                 // SAFETY: another thread's runtime was first, so this one is still ours alone.
                 drop(unsafe { Box::from_raw(built) });

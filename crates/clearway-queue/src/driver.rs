@@ -42,6 +42,7 @@ impl Driver {
     ) -> Arc<Self> {
         let name = format!("{backend}:{}", device.info().ordinal);
         let gate = CaptureGate::new(device.info().captures_span_devices.then(|| common.clone()));
+        crate::exit::stop_at_exit(&gate);
         Arc::new(Self {
             device,
             name,

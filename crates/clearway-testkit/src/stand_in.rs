@@ -48,9 +48,11 @@ pub struct Switches {
     pub blank_remap: bool,
     /// An unmap waits for the device. Otherwise it returns at once, whatever work is running.
     pub unmap_waits: bool,
+    /// Nothing can be queued on a device while a free waits for it.
+    pub free_blocks_launches: bool,
     /// A free or an unmap from a thread in relaxed mode leaves captures alone. Otherwise it invalidates them.
     pub harmless_releases: bool,
-    /// Asking for a capturing stream's flags, priority or context invalidates the capture.
+    /// Asking for a capturing stream's flags, id or device invalidates the capture.
     pub fragile_queries: bool,
     /// A fault: fabric handles and RDMA are offered, but the first is refused and the second cannot be granted.
     pub odd_pages: bool,
@@ -78,6 +80,7 @@ impl Switches {
     }
 }
 
+/// As an H100 behaves, except that a release invalidates captures, which is the harsher rule.
 impl Default for Switches {
     fn default() -> Self {
         Self {
@@ -92,9 +95,10 @@ impl Default for Switches {
             shared_queues: true,
             damaging_unmap: false,
             blank_remap: false,
-            unmap_waits: true,
+            unmap_waits: false,
+            free_blocks_launches: true,
             harmless_releases: false,
-            fragile_queries: false,
+            fragile_queries: true,
             odd_pages: false,
             broken_access: false,
             most_mappings: 1 << 19,
@@ -130,8 +134,11 @@ impl StandIn {
         Self::hip_with(Switches::default())
     }
 
-    /// A HIP stand-in with the given switches, whatever the `NULLGPU_*` variables say.
+    /// A HIP stand-in with the given switches, whatever the `NULLGPU_*` variables say. Its frees, unmaps and
+    /// queries keep HIP's own rules.
     pub fn hip_with(switches: Switches) -> Self {
+        let switches =
+            Switches { unmap_waits: true, free_blocks_launches: false, fragile_queries: false, ..switches };
         Self::load(Vendor::Hip, &switches)
     }
 
@@ -165,6 +172,7 @@ impl StandIn {
             (c"NULLGPU_DAMAGING_UNMAP", switches.damaging_unmap.into()),
             (c"NULLGPU_BLANK_REMAP", switches.blank_remap.into()),
             (c"NULLGPU_UNMAP_WAITS", switches.unmap_waits.into()),
+            (c"NULLGPU_FREE_BLOCKS_LAUNCHES", switches.free_blocks_launches.into()),
             (c"NULLGPU_HARMLESS_RELEASES", switches.harmless_releases.into()),
             (c"NULLGPU_FRAGILE_QUERIES", switches.fragile_queries.into()),
             (c"NULLGPU_ODD_PAGES", switches.odd_pages.into()),

@@ -4,10 +4,11 @@ use clearway_driver::ErrorKind;
 use clearway_heap::length;
 
 use super::Backing;
+use crate::cache::Local;
 use crate::miss::{Miss, Step};
 use crate::pages::{Handle, Home, Mapping, PageId};
 use crate::steal::Wanted;
-use crate::store::{Fate, Store};
+use crate::store::{Fate, Idle, Store};
 use crate::{Action, Class, PoolKind, Result, policy};
 
 pub(crate) struct Segments;
@@ -45,8 +46,14 @@ impl Backing for Segments {
     }
 
     fn grow(&self, miss: &mut Miss<'_>) -> Result<Step> {
-        let (allocator, (least, usual)) = (miss.allocator, sizes(miss));
+        let (allocator, (least, mut usual)) = (miss.allocator, sizes(miss));
+        let is_pinned = miss.pool.kind == PoolKind::Pinned && !miss.is_optional;
+        let may_shed = is_pinned && allocator.may_free_unasked();
         let mut store = allocator.store.lock();
+        if is_pinned && !may_shed && outgrown(miss, &store, &miss.cache.lock(), usual).is_some() {
+            // That segment has to stay, so this one is to be the last of its power of two.
+            usual = policy::longest_pinned(usual, miss.granule());
+        }
         let bytes = usual.min(miss.room(&store));
         if bytes < least || miss.is_hopeless() {
             return Ok(Step::Nothing);
@@ -55,7 +62,7 @@ impl Backing for Segments {
             drop(store);
             return miss.ask_driver(None);
         }
-        if miss.pool.kind == PoolKind::Pinned && !miss.is_optional {
+        if may_shed {
             shed_pinned(miss, &mut store, bytes);
         }
         store.promised_bytes += bytes;
@@ -114,6 +121,13 @@ fn settle(miss: &Miss<'_>, store: &mut Store, page: PageId) -> Step {
     store.place(miss.cache, miss.request).map_or(Step::Again, Step::Placed)
 }
 
+/// An idle pinned segment that is too short for `bytes`, and that PyTorch would have made long enough.
+fn outgrown(miss: &Miss<'_>, store: &Store, local: &Local, bytes: u64) -> Option<Idle> {
+    let shortest = policy::longest_pinned(bytes, miss.granule()) / 2 + 1;
+    let mut idle = store.idle(local, miss.request.class, shortest);
+    idle.find(|idle| (shortest..bytes).contains(&length(&idle.range)))
+}
+
 /// The host never refuses until it is too late, so segments that are too short are let go. One that PyTorch would have
 /// made long enough gives way at once, so that there are never more than it would hold.
 fn shed_pinned(miss: &Miss<'_>, store: &mut Store, bytes: u64) {
@@ -121,11 +135,9 @@ fn shed_pinned(miss: &Miss<'_>, store: &mut Store, bytes: u64) {
     if store.pages.reserved_bytes() + bytes > policy::most_pinned(store.peak_demand) {
         store.doom_idle(&Class::BOTH, |_| true);
     } else {
-        let (local, longest) = (&mut *miss.cache.lock(), policy::longest_pinned(bytes, miss.granule()));
-        let idle = store.idle(local, miss.request.class, longest / 2 + 1);
-        let outgrown =
-            idle.filter(|idle| (longest / 2 + 1..bytes).contains(&length(&idle.range))).take(1).collect();
-        store.park(local, outgrown, Fate::Doomed);
+        let local = &mut *miss.cache.lock();
+        let outgrown = outgrown(miss, store, local, bytes);
+        store.park(local, Vec::from_iter(outgrown), Fate::Doomed);
     }
     if store.pending_release_bytes() > 0 {
         // Without a thread the memory stays cached, which is safe.

@@ -37,6 +37,7 @@ pub(crate) struct Profile {
     pub(crate) capability: [c_int; 2],
     pub(crate) maps_by_default: bool,
     pub(crate) captures_span_devices: bool,
+    pub(crate) free_blocks_launches: bool,
     /// Whether a thread that blocks on an event keeps others from querying it.
     pub(crate) event_waits_block_queries: bool,
     /// Whether asking about an event reads the stream on which it was recorded, even a destroyed one.

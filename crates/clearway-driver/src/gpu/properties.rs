@@ -64,6 +64,7 @@ pub(super) fn read(
         page_granularity: (unit > 0).then_some(unit as u64),
         maps_by_default: unit > 0 && driver.profile.maps_by_default && !Path::new(WSL_DEVICE).exists(),
         captures_span_devices: driver.profile.captures_span_devices,
+        free_blocks_launches: driver.profile.free_blocks_launches,
         has_device_events: driver.vendor.has_device_events(),
         host_accessible: false,
         priorities: greatest.min(least)..=least,

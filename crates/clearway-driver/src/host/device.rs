@@ -38,6 +38,7 @@ impl HostDevice {
             page_granularity: Some(GRANULE),
             maps_by_default: true,
             captures_span_devices: false,
+            free_blocks_launches: false,
             has_device_events: true,
             host_accessible: true,
             priorities: PRIORITIES,

@@ -118,13 +118,15 @@ pub struct Reaper(Arc<Allocator>);
 impl Reaper {
     /// Has `work` run with the device current, once the work queued so far on the streams that Clearway knows
     /// has ended, and no capture is open. Later work may be running by then, since a device in use is never
-    /// idle. It returns at once. `work` is dropped without running if the device fails.
+    /// idle. It returns at once. `work` is dropped without running if the device fails, and never begins
+    /// once the process is exiting.
     pub fn when_idle(&self, work: impl FnOnce() + Send + 'static) {
         let driver = self.0.queues.driver.clone();
         let run = Box::new(move |_: &dyn clearway_driver::Device| {
             let _ = while_current(&driver, work);
             Ok(())
         });
+        clearway_queue::precede_exit_handlers();
         self.0.add_chore(Chore { after: Fence::over(Cover::KnownStreams, Vec::new()), run });
     }
 }

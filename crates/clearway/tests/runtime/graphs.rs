@@ -57,6 +57,26 @@ fn a_dropped_graphs_memory_goes_back_only_after_its_last_launch_and_nobody_waits
 }
 
 #[test]
+fn dropping_a_graph_on_a_busy_device_makes_no_free_that_would_block_launches() {
+    Rig::new(Driver::cuda(GIB), MemoryMode::Mapped, |builder| builder).run(|rig| {
+        let (device, [stream, other]) = (rig.device(0), rig.streams());
+        let (graph, ()) = device.capture(|stream| stream.zeros::<u8>(32 << 20).map(drop)).unwrap();
+        graph.launch(&stream).unwrap();
+        let earlier = hold(&stream);
+        drop(graph);
+        let later = hold(&other);
+        drop(earlier);
+        rig.cache(&other, 2 * MIB);
+        std::thread::sleep(A_WHILE);
+        assert_eq!(rig.driver.counter("implicit_syncs"), Some(0));
+
+        rig.drain(later);
+        rig.cache(&other, 64 * MIB);
+        eventually("the release after a miss on the idle device", || rig.driver.counter("frees") == Some(1));
+    });
+}
+
+#[test]
 fn graphs_that_share_a_pool_share_its_scratch_memory_and_never_run_together() {
     everywhere(|rig| {
         let (device, [first, second]) = (rig.device(0), rig.streams());

@@ -5,6 +5,7 @@
 mod budget;
 mod buffers;
 mod deterministic;
+mod exit;
 mod fences;
 mod full;
 mod graphs;

@@ -74,6 +74,20 @@ fn requests_that_keep_growing_leave_no_trail_of_segments() {
 }
 
 #[test]
+fn requests_that_keep_growing_on_a_busy_device_make_no_free_that_would_block_launches() {
+    Rig::new(Driver::cuda(GIB), MemoryMode::Mapped, |builder| builder).run(|rig| {
+        let (device, _gate) = (rig.device(0), rig.hold_unseen(0));
+        for mib in (66..=128).step_by(2) {
+            // SAFETY: it is never read.
+            drop(unsafe { device.pinned_uninit::<u8>(mib << 20) }.unwrap());
+        }
+        std::thread::sleep(A_WHILE);
+        assert_eq!(rig.driver.counter("implicit_syncs"), Some(0));
+        assert_eq!(device.pinned_stats().reserved_bytes.all.current, (66 + 128) * MIB);
+    });
+}
+
+#[test]
 fn closures_behind_a_slow_stream_wait_and_pin_no_more() {
     Rig::new(Driver::cuda(GIB), MemoryMode::Mapped, |builder| builder.oom_wait(A_WHILE)).run(|rig| {
         let [slow] = rig.streams();

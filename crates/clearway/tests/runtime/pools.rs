@@ -91,7 +91,7 @@ fn a_pool_over_the_users_memory_works_beside_the_default_one_and_each_piece_retu
 
 #[test]
 fn a_shareable_pools_buffer_can_be_exported_even_under_capture_and_any_other_says_why_not() {
-    for driver in [|| Driver::host(GIB, None), || Driver::cuda(GIB), || Driver::hip(GIB)] {
+    for driver in [|| Driver::host(GIB, None), || Driver::cuda_never_idle(GIB, false), || Driver::hip(GIB)] {
         // A second driver stands in for the other process.
         let [ours, theirs] = [(); 2].map(|()| Rig::new(driver(), MemoryMode::Mapped, |builder| builder));
         let (device, [stream], [importer]) = (ours.device(0), ours.streams(), theirs.streams());

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clearway::{Builder, MemoryMode, Runtime};
-use clearway_testkit::{PATIENCE, Switches, eventually};
+use clearway_testkit::{PATIENCE, eventually};
 
 use crate::rig::{A_WHILE, Driver, GIB, MIB, MODES, Rig, everywhere, everywhere_with, hold};
 
@@ -69,8 +69,7 @@ fn a_busy_peer_holds_back_no_release() {
 fn a_device_that_is_never_idle_gives_back_trimmed_memory_and_a_librarys_handles() {
     for mode in MODES {
         for unmap_waits in [true, false] {
-            let driver = Driver::cuda_with(GIB, Switches { unmap_waits, ..Switches::default() });
-            Rig::new(driver, mode, |builder| builder).run(|rig| {
+            Rig::new(Driver::cuda_never_idle(GIB, unmap_waits), mode, |builder| builder).run(|rig| {
                 let (streams, (done, is_done)) = (rig.streams::<2>(), std::sync::mpsc::channel());
                 rig.cache(&streams[0], 64 * MIB);
                 let (mut gate, mut turns, mut has_run) =

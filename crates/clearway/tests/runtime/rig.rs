@@ -50,6 +50,14 @@ impl Driver {
         Self::cuda_with(capacity, Switches::default())
     }
 
+    /// For a test that shuts each gate before it opens the last, which a free that blocks launches would forbid.
+    pub(crate) fn cuda_never_idle(capacity: u64, unmap_waits: bool) -> Self {
+        Self::cuda_with(
+            capacity,
+            Switches { unmap_waits, free_blocks_launches: false, ..Switches::default() },
+        )
+    }
+
     pub(crate) fn cuda_with(capacity: u64, switches: Switches) -> Self {
         Self::StandIn(StandIn::with(Switches { memory_mib: capacity / MIB, ..switches }))
     }

@@ -8,7 +8,10 @@ use clearway_conformance::{Case, Need, Rig};
 use clearway_driver::{Backend, RawStream};
 
 use super::raw::{GLOBAL, RELAXED, Raw};
-use super::{Call, Prepare, context_event, create, free, map, open, release, set_access, synchronize, unmap};
+use super::{
+    Call, Prepare, context_event, create, free, free_pinned, map, open, release, set_access, synchronize,
+    unmap,
+};
 
 macro_rules! probes {
     (asking { $($query:ident $names:expr;)* } beside { $($call:ident [$($need:ident)*];)* }) => {
@@ -41,6 +44,7 @@ probes! {
         context_event [DeviceEvents];
         synchronize [];
         free [];
+        free_pinned [];
         unmap [Mapping];
         release [Mapping];
         create [Mapping];

@@ -82,6 +82,20 @@ fn free(rig: &'static Rig) -> Call {
     Box::new(move || unsafe { rig.device.free(address) })
 }
 
+fn allocate(rig: &'static Rig) -> Call {
+    Box::new(|| rig.device.allocate(64 << 20).map(drop))
+}
+
+fn allocate_pinned(rig: &'static Rig) -> Call {
+    Box::new(|| rig.device.allocate_pinned(8 << 20).map(drop))
+}
+
+fn free_pinned(rig: &'static Rig) -> Call {
+    let address = rig.device.allocate_pinned(8 << 20).unwrap();
+    // SAFETY: it is ours, and no work uses it.
+    Box::new(move || unsafe { rig.device.free_pinned(address) })
+}
+
 fn context_event(rig: &'static Rig) -> Call {
     // A first call may set things up, and wait for that reason.
     let event = rig.event(false).record_device();

@@ -10,7 +10,8 @@ use clearway_driver::Backend;
 
 use super::busy::Busy;
 use super::{
-    Prepare, context_event, create, free, map, open, release, set_access, synchronize, timed, unmap,
+    Prepare, allocate, allocate_pinned, context_event, create, free, free_pinned, map, open, release,
+    set_access, synchronize, timed, unmap,
 };
 
 /// How long the device is busy. A call that takes half of it has waited.
@@ -41,7 +42,10 @@ probes! {
     create [Mapping];
     release [Mapping];
     context_event [DeviceEvents];
+    allocate [];
     free [];
+    allocate_pinned [];
+    free_pinned [];
     synchronize [];
 }
 
