@@ -23,7 +23,7 @@ _NEED_PLAIN_MEMORY = (
 _custom_allocators: list[Any] = []
 
 
-def take_over(settings: dict[str, str]) -> bool:
+def take_over(settings: _native.Settings) -> bool:
     """Return whether it was in time: PyTorch's own allocator must not have started."""
     # The bridge calls the C ABI, which is in the extension module.
     ctypes.CDLL(_native.__file__, os.RTLD_GLOBAL)
@@ -37,7 +37,7 @@ def take_over(settings: dict[str, str]) -> bool:
 
     torch.cuda._lazy_call(attach_interrupt_handler)
     _patch_pytorch(bridge)
-    if settings["CLEARWAY_MEMORY_MODE"] != "segment":
+    if not settings.wants_segments:
         # NCCL's registration of captured buffers mishandles mapped ranges.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     return True

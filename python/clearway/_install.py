@@ -42,20 +42,20 @@ def install(*, allocator: bool = True) -> None:
     from clearway import _allocator, _report
 
     try:
-        settings = _native.settings()
+        settings = _native.Settings()
     except ValueError as error:
         raise InstallError(str(error)) from error
-    if settings["CLEARWAY_WATCH"] != "off":
+    if settings.watch:
         from clearway import _watch
 
-        _watch.start(_fixes.seconds(settings["CLEARWAY_WATCH"]))
+        _watch.start(settings.watch)
     if not (torch.version.cuda or torch.version.hip):
         _fallback_reason = f"PyTorch {torch.__version__} has no GPU support"
-        if settings["CLEARWAY_WATCH"] == "off":
+        if not settings.watch:
             warn_once_per_job(f"{_fallback_reason}, so Clearway does nothing")
         return
     with _lock:
-        if allocator and settings["CLEARWAY_FIXES_ONLY"] == "0" and not _is_allocator and _fallback_reason is None:
+        if allocator and not settings.fixes_only and not _is_allocator and _fallback_reason is None:
             try:
                 if torch.cuda.is_initialized() or not _allocator.take_over(settings):
                     raise InstallError(_TOO_LATE)
@@ -67,7 +67,7 @@ def install(*, allocator: bool = True) -> None:
                     f"allocator=False chooses that without this warning). The cause: {error}"
                 )
         _fixes.enable(settings, full=_is_allocator)
-        if settings["CLEARWAY_REPORT"] == "1":
+        if settings.report:
             _report.print_at_exit(status)
 
 

@@ -223,17 +223,14 @@ def test_a_process_may_fork_and_exit_while_a_flush_is_put_off(tmp_path, hidden):
 
 def test_streams_and_capture_modes_go_through_hip():
     program = """if True:
-        import ctypes, nullgpu, sys, types
-        # There is no ROCm build of PyTorch here, and these calls use nothing of it.
-        sys.modules["torch"] = types.ModuleType("torch")
-        from clearway._fixes import driver
+        import ctypes, nullgpu
+        from clearway._native import Driver
 
-        hip, library = driver.Hip("libamdhip64.so.7"), ctypes.CDLL("libamdhip64.so.7")
+        hip, library = Driver(is_hip=True), ctypes.CDLL("libamdhip64.so.7")
         capturing, other = (ctypes.c_void_p(hip.create_stream(device)) for device in (0, 1))
         nullgpu.busy(1, other.value, 3_600_000)
         assert library.hipStreamBeginCapture(capturing, 0) == 0
-        with hip.relaxed():
-            assert library.hipStreamQuery(other) == 600
+        assert hip.relaxed(lambda: library.hipStreamQuery(other)) == 600
         assert nullgpu.counters()["misuses"] == 0
         assert library.hipStreamQuery(other) == 900
     """

@@ -7,7 +7,6 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use clearway::{Device, Error, Result};
-use clearway_vendor::Vendor;
 
 use crate::nccl::{self, UniqueId};
 
@@ -26,7 +25,7 @@ pub struct GroupId {
 }
 
 fn family(device: &Device) -> usize {
-    Vendor::of(device).map_or(2, |vendor| vendor as usize)
+    device.interop().vendor().map_or(2, |vendor| vendor as usize)
 }
 
 /// What tells this process from every other.
@@ -40,7 +39,7 @@ impl GroupId {
     pub fn new(device: &Device) -> Result<Self> {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let mut bytes = [0; _];
-        match Vendor::of(device) {
+        match device.interop().vendor() {
             Some(vendor) => bytes = nccl::unique_id(device, vendor)?,
             None => {
                 let number = MADE.fetch_add(1, Ordering::Relaxed).to_le_bytes();
@@ -62,7 +61,7 @@ impl GroupId {
                 format!("the group's id is for another backend than {name}'s: make it on such a device");
             return Err(Error::InvalidArgument(message));
         }
-        if Vendor::of(device).is_none() && self.bytes[..8] != process_mark() {
+        if device.interop().vendor().is_none() && self.bytes[..8] != process_mark() {
             return Err(Error::Unsupported(format!(
                 "the group's id is from another process, which {name} reaches only through MPI: \
                  start the job with mpirun, and use GroupOptions::join_job"

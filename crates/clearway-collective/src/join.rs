@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clearway::{CollectiveErrorKind, Device, Error, Result};
-use clearway_vendor::Vendor;
 
 use crate::fault::{Fault, Roster, Watch, digest};
 use crate::job::MOST_RANKS;
@@ -120,7 +119,7 @@ impl GroupOptions {
         }
         let mut joining = self.begin(device, job.rank(), job.size())?;
         let watch = joining.watch();
-        let connect = || match Vendor::of(device) {
+        let connect = || match device.interop().vendor() {
             None => Ok((GroupId::new(device)?, Transport::Host(joining.through_mpi(job, watch)?))),
             Some(_) => {
                 let id = joining.share_id(job, watch)?;
@@ -165,7 +164,8 @@ impl GroupOptions {
                     let _ = device.interop().write_hang_dump(&error.to_string());
                 }
             })?;
-        let usual = if Vendor::of(device).is_some() { LaunchOrder::Serial } else { LaunchOrder::Concurrent };
+        let usual =
+            if device.interop().vendor().is_some() { LaunchOrder::Serial } else { LaunchOrder::Concurrent };
         Ok(Group(Rank::new(roster, device, station, self.launch_order.unwrap_or(usual), transport)))
     }
 }
@@ -180,7 +180,7 @@ impl Joining<'_> {
     }
 
     fn connect(&self, id: &GroupId, terms: Terms, watch: Watch<'_>) -> Result<Transport, Fault> {
-        let Some(vendor) = Vendor::of(self.device) else {
+        let Some(vendor) = self.device.interop().vendor() else {
             return Ok(Transport::Host(Box::new(Local::join(&self.roster, self.device, watch)?)));
         };
         let stream = self.device.new_stream()?;

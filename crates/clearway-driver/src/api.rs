@@ -25,6 +25,11 @@ pub trait Backend: Debug + Send + Sync {
     /// How many devices there are. Counting touches none of them.
     fn device_count(&self) -> usize;
 
+    /// Runs `work`, whose queries and frees on this thread then invalidate no capture by its mode.
+    fn while_relaxed(&self, work: &mut dyn FnMut()) {
+        work();
+    }
+
     /// Starts using one device, and no other. Opening it again gives the same device.
     fn open(&self, ordinal: usize) -> Result<Arc<dyn Device>>;
 }

@@ -9,9 +9,11 @@ use std::ptr;
 
 use crate::gpu::symbols::*;
 use crate::gpu::{
-    Context, Driver, Gpus, PageFeatures, PeerCopy, Profile, Vendor, impl_backend, text, unsupported,
+    Context, Driver, Gpus, PageFeatures, PeerCopy, Profile, VendorCalls, impl_backend, text, unsupported,
 };
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, loader};
+
+const FILE: &str = "libcuda.so.1";
 
 /// The backend named `cuda`. Its clones share the same devices.
 #[derive(Debug, Clone)]
@@ -22,7 +24,16 @@ impl Cuda {
     ///
     /// With no driver or no device, the error is [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn load() -> Result<Self> {
-        Self::load_from("libcuda.so.1")
+        Self::load_from(FILE)
+    }
+
+    /// Whether the installed driver has events over a whole device. Asking does not initialize it.
+    pub fn has_device_events() -> bool {
+        // SAFETY: the file is trusted to be a CUDA driver.
+        unsafe {
+            loader::Library::open(&[Path::new(FILE)], PROFILE.product)
+                .is_ok_and(|library| ContextEvents::find(&library, Vendor::Cuda).is_ok())
+        }
     }
 
     /// Like [`Self::load`], from a given file. The file's code is run, and trusted to be a CUDA driver.
@@ -35,7 +46,7 @@ impl_backend!(Cuda);
 
 static PROFILE: Profile = Profile {
     name: "cuda",
-    names: Names::Cuda,
+    vendor: Vendor::Cuda,
     find,
     capability: [MAJOR, MINOR],
     maps_by_default: true,
@@ -123,24 +134,24 @@ fn classify(status: Status) -> ErrorKind {
 
 struct Nvidia {
     contexts: Contexts,
-    events: Result<ContextEvents, &'static str>,
+    events: Result<ContextEvents, Missing>,
     green: Option<GreenContexts>,
 }
 
 /// # Safety
 /// The library is a CUDA driver, and is never unloaded.
-unsafe fn find(library: &libloading::Library) -> Result<Box<dyn Vendor>, &'static str> {
+unsafe fn find(library: &loader::Library) -> Result<Box<dyn VendorCalls>, Missing> {
     // SAFETY: the caller vouches for the library.
     unsafe {
         Ok(Box::new(Nvidia {
-            contexts: Contexts::find(library, Names::Cuda)?,
-            events: ContextEvents::find(library, Names::Cuda),
-            green: GreenContexts::find(library, Names::Cuda).ok(),
+            contexts: Contexts::find(library, Vendor::Cuda)?,
+            events: ContextEvents::find(library, Vendor::Cuda),
+            green: GreenContexts::find(library, Vendor::Cuda).ok(),
         }))
     }
 }
 
-impl Vendor for Nvidia {
+impl VendorCalls for Nvidia {
     fn describe(&self, status: Status) -> [Option<String>; 2] {
         [self.contexts.error_name, self.contexts.error_text].map(|lookup| {
             let mut found = ptr::null();
@@ -182,7 +193,8 @@ impl Vendor for Nvidia {
     }
 
     unsafe fn record_device_event(&self, context: &Context, event: Event) -> Result<()> {
-        let events = self.events.as_ref().map_err(|symbol| {
+        let events = self.events.as_ref().map_err(|missing| {
+            let symbol = missing.name;
             let advice = "Record an event on each stream, or update to CUDA 12.5";
             unsupported(symbol, format!("the driver has no {symbol}. {advice}"))
         })?;

@@ -8,9 +8,9 @@ use std::path::Path;
 
 use crate::gpu::symbols::*;
 use crate::gpu::{
-    Context, Driver, Gpus, PageFeatures, PeerCopy, Profile, Vendor, impl_backend, text, unsupported,
+    Context, Driver, Gpus, PageFeatures, PeerCopy, Profile, VendorCalls, impl_backend, text, unsupported,
 };
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, loader};
 
 /// The backend named `hip`. Its clones share the same devices.
 #[derive(Debug, Clone)]
@@ -38,7 +38,7 @@ impl_backend!(Hip);
 
 static PROFILE: Profile = Profile {
     name: "hip",
-    names: Names::Hip,
+    vendor: Vendor::Hip,
     find,
     capability: [MAJOR, MINOR],
     // AMD calls the mapping calls beta, and they have lost data on some targets.
@@ -93,17 +93,16 @@ type CopyKind = c_uint;
 
 /// # Safety
 /// The library is a HIP runtime, and is never unloaded.
-pub(crate) unsafe fn find(library: &libloading::Library) -> Result<Box<dyn Vendor>, &'static str> {
+pub(crate) unsafe fn find(library: &loader::Library) -> Result<Box<dyn VendorCalls>, Missing> {
     // SAFETY: the caller vouches for the library.
     unsafe {
         // ROCm 5 has all of our other symbols, with other layouts and constants. This one came with 6.0.
-        const SINCE_ROCM_6: &str = "hipGetDevicePropertiesR0600";
-        library.get::<unsafe extern "C" fn()>(SINCE_ROCM_6).map_err(|_| SINCE_ROCM_6)?;
-        Ok(Box::new(Runtime::find(library, Names::Hip)?))
+        library.function::<unsafe extern "C" fn()>("hipGetDevicePropertiesR0600")?;
+        Ok(Box::new(Runtime::find(library, Vendor::Hip)?))
     }
 }
 
-impl Vendor for Runtime {
+impl VendorCalls for Runtime {
     fn describe(&self, status: Status) -> [Option<String>; 2] {
         // SAFETY: both take any status, and give null or a static C string.
         [self.error_name, self.error_text].map(|lookup| unsafe { text((lookup.pointer)(status)) })

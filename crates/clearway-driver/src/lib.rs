@@ -16,6 +16,7 @@ pub mod hip;
 pub mod host;
 mod host_function;
 mod libraries;
+pub mod loader;
 mod types;
 
 pub use api::{Backend, Device};

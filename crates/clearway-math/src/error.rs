@@ -130,3 +130,9 @@ impl From<Error> for clearway::Error {
         }
     }
 }
+
+impl From<clearway_driver::loader::Missing> for Error {
+    fn from(missing: clearway_driver::loader::Missing) -> Self {
+        Self::Unsupported(missing.message)
+    }
+}

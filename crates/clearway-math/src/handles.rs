@@ -14,8 +14,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use clearway::interop::{Progress, Reaper};
 use clearway::tune::is_searching;
 use clearway::{Device, Stream};
+use clearway_driver::loader::Vendor;
 
-use crate::library::Vendor;
 use crate::{Error, Result};
 
 /// How many free handles a pool keeps beyond its largest warm-up.
@@ -144,7 +144,7 @@ pub(crate) struct Lease<'a, H: Handle> {
 
 /// hipBLASLt ends the process if a new handle's memory does not fit, and each of AMD's libraries can create one.
 fn check_room<H: Handle>(device: &Device, call: &'static str) -> Result<()> {
-    if Vendor::of(device) != Some(Vendor::Hip) {
+    if device.interop().vendor() != Some(Vendor::Hip) {
         return Ok(());
     }
     match device.memory_info()?.free_bytes {
@@ -162,7 +162,7 @@ fn make<H: Handle>(device: &Device, call: &'static str, create: impl FnOnce() ->
         let handle = create()?;
         // Each of AMD's handles can hold one of hipBLASLt, which clears its memory on the default stream and
         // returns early. A non-blocking stream's kernels would race with that.
-        if Vendor::of(device) == Some(Vendor::Hip)
+        if device.interop().vendor() == Some(Vendor::Hip)
             && let Err(error) = device.interop().wait_for_default_stream()
         {
             device.interop().reaper().when_idle(|| handle.destroy());

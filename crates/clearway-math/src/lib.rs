@@ -9,11 +9,8 @@ mod blas;
 pub mod conv;
 mod error;
 mod handles;
-mod library;
 pub mod solver;
 
 pub use blas::{Activation, Blas, BlasProvider, Element, Epilogue, Gemm};
 pub use error::{Error, LibraryError, Result};
 pub use half::{bf16, f16};
-#[doc(hidden)]
-pub use library::use_library_file;

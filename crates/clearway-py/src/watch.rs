@@ -2,15 +2,15 @@
 //! bytecode, and to write a dump while another thread keeps the GIL.
 
 use std::ffi::{c_int, c_void};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use clearway::hang_dump::{HangDump, Wait};
 use pyo3::prelude::*;
-use serde_json::{Value, json};
 
 const CHILD_STACK_BYTES: usize = 256 << 10;
 
@@ -33,6 +33,12 @@ pub(crate) fn main_thread_has_run() -> bool {
     has_run
 }
 
+/// Replaces a file with the hang dump that has these fields, which are JSON.
+#[pyfunction]
+pub(crate) fn write_hang_dump(python: Python<'_>, path: PathBuf, fields: &[u8]) -> io::Result<()> {
+    python.detach(|| serde_json::from_slice::<HangDump>(fields)?.save(&path).map_err(io::Error::other))
+}
+
 /// A thread that writes a dump once Python has missed so many beats in a row. It counts its own ticks and
 /// not the clock, so a process that was suspended has missed none.
 #[pyclass(frozen)]
@@ -44,8 +50,8 @@ struct Shared {
     missed: AtomicU32,
     has_dumped: AtomicBool,
     is_stopped: AtomicBool,
-    /// Where to write, and the JSON object that says which process this is.
-    identity: Mutex<(PathBuf, String)>,
+    /// Where to write, and the fields that say which process this is.
+    identity: Mutex<(PathBuf, HangDump)>,
 }
 
 /// How to get every thread's stack without the GIL: `faulthandler` writes them to a file, in its handler of a signal.
@@ -89,8 +95,10 @@ impl GilWatch {
         Ok(watch)
     }
 
-    fn identify(&self, path: PathBuf, fields: String) {
-        *self.0.identity.lock().unwrap_or_else(PoisonError::into_inner) = (path, fields);
+    fn identify(&self, path: PathBuf, fields: &[u8]) -> io::Result<()> {
+        *self.0.identity.lock().unwrap_or_else(PoisonError::into_inner) =
+            (path, serde_json::from_slice(fields)?);
+        Ok(())
     }
 
     fn beat(&self) {
@@ -109,25 +117,24 @@ impl GilWatch {
 
 impl Shared {
     fn dump(&self, stacks: &mut Stacks, waited: Duration) -> io::Result<PathBuf> {
-        let (path, fields) = self.identity.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let mut dump: Value = serde_json::from_str(&fields)?;
-        let wait = |(thread, stack): (String, Vec<String>)| {
-            json!({"thread": thread, "kind": "unknown", "what": "a call, with the GIL held",
-                   "waited_ns": waited.as_nanos() as u64, "stack": stack, "behind": []})
+        let (path, dump) = self.identity.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let wait = |(thread, stack)| Wait {
+            thread: Some(thread),
+            kind: Some("unknown".to_owned()),
+            what: Some("a call, with the GIL held".to_owned()),
+            waited_ns: Some(waited.as_nanos() as u64),
+            stack: Some(stack),
+            behind: Some(Vec::new()),
+            ..Wait::default()
         };
         let mut threads = busy_threads(&stacks.read()?);
         if threads.is_empty() {
             threads.push(Default::default());
         }
-        let time = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        let Some(object) = dump.as_object_mut() else { return Err(io::ErrorKind::InvalidInput.into()) };
-        object.insert("time_ns".into(), (time.as_nanos() as u64).into());
-        object.insert("reason".into(), "a thread kept the GIL".into());
-        object.insert("waits".into(), threads.into_iter().map(wait).collect());
-
-        let draft = path.with_extension("gil-draft");
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::write(&draft, dump.to_string()).and_then(|()| fs::rename(&draft, &path))?;
+        let (reason, waits) = ("a thread kept the GIL".to_owned(), threads.into_iter().map(wait).collect());
+        HangDump { reason: Some(reason), waits: Some(waits), ..dump }
+            .save(&path)
+            .map_err(io::Error::other)?;
         self.has_dumped.store(true, Relaxed);
         Ok(path)
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Cursor, ErrorKind, Read};
 
-use encoding_rs_io::DecodeReaderBytes;
+use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 use flate2::read::MultiGzDecoder;
 
 use crate::ReadError;
@@ -34,7 +34,7 @@ impl Read for Metered<'_> {
 enum Source<'a> {
     Plain(Box<dyn Read + 'a>),
     Gzip(Box<MultiGzDecoder<Metered<'a>>>),
-    Utf16(Box<DecodeReaderBytes<Input<'a>, Vec<u8>>>),
+    Text(Box<DecodeReaderBytes<Input<'a>, Vec<u8>>>),
 }
 
 impl Source<'_> {
@@ -44,12 +44,12 @@ impl Source<'_> {
             let result = match self {
                 Self::Plain(file) => file.read(buffer),
                 Self::Gzip(decoder) => decoder.read(buffer),
-                Self::Utf16(decoder) => decoder.read(buffer),
+                Self::Text(decoder) => decoder.read(buffer),
             };
             return match (result, &*self) {
                 (Err(error), _) if error.kind() == ErrorKind::Interrupted => continue,
                 (result, Self::Plain(_)) => result.map_err(ReadError::Io),
-                (result, Self::Utf16(_)) => {
+                (result, Self::Text(_)) => {
                     result.map_err(|error| error.downcast().unwrap_or_else(ReadError::Io))
                 }
                 (Ok(count), Self::Gzip(decoder)) => {
@@ -110,22 +110,10 @@ impl<'a> Input<'a> {
         Self { source, window: vec![0; WINDOW_BYTES], next: 0, end: 0, window_offset: 0, failure: None }
     }
 
-    /// Drops a byte-order mark, and decodes the UTF-16 that Windows shells write behind one.
-    pub(crate) fn into_text(mut self) -> Self {
-        match self.ahead(3) {
-            [0xef, 0xbb, 0xbf, ..] => self.consume(3),
-            // The decoder would pass a mark on unchanged if nothing followed it.
-            [0xff, 0xfe] | [0xfe, 0xff] => self.consume(2),
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                let mut text = Self::over(Source::Utf16(Box::new(DecodeReaderBytes::new(self))));
-                if text.ahead(3).starts_with(b"\xef\xbb\xbf") {
-                    text.consume(3);
-                }
-                return text;
-            }
-            _ => {}
-        }
-        self
+    /// The content as UTF-8. Windows shells write UTF-16.
+    pub(crate) fn into_text(self) -> Self {
+        let decoder = DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(self);
+        Self::over(Source::Text(Box::new(decoder)))
     }
 
     /// How many bytes have been consumed.
@@ -232,7 +220,7 @@ pub(crate) fn describe_content(head: &[u8]) -> String {
     if head.trim_ascii().is_empty() {
         return "the file is empty".into();
     }
-    let content = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
+    let content = head.trim_ascii_start();
     match KNOWN.iter().find(|(magic, _)| content.starts_with(magic)) {
         Some((_, kind)) => format!("it seems to be {kind}"),
         None => {

@@ -27,6 +27,7 @@ pub(crate) enum Stop {
 pub(crate) type Scan<T> = Result<T, Stop>;
 
 /// A cursor over some JSON text.
+#[derive(Clone)]
 pub(crate) struct Scanner<'a> {
     bytes: &'a [u8],
     at: usize,
@@ -58,7 +59,7 @@ impl<'a> Scanner<'a> {
             }
             // Indentation is half of a pretty-printed file.
             while let Some(word) = self.word() {
-                let spaces = (word ^ every_byte(b' ')).trailing_zeros() as usize / 8;
+                let spaces = (word ^ u64::from_le_bytes([b' '; 8])).trailing_zeros() as usize / 8;
                 self.at += spaces;
                 if spaces < 8 {
                     break;
@@ -162,33 +163,16 @@ impl<'a> Scanner<'a> {
         self.at += 1;
         let start = self.at;
         loop {
-            while let Some(word) = self.word() {
-                let plain = (first_of(word, b'"') | first_of(word, b'\\')).trailing_zeros() as usize / 8;
-                self.at += plain;
-                if plain < 8 {
-                    break;
-                }
+            let rest = self.bytes.get(self.at..).ok_or(Stop::End)?;
+            self.at += memchr::memchr2(b'"', b'\\', rest).ok_or(Stop::End)?;
+            if self.bytes[self.at] == b'"' {
+                break;
             }
-            match *self.bytes.get(self.at).ok_or(Stop::End)? {
-                b'"' => break,
-                b'\\' => self.at += 2,
-                _ => self.at += 1,
-            }
+            self.at += 2;
         }
         self.at += 1;
         Ok(&self.bytes[start..self.at - 1])
     }
-}
-
-const fn every_byte(byte: u8) -> u64 {
-    u64::from_le_bytes([byte; 8])
-}
-
-/// A word whose lowest set bit lies in the first byte of `word` that equals `byte`.
-#[inline(always)]
-fn first_of(word: u64, byte: u8) -> u64 {
-    let difference = word ^ every_byte(byte);
-    difference.wrapping_sub(every_byte(1)) & !difference & every_byte(0x80)
 }
 
 /// Scans one item at the front of `input`, and consumes it. Whenever the window ends inside the item,

@@ -9,18 +9,20 @@
 
 #[doc(hidden)]
 pub mod check;
+mod diagnosis;
 mod error;
 mod explain;
+mod file_kind;
 #[doc(hidden)]
 pub mod files;
 mod foreign;
 mod hangs;
+mod identify;
 mod input;
 mod json;
-mod kind;
 mod pickle;
 mod profile;
-mod pytorch;
+mod pytorch_options;
 mod replay;
 mod snapshot;
 mod text;
@@ -32,8 +34,8 @@ pub use {
     explain::{
         Breakdown, Cause, Growth, Holder, Layout, Lifetime, OutOfMemory, Placed, PoolUse, Region, Steps,
     },
-    kind::FileKind,
-    pytorch::{OptionsError, PyTorchOptions},
+    file_kind::FileKind,
+    pytorch_options::{OptionsError, PyTorchOptions},
     replay::{Fit, Outcome, Policy, Refusal, Replay, ReplayError, Workload, replay},
     snapshot::{
         Action, Allocation, Event, History, Level, Origin, OriginId, Recorder, Segment, Skipped, Snapshot,

@@ -6,6 +6,7 @@ use bytemuck::Pod;
 
 use crate::Device;
 use crate::block::Block;
+use crate::check::Use;
 
 /// An array in a device's memory.
 ///
@@ -68,4 +69,22 @@ impl<T> std::fmt::Debug for Buffer<T> {
         let (element, device) = (std::any::type_name::<T>(), self.device().name());
         write!(f, "Buffer([{element}; {}] at {:#x} on {device})", self.len, self.address())
     }
+}
+
+impl Use {
+    /// The work reads a buffer.
+    pub fn read<T>(buffer: &Buffer<T>) -> Self {
+        buffer.block.used(false)
+    }
+
+    /// The work writes a buffer, and may read it.
+    pub fn write<T>(buffer: &Buffer<T>) -> Self {
+        buffer.block.used(true)
+    }
+}
+
+/// A pointer that is never null, as a slice needs even when it has no bytes.
+pub(crate) fn slice_of<T>((address, len): (u64, usize)) -> *mut [T] {
+    let start = std::ptr::with_exposed_provenance_mut::<T>(address as usize);
+    std::ptr::slice_from_raw_parts_mut(if start.is_null() { std::ptr::dangling_mut() } else { start }, len)
 }

@@ -1,5 +1,7 @@
 //! What can go wrong, with the cause, the numbers and a next step.
 
+use std::fmt;
+use std::panic::Location;
 use std::time::Duration;
 
 use crate::OutOfMemory;
@@ -60,7 +62,7 @@ pub enum Error {
 
     /// The call was in a cycle of waits, or behind one, and the [checker](crate::check) has broken it.
     #[error(transparent)]
-    Deadlock(Box<crate::check::Deadlock>),
+    Deadlock(Box<Deadlock>),
 
     /// The call would have waited for a whole device, which the [strict](crate::Builder::strict) setting
     /// forbids. It did nothing.
@@ -75,7 +77,7 @@ pub enum Error {
         /// The call.
         call: &'static str,
         /// Where it was made.
-        site: &'static std::panic::Location<'static>,
+        site: &'static Location<'static>,
     },
 
     /// [`Pool::restore`](crate::Pool::restore) has freed the blocks that are not in the checkpoint, and has
@@ -168,6 +170,12 @@ impl From<CollectiveError> for Error {
     }
 }
 
+impl From<clearway_driver::loader::Missing> for Error {
+    fn from(missing: clearway_driver::loader::Missing) -> Self {
+        Self::Unsupported(missing.message)
+    }
+}
+
 impl From<clearway_queue::Error> for Error {
     #[cold]
     fn from(error: clearway_queue::Error) -> Self {
@@ -208,3 +216,38 @@ impl Error {
         }
     }
 }
+
+/// A cycle of waits that could never have ended. The groups in it have been aborted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Deadlock {
+    /// The global ranks in the cycle, in rising order.
+    pub ranks: Vec<usize>,
+    /// The names of its groups, in rising order.
+    pub groups: Vec<String>,
+    /// The calls in it, both those that wait and those that queued collectives, in its order.
+    pub sites: Vec<&'static Location<'static>>,
+    /// Who waits for whom, a sentence for each step. The last leads back to the first.
+    pub steps: Vec<String>,
+    /// Whether it passes through a wait for a whole device.
+    pub has_device_wait: bool,
+    /// Whether it passes through a hardware queue that two streams share.
+    pub has_shared_queue: bool,
+}
+
+impl fmt::Display for Deadlock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "deadlock among ranks {:?} in groups {:?}", self.ranks, self.groups)?;
+        self.steps.iter().try_for_each(|step| writeln!(f, "  {step}"))?;
+        let advice = if self.has_device_wait {
+            "Wait for a stream or an event, not for the device"
+        } else if self.has_shared_queue {
+            "Give the wait a deadline, or use fewer streams or more hardware queues"
+        } else {
+            "Queue the collectives in the same order on every rank, and wait for none before all have it"
+        };
+        write!(f, "The groups have been aborted. {advice}")
+    }
+}
+
+impl std::error::Error for Deadlock {}

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use clearway_queue::Marker;
+use clearway_queue::{Call, Marker, WaitKind};
 
-use crate::check::{Call, MarkerExt, Wait, WaitKind, polled};
+use crate::collective::MarkerExt;
+use crate::wait::{Wait, polled};
 use crate::{Device, Error, Result};
 
 /// A point in a stream's work, made by [`Stream::record`](crate::Stream::record).

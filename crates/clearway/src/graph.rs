@@ -1,24 +1,15 @@
 //! Work that is recorded once and launched many times.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use clearway_alloc::Chore;
 use clearway_driver::RawGraph;
-use clearway_queue::sync::{DriverLock, Mutex, Rank};
-use clearway_queue::{Fence, Marker, QueueId};
+use clearway_queue::{Call, Fence, Marker};
 
-use crate::block::{Block, Shared, Stage};
-use crate::check::{Call, Use};
-use crate::stream::{Access, Making};
+use crate::block::{Shared, Stage};
+use crate::check::Use;
+use crate::stream::{Access, Capture, Uses, add_use, has_no_contents};
 use crate::{Device, Error, Pool, PoolOptions, Result, Stream};
-
-/// Blocks, each with whether it is written, in the order in which their locks are taken.
-type Uses = BTreeMap<usize, (Arc<Shared>, bool)>;
-
-fn add(uses: &mut Uses, shared: &Arc<Shared>, writes: bool) {
-    uses.entry(Arc::as_ptr(shared).addr()).or_insert_with(|| (shared.clone(), false)).1 |= writes;
-}
 
 /// Recorded work that can be launched any number of times. [`Device::capture`] makes one.
 ///
@@ -35,69 +26,6 @@ pub struct Graph {
     pool: Pool,
     /// It lives until the graph is destroyed, after its last launch.
     life: Arc<()>,
-}
-
-/// One capture, as its stream sees it.
-#[derive(Debug)]
-pub(crate) struct Capture {
-    queue: QueueId,
-    /// Whether it is still open. It is read while work is recorded, and written to end it.
-    is_open: DriverLock<bool>,
-    /// The blocks from outside that it has used.
-    uses: Mutex<Uses>,
-    inputs: Mutex<Vec<Arc<Shared>>>,
-    unordered: Mutex<Vec<Use>>,
-    /// The blocks allocated in it. One that is dropped is free for later work in the capture.
-    born: Mutex<Vec<Weak<Shared>>>,
-    /// It is gone once the capture's work can never run again.
-    pub life: Weak<()>,
-}
-
-impl Capture {
-    /// Runs `work`, unless the capture has ended, and keeps it from ending meanwhile.
-    pub(crate) fn while_open<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let is_open = self.is_open.read();
-        if !*is_open {
-            return Err(Error::InvalidArgument(
-                "this stream's capture has ended: use another stream".to_owned(),
-            ));
-        }
-        work()
-    }
-
-    pub(crate) fn adopt(&self, block: &Block) {
-        block.with_usage(|usage| usage.stage = Stage::InCapture(self.queue));
-        let shared = Arc::downgrade(block.share());
-        self.born.lock().push(shared);
-    }
-
-    pub(crate) fn declare_unordered(&self, uses: &[Use]) {
-        self.unordered.lock().extend(uses);
-    }
-
-    /// Has the graph own the blocks that recorded work uses.
-    pub(crate) fn declare(&self, accesses: &[Access<'_>], making: Making<'_>) -> Result<()> {
-        for access @ Access { block, writes, .. } in accesses {
-            match block.with_usage(|usage| usage.stage) {
-                Stage::InCapture(queue) if queue == self.queue => {}
-                Stage::InCapture(_) => return Err(has_no_contents(block)),
-                Stage::Ready | Stage::Unlaunched => {
-                    let shared = block.share();
-                    let is_new = !self.uses.lock().contains_key(&Arc::as_ptr(shared).addr());
-                    self.inputs.lock().extend((is_new && making.reads(access)).then(|| shared.clone()));
-                    add(&mut self.uses.lock(), shared, *writes);
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-pub(crate) fn has_no_contents(block: &Block) -> Error {
-    Error::InvalidArgument(format!(
-        "the buffer at {:#x} was allocated in a capture, and has no contents yet: launch its graph first",
-        block.address
-    ))
 }
 
 /// Ends a capture, also if the user's closure panics.
@@ -128,7 +56,7 @@ impl Recording<'_> {
                 Ok(markers) => markers.iter().for_each(|marker| shared.block.note_use(true, Some(marker))),
                 Err(_) => shared.block.note_use(true, None),
             }
-            add(&mut uses, &shared, true);
+            add_use(&mut uses, &shared, true);
             outputs.push(shared);
         }
         let unordered = std::mem::take(&mut *self.capture.unordered.lock());
@@ -195,15 +123,7 @@ impl Pool {
             self.0.outputs.write().retain(is_needed);
         }
         let (base, life) = (device.new_stream()?, Arc::new(()));
-        let capture = Arc::new(Capture {
-            queue: base.queue().id,
-            is_open: DriverLock::new(true),
-            uses: Mutex::new(Rank::Leaf, Uses::new()),
-            inputs: Mutex::new(Rank::Leaf, Vec::new()),
-            unordered: Mutex::new(Rank::Leaf, Vec::new()),
-            born: Mutex::new(Rank::Leaf, Vec::new()),
-            life: Arc::downgrade(&life),
-        });
+        let capture = Capture::new(base.queue().id, Arc::downgrade(&life));
         let stream = base.for_capture(state.clone(), cache, capture.clone());
 
         let _closed = device.close_gate()?;
@@ -230,7 +150,7 @@ impl Graph {
         let mut outputs = self.pool.0.outputs.write();
         let abandoned: Vec<_> = outputs.iter().map(|shared| Arc::strong_count(shared) == 1).collect();
         let mut uses = self.uses.clone();
-        outputs.iter().for_each(|shared| add(&mut uses, shared, true));
+        outputs.iter().for_each(|shared| add_use(&mut uses, shared, true));
         let _order: Vec<_> = uses.values().map(|(shared, _)| shared.order.write()).collect();
 
         let mut accesses = vec![Access { block: &state.launches, writes: true, len: 0 }];
@@ -249,7 +169,7 @@ impl Graph {
             accesses.push(Access { block: &shared.block, writes: *writes, len: 0 });
         }
         // The pool's other outputs are only perhaps overwritten, which the checker must not call a race.
-        let declared = self.uses.values().map(|(shared, writes)| Use::of(&shared.block, *writes));
+        let declared = self.uses.values().map(|(shared, writes)| shared.block.used(*writes));
         let declared = declared.chain(self.unordered.iter().copied());
         let inputs = self.inputs.iter().map(|shared| &shared.block);
         let written = self.uses.values().filter(|(_, writes)| *writes).map(|(shared, _)| &shared.block);

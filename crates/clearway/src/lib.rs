@@ -21,40 +21,45 @@
 //!
 //! [`Builder`] lists the settings. Frameworks that track their own memory use [`Stream::alloc_raw`].
 //!
-//! `docs/versions.md` says what stays supported. Hidden items serve Clearway's own crates, and never are.
+//! `docs/reference/compatibility.md` says what stays supported. Hidden items serve Clearway's own crates, and never are.
 
 mod block;
 mod buffer;
 #[cfg(doctest)]
 mod cannot_race;
 pub mod check;
+mod collective;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod device;
 mod error;
 mod event;
 mod graph;
+#[doc(hidden)]
+pub mod hang_dump;
 pub mod history;
 pub mod interop;
 mod ledger;
+mod observer;
 mod pinned;
 mod pool;
-mod probe;
 mod runtime;
+mod searching;
 mod settings;
 mod share;
 mod stream;
 pub mod tune;
 mod units;
+mod wait;
 
 pub use buffer::Buffer;
 pub use bytemuck::Pod;
 pub use clearway_alloc::{Budget, BySize, Category, OutOfMemory, PoolSource, Scope, Stat, Stats, Trimmed};
-pub use device::{Device, MemoryInfo};
+pub use device::{Device, MemoryInfo, Tracker};
 pub use error::{CollectiveError, CollectiveErrorKind, DriverError, Error, Result};
 pub use event::Event;
 pub use graph::Graph;
-pub use ledger::{Ledger, Tracked, Tracker, Usage};
+pub use ledger::{Ledger, Tracked, Usage};
 pub use pinned::PinnedBuffer;
 pub use pool::{Checkpoint, Pool, PoolOptions};
 pub use runtime::{Library, Runtime};
@@ -62,4 +67,4 @@ pub use settings::{Backend, Builder, MemoryMode, Setting, SettingSource};
 pub use share::Export;
 pub use stream::{Guard, Operands, Pointers, Slices, Stream, StreamOptions};
 #[doc(hidden)]
-pub use units::parse_bytes;
+pub use {settings::Settings, units::parse_bytes};

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use bytemuck::Pod;
+use clearway_queue::{Call, WaitKind};
 
 use crate::block::Block;
-use crate::buffer::bytes_of;
-use crate::check::{Call, DriverExt, MarkerExt, Use, Wait, WaitKind};
-use crate::stream::slice_of;
+use crate::buffer::{bytes_of, slice_of};
+use crate::collective::{DriverExt, MarkerExt};
+use crate::wait::Wait;
 use crate::{Buffer, Device, Result};
 
 /// An array in pinned host memory, for [`Stream::copy_to_device`](crate::Stream::copy_to_device) and
@@ -59,7 +60,7 @@ impl<'a> OnHost<'a> {
         }
         block.check_contents()?;
         if driver.monitor().is_on() {
-            driver.monitor().host_access(driver.info().ordinal, call, Use::of(block, writes));
+            driver.monitor().host_access(driver.info().ordinal, call, block.used(writes));
         }
         Ok(this)
     }

@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use clearway_alloc::{Cache, PoolKind, PoolLabel, PoolSource};
+use clearway_alloc::{PoolKind, PoolLabel, PoolSource};
 use clearway_queue::sync::{DriverLock, Mutex, Rank};
-use clearway_queue::{Queue, QueueId};
 
-use crate::block::{Block, Home, Shared};
-use crate::{Device, Error, Result};
+use crate::block::{PoolState, Shared};
+use crate::{Device, Error, Result, Stream};
 
 /// Memory that is kept apart from the device's own cache, in plain allocations that never move.
 ///
-/// A pool serves either streams, through [`Stream::in_pool`](crate::Stream::in_pool), or captures,
+/// A pool serves either streams, through [`Stream::in_pool`], or captures,
 /// through [`Pool::capture`]. Once the pool and all that came from it have been dropped, its memory goes
 /// back to its source in the background, and no other pool is touched. Clones share it.
 ///
@@ -30,27 +29,10 @@ pub struct Pool(pub(crate) Arc<Handle>);
 #[derive(Debug)]
 pub(crate) struct Handle {
     pub state: Arc<PoolState>,
+    name: Option<String>,
     /// The buffers that outlived their captures. Any launch may overwrite them, since a later capture
     /// reuses what an earlier one freed. It is held for writing during a launch.
     pub outputs: DriverLock<Vec<Arc<Shared>>>,
-}
-
-/// What a pool's blocks keep alive.
-#[derive(Debug)]
-pub(crate) struct PoolState {
-    pub device: Device,
-    pub core: Arc<clearway_alloc::Pool>,
-    /// They hold its source.
-    pub options: PoolOptions,
-    /// An empty block that each launch writes, which puts the launches in order.
-    pub launches: Block,
-    users: Mutex<Users>,
-}
-
-#[derive(Debug)]
-enum Users {
-    Streams(BTreeMap<QueueId, (Arc<Queue>, Arc<Cache>)>),
-    Captures(Arc<Cache>),
 }
 
 /// How a pool is to behave. By default it has no name, is not shareable, and uses the driver's memory.
@@ -58,7 +40,7 @@ enum Users {
 #[must_use]
 pub struct PoolOptions {
     name: Option<String>,
-    pub(crate) is_shareable: bool,
+    is_shareable: bool,
     source: Option<Arc<dyn PoolSource>>,
 }
 
@@ -92,9 +74,24 @@ impl std::fmt::Debug for PoolOptions {
 }
 
 /// A device's named pools.
-pub(crate) type Names = Mutex<BTreeMap<String, Weak<Handle>>>;
+struct Names(Mutex<BTreeMap<String, Weak<Handle>>>);
+
+impl Stream {
+    /// The same stream, allocating from `pool`.
+    pub fn in_pool(&self, pool: &Pool) -> Result<Self> {
+        self.check_eager("change its pool")?;
+        self.check_device(pool.device(), "pool")?;
+        self.device().driver().check()?;
+        let cache = pool.0.state.cache_for(self.queue())?;
+        Ok(self.view(|view| (view.pool, view.cache) = (Some(pool.0.state.clone()), cache)))
+    }
+}
 
 impl Device {
+    fn pool_names(&self) -> Arc<Names> {
+        self.extensions().get_or(|| Names(Mutex::new(Rank::Leaf, BTreeMap::new())))
+    }
+
     /// A new pool. It is an error if one of the same name is alive.
     pub fn new_pool(&self, options: PoolOptions) -> Result<Pool> {
         self.new_pool_of(PoolKind::Plain, PoolLabel::default(), options)
@@ -111,16 +108,12 @@ impl Device {
                     .to_owned(),
             ));
         }
-        let state = Arc::new(PoolState {
-            device: self.clone(),
-            core: clearway_alloc::Pool::new(kind, label, options.source.as_ref()),
-            options,
-            launches: Block::new(0, 0, Home::Pinned(self.clone())),
-            users: Mutex::new(Rank::Leaf, Users::Streams(BTreeMap::new())),
-        });
-        let pool = Pool(Arc::new(Handle { state, outputs: DriverLock::new(Vec::new()) }));
+        let PoolOptions { name, is_shareable, source } = options;
+        let state = PoolState::new(self, (kind, label), source, is_shareable);
+        let pool = Pool(Arc::new(Handle { state, name, outputs: DriverLock::new(Vec::new()) }));
         if let Some(name) = pool.name() {
-            let mut names = self.pool_names().lock();
+            let names = self.pool_names();
+            let mut names = names.0.lock();
             names.retain(|_, pool| pool.strong_count() > 0);
             if names.contains_key(name) {
                 let device = self.name();
@@ -135,65 +128,7 @@ impl Device {
 
     /// The pool of this name, if someone still holds a handle to it or one of its graphs.
     pub fn pool_named(&self, name: &str) -> Option<Pool> {
-        self.pool_names().lock().get(name).and_then(Weak::upgrade).map(Pool)
-    }
-}
-
-impl PoolState {
-    fn mixed_use(&self) -> Error {
-        Error::InvalidArgument(format!(
-            "pool {} serves either streams or captures, since a graph also uses the memory that it has \
-             freed: make a pool for each",
-            self.core.id
-        ))
-    }
-
-    /// The heaps of one stream.
-    pub(crate) fn cache_for(&self, queue: &Arc<Queue>) -> Result<Arc<Cache>> {
-        let mut made = None;
-        loop {
-            {
-                let Users::Streams(caches) = &mut *self.users.lock() else { return Err(self.mixed_use()) };
-                if let Some(cache) = made.take() {
-                    caches.retain(|_, (queue, _)| !queue.is_closed());
-                    caches.entry(queue.id).or_insert((queue.clone(), cache));
-                }
-                if let Some((_, cache)) = caches.get(&queue.id) {
-                    return Ok(cache.clone());
-                }
-            }
-            made = Some(self.device.allocator().new_cache(&self.core, Some(queue.clone())));
-        }
-    }
-
-    /// The heaps that all its captures share.
-    pub(crate) fn cache_for_captures(&self) -> Result<Arc<Cache>> {
-        let mut made = None;
-        loop {
-            {
-                let users = &mut *self.users.lock();
-                match (&*users, made.take()) {
-                    (Users::Captures(cache), _) => return Ok(cache.clone()),
-                    (Users::Streams(caches), _) if !caches.is_empty() => return Err(self.mixed_use()),
-                    (Users::Streams(_), Some(cache)) => {
-                        self.core.dedicate_to_graphs();
-                        *users = Users::Captures(cache);
-                        continue;
-                    }
-                    (Users::Streams(_), None) => {}
-                }
-            }
-            made = Some(self.device.allocator().new_cache(&self.core, None));
-        }
-    }
-}
-
-impl Drop for PoolState {
-    fn drop(&mut self) {
-        // If the end of a launch was lost, the pool is never closed and keeps its memory.
-        if let Ok(launches) = self.launches.conflicts(true) {
-            self.device.allocator().close_pool(&self.core, !launches.is_empty());
-        }
+        self.pool_names().0.lock().get(name).and_then(Weak::upgrade).map(Pool)
     }
 }
 
@@ -226,7 +161,7 @@ impl Pool {
 
     /// Its name, if it was given one.
     pub fn name(&self) -> Option<&str> {
-        self.0.state.options.name.as_deref()
+        self.0.name.as_deref()
     }
 
     /// The device that it is on.

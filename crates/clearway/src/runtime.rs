@@ -7,10 +7,10 @@ use clearway_alloc::{Cache, Class, Directory, Observer, Patience, PoolLabel, Rol
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 use clearway_driver::host::Host;
-use clearway_queue::CaptureGate;
+use clearway_queue::Call;
 
-use crate::check::{Call, Checker, Monitor, TraceFile};
-use crate::ledger::Framework;
+use crate::check::Checker;
+use crate::device::Common;
 use crate::settings::Settings;
 use crate::{Backend, Builder, Device, Error, Result, Stream, Trimmed};
 
@@ -25,22 +25,10 @@ pub struct Runtime(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     backend: Arc<dyn clearway_driver::Backend>,
-    settings: Settings,
-    common: Common,
+    common: Arc<Common>,
+    /// That of `common`, one load nearer to a free.
+    directory: Arc<Directory>,
     devices: Box<[OnceLock<Device>]>,
-}
-
-/// What all devices of one runtime have in common.
-#[derive(Debug, Clone)]
-pub(crate) struct Common {
-    pub directory: Arc<Directory>,
-    pub framework: Framework,
-    /// Closed by every capture, where a poll or a wait on one device would invalidate another's.
-    pub gate: Arc<CaptureGate>,
-    pub monitor: Arc<Monitor>,
-    /// It is saved once the runtime and all its devices are gone.
-    _trace_file: Option<Arc<TraceFile>>,
-    pub tuning_results: Arc<crate::tune::Results>,
 }
 
 /// The vendor library behind a backend.
@@ -95,19 +83,11 @@ impl Runtime {
         GLOBAL.get_or_init(|| Builder::from_env()?.build()).as_ref().map_err(Error::clone)
     }
 
-    pub(crate) fn new(settings: Settings) -> Result<Self> {
+    fn new(settings: Settings) -> Result<Self> {
         let backend = load(&settings)?;
         let devices = (0..backend.device_count()).map(|_| OnceLock::new()).collect();
-        let monitor = Monitor::new(settings.check.clone(), backend.name());
-        let common = Common {
-            directory: Arc::default(),
-            framework: Arc::default(),
-            gate: CaptureGate::new(None),
-            _trace_file: TraceFile::start(&monitor),
-            monitor,
-            tuning_results: Arc::default(),
-        };
-        Ok(Self(Arc::new(Shared { backend, settings, common, devices })))
+        let common = Arc::new(Common::new(settings, backend.name()));
+        Ok(Self(Arc::new(Shared { directory: common.directory.clone(), backend, common, devices })))
     }
 
     /// Gives it its one observer. Of memory that it has already, that hears only the release. It is for Clearway's own
@@ -141,7 +121,7 @@ impl Runtime {
 
     /// Starts using one device, and touches no other.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
-        let Shared { backend, settings, common, devices } = &*self.0;
+        let Shared { backend, common, devices, .. } = &*self.0;
         let name = backend.name();
         let slot = devices.get(ordinal).ok_or_else(|| {
             let count = devices.len();
@@ -152,7 +132,7 @@ impl Runtime {
         }
         let driver =
             backend.open(ordinal).map_err(|e| Error::from_driver(&format!("{name}:{ordinal}"), e))?;
-        let device = Device::new(name, driver, settings, common.clone())?;
+        let device = Device::new(driver, common.clone())?;
         Ok(slot.get_or_init(|| device).clone())
     }
 
@@ -171,7 +151,7 @@ impl Runtime {
     /// recorded stream, or is ordered before later work on the block's own stream.
     #[inline]
     pub unsafe fn free_raw(&self, address: u64) -> Result<()> {
-        match self.0.common.directory.hint(address) {
+        match self.0.directory.hint(address) {
             Some((cache, class)) if cache.try_free(class, address, Role::Raw) => Ok(()),
             _ => self.free_raw_slowly(address),
         }
@@ -191,7 +171,7 @@ impl Runtime {
     #[doc(hidden)]
     pub fn find(&self, address: u64) -> Result<(&Device, &Cache, Class)> {
         let unknown = || clearway_alloc::Error::unknown_address(address);
-        let (cache, class) = self.0.common.directory.find(address).ok_or_else(unknown)?;
+        let (cache, class) = self.0.directory.find(address).ok_or_else(unknown)?;
         Ok((self.0.devices[cache.device].get().ok_or_else(unknown)?, cache, class))
     }
 
@@ -229,12 +209,11 @@ impl Runtime {
     #[doc(hidden)]
     #[track_caller]
     pub fn empty_pools(&self, label: Option<PoolLabel>, own: Option<usize>) -> Result<Trimmed> {
-        let (now, call, Shared { settings, common, .. }) =
-            (Instant::now(), Call::here("empty_cache"), &*self.0);
+        let (now, call, common) = (Instant::now(), Call::here("empty_cache"), &self.0.common);
         let wait = if common.monitor.forbids_device_waits() {
             Some(Duration::ZERO)
         } else {
-            settings.empty_cache_wait
+            common.settings.empty_cache_wait
         };
         let begun = self
             .devices_in_use()
@@ -252,5 +231,19 @@ impl Runtime {
             }
         }
         Ok(total)
+    }
+}
+
+impl Builder {
+    /// Loads the backend. No device is touched until [`Runtime::device`] names it.
+    pub fn build(self) -> Result<Runtime> {
+        Runtime::new(self.0)
+    }
+}
+
+impl Device {
+    /// Opens a device of the [global runtime](Runtime::global).
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Runtime::global()?.device(ordinal)
     }
 }

@@ -1,12 +1,14 @@
 //! Sharing a buffer with another process.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
-use clearway_alloc::Class;
+use clearway_alloc::{Class, Import};
 use clearway_driver::IpcHandle;
 
 use crate::block::{Block, Home};
 use crate::buffer::bytes_of;
-use crate::check::DriverExt;
+use crate::collective::DriverExt;
 use crate::{Buffer, Device, Error, Result};
 
 /// The first bytes of an export. The last is the version of the format.
@@ -53,7 +55,7 @@ impl<T> Buffer<T> {
     /// pool. An importer can reach the other buffers in the same driver allocation too.
     pub fn export(&self) -> Result<Export> {
         let Block { address, bytes, ref home, .. } = self.block;
-        let pool = home.pool().filter(|(pool, _)| pool.options.is_shareable && bytes > 0);
+        let pool = home.pool().filter(|(pool, _)| pool.is_shareable && bytes > 0);
         let start = pool.and_then(|(_, cache)| cache.segment_of(Class::of(bytes), address)).ok_or_else(|| {
             Error::InvalidArgument(format!(
                 "{self:?} cannot be exported, since the driver shares only plain allocations, and other memory \
@@ -68,11 +70,13 @@ impl<T> Buffer<T> {
 }
 
 impl Device {
-    /// Uses a buffer that another process exported. It takes none of this process's budget.
+    /// Uses a buffer that another process exported. It takes none of this process's budget. With 32 earlier
+    /// imports still to close, it **blocks** for up to five seconds for those.
     ///
     /// # Safety
     /// The export is unaltered, and its process keeps the buffer until the one returned here has been
     /// dropped and its work has ended. The two processes order their uses by their own means.
+    #[track_caller]
     pub unsafe fn import<T: Pod>(&self, export: &Export) -> Result<Buffer<T>> {
         let len = export.bytes.checked_div(size_of::<T>() as u64).unwrap_or(0) as usize;
         if bytes_of::<T>(len) != export.bytes {
@@ -82,11 +86,9 @@ impl Device {
                 std::any::type_name::<T>()
             )));
         }
-        let start = self.driver().call(|device| device.import_memory(&export.segment))?;
-        self.driver().monitor().allocate(start + export.offset, export.bytes);
-        Ok(Buffer::new(
-            Block::new(start + export.offset, export.bytes, Home::Imported(self.clone(), start)),
-            len,
-        ))
+        let import = Arc::new(Import::open(self.allocator(), &export.segment.0)?);
+        let address = import.address + export.offset;
+        self.driver().monitor().allocate(address, export.bytes);
+        Ok(Buffer::new(Block::new(address, export.bytes, Home::Imported(self.clone(), import)), len))
     }
 }

@@ -3,10 +3,10 @@
 This module, `counters` and `errors` load without PyTorch. The others import it, but never Inductor or Triton.
 """
 
-import re
 from types import MappingProxyType
 from typing import Protocol
 
+from clearway._native import Settings
 from clearway._status import FixStatus
 
 
@@ -22,13 +22,7 @@ _fixes: list[Fix] = []
 _enabled_at_full: bool | None = None
 
 
-def seconds(shown: str) -> float:
-    """Read a time as `_native.settings()` shows it, such as `10s` or `1.5ms`."""
-    number, unit = re.split(r"(?<=\d)(?=[^\d.])", shown)
-    return float(number) * {"s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}[unit]
-
-
-def enable(settings: dict[str, str], *, full: bool) -> None:
+def enable(settings: Settings, *, full: bool) -> None:
     global _fixes, _enabled_at_full
     if _enabled_at_full is full:
         return
@@ -46,16 +40,16 @@ def enable(settings: dict[str, str], *, full: bool) -> None:
         workers,
     )
 
-    timing.deadline_seconds = seconds(settings["CLEARWAY_TUNING_WAIT"])
+    timing.deadline_seconds = settings.tuning_wait
     if full:
         no_deferral = "Clearway's allocator defers releases itself"
     else:
-        no_deferral = "CLEARWAY_CONTEXT_EVENTS is 0" if settings["CLEARWAY_CONTEXT_EVENTS"] == "0" else ""
-    own_wait = settings["CLEARWAY_EMPTY_CACHE_WAIT"]
+        no_deferral = "" if settings.context_events else "CLEARWAY_CONTEXT_EVENTS is 0"
+    own_wait = 1.0 if settings.empty_cache_wait is None else settings.empty_cache_wait
     # Where two replace the same function, the later one is called first.
     _fixes = [
         convolution.ConvolutionFlush(always=full),
-        flush.DeferredFlush(1.0 if own_wait == "none" else seconds(own_wait), off_because=no_deferral),
+        flush.DeferredFlush(own_wait, off_because=no_deferral),
         timing.STREAM_WAITS,
         benchmarks.INDUCTOR,
         autotuners.KERNELS,

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 import weakref
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from clearway._fixes import counters, driver, timing
 from clearway._fixes.errors import warn_once
 from clearway._fixes.idleness import Idleness
 from clearway._fixes.patching import Function, Patch, PatchSet
+from clearway._native import DriverError
 from clearway._status import FixStatus
 
 _NOT_NOW = -1
@@ -102,29 +104,29 @@ class DeferredFlush:
             if torch._C._cuda_hasPrimaryContext(own) and torch.cuda.is_current_stream_capturing():
                 original()
                 return
-            obstacle = self._try_flush(own)
-            if obstacle == own and self._own_wait_seconds:
+            held_up_by = self._try_flush(own)
+            if held_up_by == own and self._own_wait_seconds:
                 counters.add("waits_made")
-            while obstacle == own and time.monotonic() < end:
+            while held_up_by == own and time.monotonic() < end:
                 time.sleep(1e-3)
-                obstacle = self._try_flush(own)
+                held_up_by = self._try_flush(own)
             # It waits for the caller's own device alone, as with one device in use. A peer can get a cache meanwhile,
             # so the long wait comes before the flush, and then it looks again.
-            if obstacle == own and self._own_wait_seconds and _devices_with_cache() == [own]:
+            if held_up_by == own and self._own_wait_seconds and _devices_with_cache() == [own]:
                 torch.cuda.synchronize(own)
-                obstacle = self._try_flush(own)
-                if obstacle == own and _devices_with_cache() == [own]:
+                held_up_by = self._try_flush(own)
+                if held_up_by == own and _devices_with_cache() == [own]:
                     self._flush()
                     return
-        except driver.DriverError as error:
+        except DriverError as error:
             warn_once(f"Clearway cannot tell whether the devices are busy, so empty_cache() may wait for them: {error}")
             original()
             return
-        if obstacle is not None:
+        if held_up_by is not None:
             with self._lock:
                 counters.add("flushes_deferred")
                 self._pending += 1
-            cause = "another thread captures or flushes" if obstacle == _NOT_NOW else f"cuda:{obstacle} is busy"
+            cause = "another thread captures or flushes" if held_up_by == _NOT_NOW else f"cuda:{held_up_by} is busy"
             warn_once(
                 "Clearway put off an empty_cache(), since PyTorch can only flush all devices together.\n"
                 f"Now {cause}. Other libraries and processes get the memory once empty_cache() is called with all "
@@ -141,7 +143,7 @@ class DeferredFlush:
         thread.synchronized = (thread.synchronized if in_turn else frozenset()) | {own}
         try:
             self._try_flush(own, within=thread.synchronized)
-        except driver.DriverError as error:
+        except DriverError as error:
             self._pending = 0
             warn_once(f"Clearway dropped a deferred empty_cache(), so the memory stays cached: {error}")
         thread.synchronized_at = time.monotonic()
@@ -190,12 +192,12 @@ class DeferredFlush:
             devices = _devices_with_cache()
             if within is not None and not within.issuperset(devices):
                 return _NOT_NOW
-            with driver.load().relaxed():
-                for device in sorted(devices, key=lambda device: device == own):
-                    if not self._idleness.is_idle(device):
-                        return device
-                began = time.monotonic()
-                self._flush()
+            peers_first = sorted(devices, key=lambda device: device == own)
+            busy = driver.load().relaxed(lambda: next(filterfalse(self._idleness.is_idle, peers_first), None))
+            if busy is not None:
+                return busy
+            began = time.monotonic()
+            driver.load().relaxed(self._flush)
         finally:
             self._gate.release()
         if (seconds := time.monotonic() - began) > _SLOW_FLUSH_SECONDS:

@@ -10,6 +10,7 @@ import torch
 from clearway._fixes import driver
 from clearway._fixes.patching import Function, Patch
 from clearway._fixes.timing import poll
+from clearway._native import cuda_has_fences
 
 # Even on an idle device, a fresh fence takes a moment to pass.
 _GRACE_SECONDS = 2e-3
@@ -19,13 +20,14 @@ class Idleness:
     """Uses a fence over the device where the driver has one, and otherwise asks the streams that it knows."""
 
     def __init__(self) -> None:
-        self._fenced: set[int] = set()
         # By handle. PyTorch's pool is small, and its streams are never destroyed.
         self._streams: dict[int, Any] = {}
 
     def patches(self) -> list[Patch]:
         """What must be in place for it to know the program's streams."""
-        return [] if driver.has_fences() else [Patch("torch.cuda.streams", "Stream.__new__", self._note, ("cls",))]
+        if not torch.version.hip and cuda_has_fences():
+            return []
+        return [Patch("torch.cuda.streams", "Stream.__new__", self._note, ("cls",))]
 
     def _note(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         stream = original(*args, **kwargs)
@@ -36,11 +38,10 @@ class Idleness:
 
     def is_idle(self, device: int) -> bool:
         """Whether all work queued before this call has ended. One look is outstanding on a device at most."""
-        if isinstance(cuda := driver.load(), driver.Cuda):
-            if device in self._fenced and not cuda.has_passed_fence(device):
-                return False
-            if cuda.record_fence(device):
-                self._fenced.add(device)
-                return poll(lambda: cuda.has_passed_fence(device), _GRACE_SECONDS)
+        loaded = driver.load()
+        if not loaded.has_passed_fence(device):
+            return False
+        if loaded.record_fence(device):
+            return poll(lambda: loaded.has_passed_fence(device), _GRACE_SECONDS)
         known = [stream for stream in list(self._streams.values()) if stream.device_index == device]
         return all(stream.query() for stream in (torch.cuda.default_stream(device), *known))

@@ -14,6 +14,7 @@ from clearway._fixes import driver, timing
 from clearway._fixes.autotuners import keep_default
 from clearway._fixes.errors import TuningTimeout, warn_once
 from clearway._fixes.patching import Function, Patch, PatchSet
+from clearway._native import DriverError
 
 
 class _Thread(threading.local):
@@ -28,7 +29,7 @@ def _private_stream(device: int) -> Any:
     # `torch.cuda.Stream()` hands out the same 32 streams in turn, so one of those may carry a collective.
     try:
         return torch.cuda.ExternalStream(driver.load().create_stream(device), device=device)
-    except driver.DriverError as error:
+    except DriverError as error:
         warn_once(f"Clearway times padding on a stream from PyTorch's pool, which others may share: {error}")
         return torch.cuda.Stream(device)
 

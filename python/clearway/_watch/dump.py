@@ -1,4 +1,4 @@
-"""The one file that a watched process writes, in the format of `docs/hangs.md`."""
+"""The one file that a watched process writes. `clearway::hang_dump` defines its fields."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from clearway import _native
 from clearway._watch import job
 from clearway._watch.waits import Wait
 
@@ -18,9 +19,8 @@ _UNRECORDED = re.compile("send|recv|group|monitored")
 
 class DumpFile:
     def __init__(self, folder: Path) -> None:
-        self._host = os.uname().nodename
         self._started_ns = time.time_ns()
-        self.path = folder / f"clearway-watch-{self._host.replace('/', '_')}-{os.getpid()}.json"
+        self.path = folder / f"clearway-watch-{os.uname().nodename.replace('/', '_')}-{os.getpid()}.json"
         self._stall: dict[str, Any] | None = None
         self._ended_stall: dict[str, Any] | None = None
 
@@ -31,19 +31,15 @@ class DumpFile:
     def _header(self) -> dict[str, Any]:
         rank = job.rank()
         return {
-            "format": "clearway-hang-dump",
-            "version": 1,
-            "pid": os.getpid(),
-            "host": self._host,
             "started_ns": self._started_ns,
             "ranks": [rank[0]] if rank else [],
             "world_size": rank[1] if rank else None,
             "groups": job.groups(),
         }
 
-    def header(self) -> str:
+    def header(self) -> bytes:
         """The fields that say which process this is."""
-        return json.dumps(self._header())
+        return _encoded(self._header())
 
     def write(self, waits: list[Wait], seconds: float) -> None:
         stuck = next((wait for wait in waits if wait.stuck), None)
@@ -59,7 +55,7 @@ class DumpFile:
         self._replace(dump)
         self._stall = dump if stuck else None
         if stuck:
-            who = f"rank {dump['ranks'][0]}" if dump["ranks"] else f"process {dump['pid']}"
+            who = f"rank {dump['ranks'][0]}" if dump["ranks"] else f"process {os.getpid()}"
             line = f"clearway: in {who}, {reason}. To see why, run: clearway check {self.path.parent}\n"
             # The stuck thread may hold the lock of `sys.stderr`.
             with contextlib.suppress(OSError):
@@ -82,10 +78,12 @@ class DumpFile:
                 self._replace(self._ended_stall)
 
     def _replace(self, dump: dict[str, Any]) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.path.with_suffix(".draft")
-        draft.write_text(json.dumps(dump))
-        draft.replace(self.path)
+        _native.write_hang_dump(str(self.path), _encoded(dump))
+
+
+def _encoded(fields: dict[str, Any]) -> bytes:
+    """A path in a stack may not be UTF-8."""
+    return json.dumps(fields, ensure_ascii=False).encode(errors="replace")
 
 
 def _describe(wait: Wait, recorders: dict[str, Any]) -> dict[str, Any]:

@@ -49,8 +49,9 @@ def recorders(*, entries: bool) -> dict[str, Any]:
     if not _has_joined:
         return {}
     # NCCL's recorder queries its entries' events, which must not invalidate another thread's capture.
-    with driver.load().relaxed() if entries and torch.cuda.is_initialized() else contextlib.nullcontext():
-        return _read_recorders(entries)
+    if entries and torch.cuda.is_initialized():
+        return driver.load().relaxed(lambda: _read_recorders(entries))
+    return _read_recorders(entries)
 
 
 def _read_recorders(entries: bool) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 //! Another process's memory.
 
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use clearway_driver::{IpcHandle, RawPage};
 use clearway_queue::sync::Backoff;
-use clearway_queue::{Call, Cover, Fence, Need, WaitKind, twice};
+use clearway_queue::{Call, Cover, Fence, Marker, Need, WaitKind, twice};
 
 use super::MAGIC;
 use super::courier::{Connection, Ticket};
@@ -26,6 +26,8 @@ pub struct Import {
     reserved_bytes: u64,
     /// Each with its length, and whether it was mapped.
     pages: Vec<(RawPage, u64, bool)>,
+    /// The end of all work on it, if that is known.
+    last_uses: OnceLock<Vec<Marker>>,
 }
 
 fn parse(handle: &[u8]) -> Option<(&Ticket, Vec<[u64; 2]>)> {
@@ -37,6 +39,16 @@ fn parse(handle: &[u8]) -> Option<(&Ticket, Vec<[u64; 2]>)> {
 }
 
 impl Import {
+    fn at(allocator: &Arc<Allocator>, address: u64, reserved_bytes: u64) -> Self {
+        let (allocator, pages, last_uses) = (allocator.clone(), Vec::new(), OnceLock::new());
+        Self { allocator, address, reserved_bytes, pages, last_uses }
+    }
+
+    /// Says that no other work uses it, so that it need not follow the rest of the device's once it is dropped.
+    pub fn close_after(&self, last_uses: Vec<Marker>) {
+        let _ = self.last_uses.set(last_uses);
+    }
+
     /// Maps what [`Allocator::export`] named. For pages it **blocks** on the exporter, for at most a minute each.
     /// It also blocks for up to five seconds while many earlier imports have yet to close.
     #[track_caller]
@@ -52,7 +64,7 @@ impl Import {
         drop(wait);
         if let Ok(segment) = handle.try_into() {
             let address = driver.call(|device| device.import_memory(&IpcHandle(segment)))?;
-            return Ok(Self { allocator: allocator.clone(), address, reserved_bytes: 0, pages: Vec::new() });
+            return Ok(Self::at(allocator, address, 0));
         }
         let (ticket, pages) = parse(handle).ok_or_else(|| {
         Error::invalid(format!(
@@ -70,8 +82,7 @@ impl Import {
         let mut connection = Connection::open(ticket).map_err(unreachable)?;
         let reserved_bytes = pages.iter().map(|[_, bytes]| bytes).sum();
         let address = driver.call(|device| device.reserve_addresses(reserved_bytes))?;
-        let (mut import, mut at) =
-            (Self { allocator: allocator.clone(), address, reserved_bytes, pages: Vec::new() }, address);
+        let (mut import, mut at) = (Self::at(allocator, address, reserved_bytes), address);
         for [serial, bytes] in pages {
             let descriptor = connection.fetch(serial).map_err(unreachable)?;
             let page = driver.call(|device| device.import_page(descriptor.as_fd(), bytes))?;
@@ -120,6 +131,7 @@ impl Drop for Import {
         // Closing a segment is a free, which waits for the streams that we cannot see. An unmap may not.
         let is_free = reserved_bytes == 0 && !allocator.queues.may_record_device_event(Need::Optional);
         let cover = if is_free { Cover::KnownStreams } else { Cover::Device };
-        allocator.add_chore(Chore { after: Fence::over(cover, Vec::new()), run });
+        let after = self.last_uses.take().map_or_else(|| Fence::over(cover, Vec::new()), Fence::after);
+        allocator.add_chore(Chore { after, run });
     }
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use clearway::interop::LibraryMemory;
 use clearway::{Device, Error};
-use clearway_vendor::{Library, Vendor};
+use clearway_driver::loader::Vendor;
 
 use super::symbols::*;
 use crate::call::{Half, Pattern};
@@ -35,7 +35,7 @@ pub(super) struct Api {
 impl Api {
     pub(super) fn load(device: &Device, vendor: Vendor) -> Result<Self, Error> {
         let spec = vendor.pick(&SPECS);
-        let library = Library::load(device, spec)?;
+        let library = device.interop().load(spec)?;
         // SAFETY: it is that vendor's library.
         let (functions, statistics) =
             unsafe { (Functions::find(&library, vendor)?, Statistics::find(&library, vendor)) };

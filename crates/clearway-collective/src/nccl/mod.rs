@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use clearway::interop::{CollectiveCall, Progress};
 use clearway::{Buffer, Category, Device, Error, Operands, Result, Stream};
-use clearway_vendor::Vendor;
+use clearway_driver::loader::Vendor;
 use forecast::Forecast;
 use link::{Api, Link, Movement};
 use message::{Channel, Message, Purpose};

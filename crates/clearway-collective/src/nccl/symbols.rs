@@ -4,7 +4,8 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use clearway_vendor::{Spec, table};
+use clearway_driver::loader::Spec;
+use clearway_driver::table;
 
 use crate::Reduction;
 use crate::element::Type;

@@ -4,7 +4,6 @@ use clearway::CollectiveErrorKind::{Library, Timeout};
 use clearway::check::{Use, WaitKind, WarningKind};
 use clearway_collective::{GroupId, GroupOptions, LaunchOrder, Reduction};
 use clearway_testkit::{Gate, eventually};
-use clearway_vendor::use_library_file;
 
 use crate::failures::sum;
 use crate::rig::{BRIEF, GPUS, Kind, Rig, assert_refused, builder, each, failure, library_name};
@@ -254,7 +253,9 @@ fn a_thread_may_turn_to_another_group_or_end_after_any_call() {
 fn a_missing_library_says_what_to_install() {
     let rig = Rig::new(Kind::Nccl, 1);
     // SAFETY: there is no such file.
-    unsafe { use_library_file(&rig.devices[0], "NCCL", &rig.library().path().with_extension("absent")) };
+    unsafe {
+        rig.devices[0].interop().use_library_file("NCCL", &rig.library().path().with_extension("absent"))
+    };
     assert_refused(GroupOptions::new().local(&rig.devices), "Install NCCL 2.18");
 }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use clearway::{Backend, Builder, CollectiveError, CollectiveErrorKind, Device, Error, Result, Runtime};
 use clearway_collective::{Group, GroupOptions, Job};
 use clearway_testkit::{NcclStandIn, PATIENCE, StandIn, Switches};
-use clearway_vendor::use_library_file;
 
 /// The timeout of an operation that a test lets run out.
 pub(crate) const BRIEF: Duration = Duration::from_millis(200);
@@ -55,7 +54,7 @@ impl Rig {
                 if kind == Kind::Nccl { NcclStandIn::new(&driver) } else { NcclStandIn::rccl(&driver) };
             for device in &devices {
                 // SAFETY: the stand-in has the vendor's interface.
-                unsafe { use_library_file(device, library_name(kind), library.path()) };
+                unsafe { device.interop().use_library_file(library_name(kind), library.path()) };
             }
             (driver, library)
         });

@@ -8,7 +8,7 @@ use clearway::{Buffer, Builder, Category, Device, Error, MemoryMode, PoolOptions
 use clearway_driver::Backend;
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
-use clearway_math::{Blas, use_library_file};
+use clearway_math::Blas;
 use clearway_testkit::{
     BlasRelease, BlasStandIn, DnnStandIn, Front, NcclStandIn, PATIENCE, StandIn, Switches,
 };
@@ -175,7 +175,7 @@ impl<'a> Rig<'a> {
         for (front, names) in &machine.fronts {
             for (device, name) in names.iter().flat_map(|name| [(&device, name), (&other, name)]) {
                 // SAFETY: the stand-in has each of these interfaces.
-                unsafe { use_library_file(device, name, front.path()) };
+                unsafe { device.interop().use_library_file(name, front.path()) };
             }
         }
         [&device, &other].map(Blas::new).iter().for_each(|blas| blas.set_workspace_bytes(MIB as u64));

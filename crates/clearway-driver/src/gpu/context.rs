@@ -57,7 +57,7 @@ impl Context {
         feature: &str,
     ) -> Result<&'t T> {
         self.admit(call)?;
-        table.as_ref().map_err(|symbol| {
+        table.as_ref().map_err(|Missing { name: symbol, .. }| {
             unsupported(
                 call,
                 format!("{self} cannot {feature}: the driver has no {symbol}. Update the driver"),
@@ -129,13 +129,9 @@ impl Context {
         self.fault().cloned().map_or(Ok(ended), Err)
     }
 
-    /// Runs `body` with this context current, then restores the thread's own.
-    ///
-    /// It also relaxes the thread's capture mode. Otherwise an allocation or a query here would
-    /// invalidate an unrelated capture, even one that another thread began.
+    /// Runs `body` with this context current and [captures relaxed](Driver::relaxed), then restores the thread's own.
     fn bound(&self, body: impl FnOnce() -> Status) -> Status {
-        let (driver, exchange_mode) = (&self.driver, self.driver.core.exchange_capture_mode.pointer);
-        let (mut previous, mut mode) = (0, CAPTURE_RELAXED);
+        let (driver, mut previous) = (&self.driver, 0);
         let entered = match driver.vendor.current(&mut previous) {
             // SAFETY: our context is retained for good.
             SUCCESS if previous != self.raw => unsafe { driver.vendor.set_current(self.raw) },
@@ -144,18 +140,11 @@ impl Context {
         if entered != SUCCESS {
             return driver.noted(entered);
         }
-        // SAFETY: the pointer is to a live local.
-        let relaxed = unsafe { exchange_mode(&mut mode) } == SUCCESS;
-        let status = driver.noted(body());
-        // SAFETY: both values are what the driver gave this thread above. Their statuses are dropped,
-        // since they can only repeat a failure that the next call reports, and `body` has had its effect.
-        unsafe {
-            if relaxed {
-                exchange_mode(&mut mode);
-            }
-            if previous != self.raw {
-                driver.vendor.set_current(previous);
-            }
+        let status = driver.relaxed(|| driver.noted(body()));
+        if previous != self.raw {
+            // SAFETY: it is what the driver gave this thread above. The status is dropped, since it can only
+            // repeat a failure that the next call reports, and `body` has had its effect.
+            unsafe { driver.vendor.set_current(previous) };
         }
         status
     }

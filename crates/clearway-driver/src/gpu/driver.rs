@@ -2,21 +2,18 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Arguments;
-use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
 
-use libloading::os::unix;
-
 use super::graphs::Registry;
 use super::sources::Sources;
 use super::symbols::*;
-use super::{Profile, Vendor, unsupported};
-use crate::{Error, ErrorKind, Library, Result};
+use super::{Profile, VendorCalls, unsupported};
+use crate::{Error, ErrorKind, Library, Result, loader};
 
 /// A table that a library may do without, or the symbol that it lacks.
-pub(super) type Optional<T> = Result<T, &'static str>;
+pub(super) type Optional<T> = Result<T, Missing>;
 
 /// Calls a function of the library with its arguments.
 pub(crate) trait Body<F>: FnOnce(F) -> Status {}
@@ -25,7 +22,7 @@ impl<F, B: FnOnce(F) -> Status> Body<F> for B {}
 pub(crate) struct Driver {
     pub(crate) profile: &'static Profile,
     pub(crate) library: Library,
-    pub(super) vendor: Box<dyn Vendor>,
+    pub(super) vendor: Box<dyn VendorCalls>,
     pub(super) core: Core,
     pub(super) mapping: Optional<Mapping>,
     pub(super) graphs: Optional<Graphs>,
@@ -43,23 +40,24 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(super) fn load(profile: &'static Profile, paths: &[&Path]) -> Result<Self> {
-        let (path, library) = open_first(profile, paths)?;
-        let lacking = |symbol| {
-            unsupported("dlsym", format!("{} has no {symbol}. Install {}", path.display(), profile.product))
-        };
+        // SAFETY: a vendor library's initializers are sound, and its destructors run only at exit.
+        let library = unsafe { loader::Library::open(paths, profile.product) }.map_err(|causes| {
+            unsupported("dlopen", format!("{causes}. Install {}, or use the host backend", profile.product))
+        })?;
+        let (path, lacking) = (library.file(), |missing: Missing| unsupported("dlsym", missing.message));
         // SAFETY: the file is trusted to be this vendor's library, and is never unloaded.
         let mut driver = unsafe {
-            let core = Core::find(&library, profile.names).map_err(lacking)?;
+            let core = Core::find(&library, profile.vendor).map_err(lacking)?;
             let path = file_holding(core.init.pointer as *const c_void).unwrap_or(path.display().to_string());
             Self {
                 profile,
                 library: Library { path, version: String::new() },
                 vendor: (profile.find)(&library).map_err(lacking)?,
                 core,
-                mapping: Mapping::find(&library, profile.names),
-                graphs: Graphs::find(&library, profile.names),
-                ipc: Ipc::find(&library, profile.names),
-                page_sharing: PageSharing::find(&library, profile.names),
+                mapping: Mapping::find(&library, profile.vendor),
+                graphs: Graphs::find(&library, profile.vendor),
+                ipc: Ipc::find(&library, profile.vendor),
+                page_sharing: PageSharing::find(&library, profile.vendor),
                 version: 0,
                 registry: Registry::default(),
                 sources: Sources::new(profile.events_read_their_stream),
@@ -120,6 +118,20 @@ impl Driver {
         })
     }
 
+    /// Runs `work` with this thread's capture mode relaxed. Otherwise an allocation or a query in it would
+    /// invalidate an unrelated capture, even one that another thread began.
+    pub(crate) fn relaxed<R>(&self, work: impl FnOnce() -> R) -> R {
+        let (exchange, mut mode) = (self.core.exchange_capture_mode.pointer, CAPTURE_RELAXED);
+        // SAFETY: the pointer is to a live local.
+        let is_relaxed = unsafe { exchange(&mut mode) } == SUCCESS;
+        let outcome = work();
+        if is_relaxed {
+            // SAFETY: as above. A failure could only be one that the next call reports.
+            unsafe { exchange(&mut mode) };
+        }
+        outcome
+    }
+
     /// Makes a call that needs no context. `what` is the attempt, with its numbers.
     pub(crate) fn call<F>(&self, entry: Function<F>, what: Arguments<'_>, body: impl Body<F>) -> Result<()> {
         self.check(entry.name, what, self.noted(body(entry.pointer)))
@@ -145,31 +157,6 @@ impl Driver {
         let message = format!("{what} gave {name} ({status}{text}). {advice}");
         Err(Error { kind, call, code: Some(status), message })
     }
-}
-
-fn open_first<'p>(
-    profile: &Profile,
-    paths: &[&'p Path],
-) -> Result<(&'p Path, ManuallyDrop<libloading::Library>)> {
-    // With two releases on the path, the newer would otherwise be loaded beside the one that PyTorch uses.
-    for path in paths {
-        // SAFETY: this runs no code, since it only finds a library that is loaded.
-        let loaded =
-            unsafe { unix::Library::open(Some(path.as_os_str()), unix::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        if let Ok(library) = loaded {
-            return Ok((path, ManuallyDrop::new(library.into())));
-        }
-    }
-    let mut causes = Vec::new();
-    for path in paths {
-        // SAFETY: a vendor library's initializers are sound, and its destructors run only at exit.
-        match unsafe { libloading::Library::new(path.as_os_str()) } {
-            Ok(library) => return Ok((path, ManuallyDrop::new(library))),
-            Err(error) => causes.push(std::error::Error::source(&error).unwrap_or(&error).to_string()),
-        }
-    }
-    let message = format!("{}. Install {}, or use the host backend", causes.join("; "), profile.product);
-    Err(unsupported("dlopen", message))
 }
 
 /// The loaded file in which an address lies. A bare name says nothing of where the loader found it.

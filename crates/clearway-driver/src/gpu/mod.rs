@@ -1,5 +1,5 @@
 //! What the CUDA and HIP backends share, which is nearly all: HIP copies the driver API's calls, types
-//! and status codes under other names. [`Vendor`] is the rest.
+//! and status codes under other names. [`VendorCalls`] is the rest.
 //!
 //! Neither a library nor a context is ever given back: the driver's threads and the program's memory
 //! outlive any value of ours, and destroying a context would wait for the device.
@@ -23,16 +23,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub(crate) use self::context::Context;
 use self::device::GpuDevice;
 pub(crate) use self::driver::{Driver, text};
-use self::symbols::{ContextHandle, DevicePtr, Event, Names, Status, Stream};
-use crate::{Device, Error, ErrorKind, Result, host_function};
+use self::symbols::{ContextHandle, DevicePtr, Event, Missing, Status, Stream, Vendor};
+use crate::{Device, Error, ErrorKind, Result, host_function, loader};
 
 /// What is known of a vendor before its library is loaded.
 pub(crate) struct Profile {
     /// The prefix of its devices' names.
     pub(crate) name: &'static str,
-    pub(crate) names: Names,
+    pub(crate) vendor: Vendor,
     /// Finds the functions that only this vendor has, or names the first that is missing.
-    pub(crate) find: unsafe fn(&libloading::Library) -> Result<Box<dyn Vendor>, &'static str>,
+    pub(crate) find: unsafe fn(&loader::Library) -> Result<Box<dyn VendorCalls>, Missing>,
     /// The attributes that hold the major and the minor compute capability.
     pub(crate) capability: [c_int; 2],
     pub(crate) maps_by_default: bool,
@@ -72,7 +72,7 @@ pub(crate) struct PeerCopy {
 /// The calls whose signatures differ between the vendors.
 ///
 /// Where a method is `unsafe`, its handles are live, and its contexts came from [`Self::retain`].
-pub(crate) trait Vendor: Send + Sync {
+pub(crate) trait VendorCalls: Send + Sync {
     /// The name and the description of a status, where the library has them.
     fn describe(&self, status: Status) -> [Option<String>; 2];
 
@@ -163,6 +163,10 @@ macro_rules! impl_backend {
 
             fn device_count(&self) -> usize {
                 self.0.driver.device_count()
+            }
+
+            fn while_relaxed(&self, work: &mut dyn FnMut()) {
+                self.0.driver.relaxed(work);
             }
 
             fn open(&self, ordinal: usize) -> $crate::Result<std::sync::Arc<dyn $crate::Device>> {

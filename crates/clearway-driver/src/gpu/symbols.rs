@@ -5,7 +5,8 @@
 
 use std::ffi::{c_char, c_float, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 
-pub(crate) use crate::IpcHandle;
+pub(crate) use crate::loader::{Function, Missing, Vendor};
+pub(crate) use crate::{IpcHandle, table};
 
 pub(crate) type Status = c_int;
 pub(crate) type DeviceHandle = c_int;
@@ -61,27 +62,6 @@ pub(crate) struct Access {
     pub(crate) flags: c_int,
 }
 
-/// Which of a pair of names applies.
-#[derive(Clone, Copy)]
-pub(crate) enum Names {
-    Cuda,
-    Hip,
-}
-
-impl Names {
-    /// What only one vendor has is declared with one name.
-    pub(crate) fn pick(self, names: &[&'static str]) -> &'static str {
-        names.get(self as usize).unwrap_or(&names[0])
-    }
-}
-
-/// A function of the library, with the name that errors give it.
-#[derive(Clone, Copy)]
-pub(crate) struct Function<F> {
-    pub(crate) name: &'static str,
-    pub(crate) pointer: F,
-}
-
 /// Declares constants, each with its names in the headers.
 macro_rules! constants {
     ($($name:ident: $type:ty = $value:literal, $($c_name:ident)|+;)*) => {
@@ -93,41 +73,6 @@ macro_rules! constants {
     };
 }
 pub(crate) use constants;
-
-/// Declares functions that are needed together, and so are found together or not at all.
-macro_rules! table {
-    ($(#[$doc:meta])* $table:ident {
-        $(fn $field:ident($($parameter:ty),*) -> $result:ty = $($symbol:ident)|+;)*
-    }) => {
-        $(#[$doc])*
-        pub(crate) struct $table {
-            $(pub(crate) $field: $crate::gpu::symbols::Function<unsafe extern "C" fn($($parameter),*) -> $result>,)*
-        }
-
-        impl $table {
-            /// Finds every function, or names the first that is missing.
-            ///
-            /// # Safety
-            /// The library is that vendor's, and stays loaded for as long as the table is used.
-            pub(crate) unsafe fn find(
-                library: &libloading::Library,
-                names: $crate::gpu::symbols::Names,
-            ) -> Result<Self, &'static str> {
-                Ok(Self {$($field: {
-                    let symbol = names.pick(&[$(stringify!($symbol)),+]);
-                    // SAFETY: in that vendor's library, this name has this signature.
-                    let pointer = *unsafe { library.get(symbol) }.map_err(|_| symbol)?;
-                    $crate::gpu::symbols::Function { name: symbol.trim_end_matches("_v2"), pointer }
-                },)*})
-            }
-
-            #[cfg(all(test, feature = "header-check"))]
-            pub(crate) const SIGNATURES: &[$crate::gpu::header_check::Signature] =
-                &[$((&[$(stringify!($symbol)),+], &[$(stringify!($parameter)),*], stringify!($result))),*];
-        }
-    };
-}
-pub(crate) use table;
 
 constants! {
     SUCCESS: Status = 0, CUDA_SUCCESS | hipSuccess;

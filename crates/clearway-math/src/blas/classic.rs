@@ -7,13 +7,13 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use clearway::{Device, Stream};
+use clearway_driver::loader::Vendor;
 
 use super::shape::{Call, Product};
 use super::status::{Caller, from_rocblas};
 use super::symbols::*;
 use super::{Element, Share};
 use crate::handles::{Demand, Handle, HandlePool};
-use crate::library::{Library, Vendor};
 use crate::{Error, Result};
 
 pub(super) struct Classic {
@@ -57,7 +57,7 @@ struct Pointers {
 
 impl Classic {
     pub(super) fn load(device: &Device, vendor: Vendor) -> Result<Self> {
-        let library = Library::load(device, vendor.pick(&BLAS))?;
+        let library = device.interop().load(vendor.pick(&BLAS))?;
         // SAFETY: it is this vendor's BLAS. A library with the `_v2` products is from ROCm 6, where those
         // have our signatures and the plain names have others. hipBLAS's handle is rocBLAS's own.
         let (handles, products, workspaces, sets_through_rocblas) = unsafe {

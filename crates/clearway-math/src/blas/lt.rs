@@ -7,6 +7,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use clearway::{Buffer, Device, Stream};
+use clearway_driver::loader::{Function, Library, Vendor};
 
 use super::element::Kind;
 use super::shape::{Call, Matrix, Product};
@@ -14,7 +15,6 @@ use super::status::Caller;
 use super::symbols::*;
 use super::{Activation, Element, Share};
 use crate::handles::{Demand, Handle, HandlePool};
-use crate::library::{Function, Library, Vendor};
 use crate::{Error, Result};
 
 pub(super) struct Lt {
@@ -103,7 +103,7 @@ struct Problem<'a> {
 
 impl Lt {
     pub(super) fn load(device: &Device, vendor: Vendor) -> Result<Self> {
-        let library = Library::load(device, vendor.pick(&LT))?;
+        let library = device.interop().load(vendor.pick(&LT))?;
         // SAFETY: it is this vendor's Lt.
         let (api, copies) =
             unsafe { (Matmuls::find(&library, vendor)?, Copies::find(&library, vendor).ok()) };

@@ -20,6 +20,7 @@ use std::time::Duration;
 use clearway::check::CallSite;
 use clearway::interop::BlasWorkspace;
 use clearway::{Buffer, Category, Device, Stream};
+use clearway_driver::loader::Vendor;
 
 use self::classic::Classic;
 pub use self::element::Element;
@@ -29,7 +30,6 @@ use self::shape::Call;
 pub use self::shape::{Activation, Epilogue, Gemm};
 use crate::error::check_device;
 use crate::handles::Demand;
-use crate::library::Vendor;
 use crate::{Error, Result};
 
 /// Which of a GPU's two libraries computes a product that either can.
@@ -106,7 +106,7 @@ impl Blas {
     /// the workspace variables, and prints their warnings on standard error.
     pub fn new(device: &Device) -> Self {
         let state = device.interop().state(|| State {
-            vendor: Vendor::of(device),
+            vendor: device.interop().vendor(),
             from_env: BlasWorkspace::from_env(device),
             set_bytes: AtomicU64::new(UNSET),
             warned: Once::new(),
@@ -183,7 +183,7 @@ impl Blas {
     /// otherwise gives up with [`clearway::Error::Timeout`].
     #[track_caller]
     pub fn warm_up_timeout(&self, count: usize, timeout: Duration) -> Result<()> {
-        if Vendor::of(&self.device).is_some() {
+        if self.device.interop().vendor().is_some() {
             self.device.synchronize_timeout(timeout)?;
         }
         self.warm_up(count)

@@ -1,9 +1,9 @@
 //! The libraries' status codes, as errors.
 
 use clearway::Device;
+use clearway_driver::loader::{Function, Vendor};
 
 use super::symbols::*;
-use crate::library::{Function, Vendor};
 use crate::{Error, Result};
 
 /// hipBLAS's own word for a status of rocBLAS that it has no word for.

@@ -5,8 +5,10 @@
 
 use std::ffi::{c_int, c_void};
 
+use clearway_driver::loader::{Spec, Vendor};
+use clearway_driver::table;
+
 use super::element::Kind;
-use crate::library::{Spec, Vendor, table};
 
 const CUDA: &str = "cuBLAS 12 or later";
 const ROCM: &str = "ROCm 6 or later";

@@ -1,7 +1,8 @@
 //! One way to compute one pass.
 
+use clearway_driver::loader::Vendor;
+
 use super::shape::Problem;
-use crate::library::Vendor;
 
 /// One way to compute one pass of one convolution, in one element type, on one kind of device.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use clearway::{Device, Stream};
+use clearway_driver::loader::Vendor;
 
 use super::element::Kind;
 use super::gpu::{Caller, Described, Session, ints, name_of, of_pass, sized};
@@ -13,7 +14,6 @@ use super::symbols::{CUDNN, Common, Estimate, MathType, Nvidia};
 use super::{Algorithm, Element, Operands};
 use crate::Result;
 use crate::handles::{Demand, HandlePool};
-use crate::library::{Library, Vendor};
 
 /// More than any pass has, with each algorithm listed for each kind of arithmetic.
 const MOST_ESTIMATES: usize = 32;
@@ -34,7 +34,7 @@ fn reorder<T>(problem: &Problem, operands: &mut [T]) {
 
 impl Cudnn {
     pub(super) fn load(device: &Device) -> Result<Self> {
-        let library = Library::load(device, CUDNN)?;
+        let library = device.interop().load(CUDNN)?;
         // SAFETY: it is cuDNN.
         let (common, api) =
             unsafe { (Common::find(&library, Vendor::Cuda)?, Nvidia::find(&library, Vendor::Cuda)?) };

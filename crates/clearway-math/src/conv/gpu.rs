@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::ffi::{CStr, c_int, c_void};
 
 use clearway::{Device, Stream};
+use clearway_driver::loader::{Function, Vendor};
 
 use super::shape::{Pass, Problem};
 use super::symbols::{Common, RawHandle, Status, amd, nvidia};
 use super::{Algorithm, Element, Operands};
 use crate::handles::Handle;
-use crate::library::{Function, Vendor};
 use crate::{Error, Result};
 
 type Create = unsafe extern "C" fn(*mut usize) -> Status;

@@ -4,16 +4,12 @@
 use std::mem::offset_of;
 
 use clearway::{Backend, Runtime};
-use clearway_vendor::headers::{assert_claims, c_type, has_signature};
+use clearway_driver::c_types;
+use clearway_driver::loader::Vendor;
+use clearway_driver::loader::headers::Header;
 
 use super::cudnn::Cudnn;
 use super::symbols::*;
-use crate::library::{Signature, Vendor};
-
-/// Each of our types, with its size and the C type that it stands for.
-macro_rules! types {
-    ($($ours:ident = $theirs:literal;)*) => { &[$((stringify!($ours), size_of::<$ours>(), $theirs)),*] };
-}
 
 /// The claims that each field of a structure lies where ours does, and is as large.
 macro_rules! fields {
@@ -28,37 +24,9 @@ macro_rules! fields {
     };
 }
 
-const PRELUDE: &str = "
-#include <stddef.h>
-#include <stdint.h>
-typedef void c_void; typedef char c_char; typedef int c_int; typedef size_t usize; typedef uint64_t u64;
-";
-
-fn check(
-    (vendor, header): (Vendor, &str),
-    types: &[(&str, usize, &str)],
-    (signatures, constants): (&[Signature], &[(&str, i32)]),
-    mut claims: Vec<String>,
-) {
-    let mut source = format!("{header}{PRELUDE}");
-    for (ours, bytes, theirs) in types {
-        source += &format!("typedef {theirs} {ours};\n");
-        claims.push(format!("sizeof({ours}) == {bytes}"));
-    }
-    claims.extend(constants.iter().map(|(name, value)| format!("{name} == {value}")));
-    for (names, parameters, result) in Common::SIGNATURES.iter().chain(signatures) {
-        claims.push(has_signature(
-            vendor.pick(names),
-            parameters.iter().map(|it| c_type(it)),
-            &c_type(result),
-        ));
-    }
-    assert_claims("DNN_INCLUDE_PATH", &source, &claims);
-}
-
 #[test]
 fn every_signature_layout_and_constant_matches_cudnn_h() {
-    let types = types! {
+    let types = c_types! {
         Status = "cudnnStatus_t";
         RawHandle = "cudnnHandle_t";
         Tensor = "cudnnTensorDescriptor_t";
@@ -81,17 +49,17 @@ fn every_signature_layout_and_constant_matches_cudnn_h() {
         fields!(DataEstimate: algorithm = algo, status = status, determinism = determinism, math = mathType),
         fields!(FilterEstimate: algorithm = algo, status = status, determinism = determinism, math = mathType),
     ];
-    check(
-        (Vendor::Cuda, "#include <cudnn.h>"),
-        types,
-        (Nvidia::SIGNATURES, nvidia::CONSTANTS),
-        fields.concat(),
-    );
+    Header::new(Vendor::Cuda, "#include <cudnn.h>")
+        .types(types)
+        .claims(fields.concat())
+        .constants(nvidia::CONSTANTS.iter().copied())
+        .functions(&[Common::SIGNATURES, Nvidia::SIGNATURES])
+        .check("DNN_INCLUDE_PATH");
 }
 
 #[test]
 fn every_signature_layout_and_constant_matches_miopen_h() {
-    let types = types! {
+    let types = c_types! {
         Status = "miopenStatus_t";
         RawHandle = "miopenHandle_t";
         Tensor = "miopenTensorDescriptor_t";
@@ -107,8 +75,12 @@ fn every_signature_layout_and_constant_matches_miopen_h() {
     let mut claims = fields!(Solution: id = solution_id, algorithm = algorithm).to_vec();
     claims.push("__builtin_types_compatible_p(Allocate, void *(*)(void *, size_t))".to_owned());
     claims.push("__builtin_types_compatible_p(Free, void (*)(void *, void *))".to_owned());
-    let header = "#define __HIP_PLATFORM_AMD__\n#include <miopen/miopen.h>";
-    check((Vendor::Hip, header), types, (Amd::SIGNATURES, amd::CONSTANTS), claims);
+    Header::new(Vendor::Hip, "#include <miopen/miopen.h>")
+        .types(types)
+        .claims(claims)
+        .constants(amd::CONSTANTS.iter().copied())
+        .functions(&[Common::SIGNATURES, Amd::SIGNATURES])
+        .check("DNN_INCLUDE_PATH");
 }
 
 #[test]

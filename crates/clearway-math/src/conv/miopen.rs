@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use clearway::{Device, Stream};
+use clearway_driver::loader::Vendor;
 
 use super::element::Kind;
 use super::gpu::{Caller, Described, Session, ints, name_of, of_pass, sized};
@@ -15,7 +16,6 @@ use super::symbols::amd::*;
 use super::symbols::{Amd, Common, MIOPEN, NO_TF32, Solution};
 use super::{Algorithm, Element, Operands};
 use crate::handles::{Demand, Handle, HandlePool, Lease};
-use crate::library::{Library, Vendor};
 use crate::{Error, Result};
 
 pub(super) struct Miopen {
@@ -68,7 +68,7 @@ fn warn_of_overrides() {
 
 impl Miopen {
     pub(super) fn load(device: &Device) -> Result<Self> {
-        let library = Library::load(device, MIOPEN)?;
+        let library = device.interop().load(MIOPEN)?;
         // SAFETY: it is MIOpen.
         let (common, api) =
             unsafe { (Common::find(&library, Vendor::Hip)?, Amd::find(&library, Vendor::Hip)?) };

@@ -38,6 +38,7 @@ use std::time::Duration;
 
 use clearway::check::CallSite;
 use clearway::{Buffer, Device, Stream};
+use clearway_driver::loader::Vendor;
 
 pub use self::algorithm::Algorithm;
 use self::cudnn::Cudnn;
@@ -48,7 +49,6 @@ pub use self::shape::{Conv2d, Layout, Pass};
 pub use self::tuning::Key;
 use crate::error::check_device;
 use crate::handles::Demand;
-use crate::library::Vendor;
 use crate::{Error, Result};
 
 /// The two tensors that a pass reads, and the one that it writes.
@@ -105,7 +105,7 @@ impl Convolver {
     /// otherwise gives up with [`clearway::Error::Timeout`].
     #[track_caller]
     pub fn warm_up_timeout(&self, count: usize, timeout: Duration) -> Result<()> {
-        if Vendor::of(&self.device).is_some() {
+        if self.device.interop().vendor().is_some() {
             self.device.synchronize_timeout(timeout)?;
         }
         self.warm_up(count)
@@ -194,7 +194,7 @@ impl Convolver {
     ) -> Result<()> {
         let _site = CallSite::enter();
         let (problem, operands) = (&algorithm.problem, (first, second, result));
-        if algorithm.vendor != Vendor::of(&self.device) || problem.kind != T::KIND {
+        if algorithm.vendor != self.device.interop().vendor() || problem.kind != T::KIND {
             return Err(Error::InvalidArgument(format!(
                 "{} was listed for {problem} on {}, not for {} on {}: list the algorithms again",
                 algorithm.name(),
@@ -259,7 +259,7 @@ impl Convolver {
                 self.device.name()
             )));
         }
-        algorithms.iter_mut().for_each(|algorithm| algorithm.vendor = Vendor::of(&self.device));
+        algorithms.iter_mut().for_each(|algorithm| algorithm.vendor = self.device.interop().vendor());
         Ok(algorithms)
     }
 
@@ -287,7 +287,7 @@ impl Convolver {
     }
 
     fn engine(&self) -> Result<&Engine> {
-        let load = || match Vendor::of(&self.device) {
+        let load = || match self.device.interop().vendor() {
             None => Ok(Engine::Host),
             Some(Vendor::Cuda) => Cudnn::load(&self.device).map(Box::new).map(Engine::Cudnn),
             Some(Vendor::Hip) => Miopen::load(&self.device).map(Box::new).map(Engine::Miopen),

@@ -4,7 +4,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use crate::library::{Spec, table};
+use clearway_driver::loader::Spec;
+use clearway_driver::table;
 
 pub(super) const CUDNN: &Spec = &Spec { name: "cuDNN", files: &["libcudnn.so.9"], product: "cuDNN 9" };
 pub(super) const MIOPEN: &Spec = &Spec {

@@ -8,7 +8,6 @@ use clearway::{Buffer, Device, Stream};
 
 use super::shape::Problem;
 use super::{Algorithm, Conv2d, Convolver, Element, Pass};
-use crate::library::Vendor;
 use crate::{Error, Result};
 
 /// The tuner's key for one pass of a convolution in elements of `T`.
@@ -43,7 +42,7 @@ impl<T: Element> Operation for Key<T> {
     }
 
     fn candidates(&self, stream: &Stream) -> Result<Vec<Candidate<Algorithm>>> {
-        let is_host = Vendor::of(stream.device()).is_none();
+        let is_host = stream.device().interop().vendor().is_none();
         let candidate = |one: Algorithm| {
             let (bytes, is_deterministic) = (one.workspace_bytes(), one.is_deterministic());
             Candidate::new(one.name().to_owned(), one)

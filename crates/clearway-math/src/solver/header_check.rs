@@ -2,121 +2,82 @@
 //! `scripts/check-headers` provides the files.
 
 use clearway::{Backend, Runtime};
-use clearway_vendor::headers::{assert_claims, has_signature};
+use clearway_driver::c_types;
+use clearway_driver::loader::headers::{Header, Type};
+use clearway_driver::loader::{Signature, Vendor};
 
 use super::symbols::*;
 use super::vendor::Dense;
-use crate::library::{Signature, Vendor};
 
-/// Rust's names for C's types. No caller can tell whether an array is `const`, so that is defined away.
-const PRELUDE: &str = "
-#include <stdbool.h>
-#define const
-typedef int c_int; typedef signed char c_schar;
-";
+const TYPES: &[Type] = c_types! {
+    Status = "cusolverStatus_t" | "hipsolverStatus_t";
+    RawHandle = "cusolverDnHandle_t" | "hipsolverHandle_t";
+    RawStream = "cudaStream_t" | "hipStream_t";
+    Operation = "cublasOperation_t" | "hipblasOperation_t";
+    Fill = "cublasFillMode_t" | "hipblasFillMode_t";
+    Job = "cusolverEigMode_t" | "hipsolverEigMode_t";
+};
 
-fn c_type(rust: &str, element: &str) -> String {
-    match rust {
-        "()" | "c_void" => "void".to_owned(),
-        "*const c_void" => "void *".to_owned(),
-        "T" => element.to_owned(),
-        _ => rust.strip_prefix("*mut ").map_or(rust.to_owned(), |target| c_type(target, element) + " *"),
-    }
+/// No caller can tell whether an array is `const`, so that is defined away.
+fn header(vendor: Vendor, file: &str) -> Header {
+    Header::new(vendor, &format!("#include <stdbool.h>\n#define const\n#include <{file}>"))
 }
 
-/// The claims that the functions have our signatures, under the name at `at` in each one's list.
-fn claims(signatures: &[Signature], at: usize, element: &str) -> Vec<String> {
-    let claim = |(names, parameters, result): &Signature| {
-        let parameters = parameters.iter().map(|parameter| c_type(parameter, element));
-        has_signature(names[at], parameters, &c_type(result, element))
-    };
-    signatures.iter().map(claim).collect()
+/// The routines' names come in pairs, for `f32` and `f64`.
+fn in_both_precisions(header: Header, routines: &[Signature], pair: usize) -> Header {
+    let single = header.functions_of(&[routines], |names| names[2 * pair], "f32");
+    single.functions_of(&[routines], |names| names[2 * pair + 1], "f64")
 }
 
-fn in_both_precisions(signatures: &[Signature], pair: usize) -> Vec<String> {
-    [claims(signatures, 2 * pair, "float"), claims(signatures, 2 * pair + 1, "double")].concat()
-}
-
-/// Compiles the claims after `header`. `types` pairs our names for types with the vendor's.
-fn check(header: &str, types: &[(&str, &str)], constants: &[Named], mut claims: Vec<String>) {
-    let mut source = format!("{PRELUDE}#include <{header}>\n");
-    for (ours, theirs) in types {
-        source += &format!("typedef {theirs} {ours};\n");
-        let bytes = if ours.starts_with("Raw") { size_of::<RawHandle>() } else { size_of::<Status>() };
-        claims.push(format!("sizeof({ours}) == {bytes}"));
-    }
-    claims.extend(constants.iter().map(|(value, name)| format!("{name} == {value}")));
-    assert_claims("SOLVER_INCLUDE_PATH", &source, &claims);
-}
-
-fn check_vendor(vendor: Vendor, header: &str, theirs: [&str; 6], own: &[Signature]) {
-    let ours = ["Status", "RawHandle", "RawStream", "Operation", "Fill", "Job"];
+fn check(vendor: Vendor, file: &str, own: &[Signature]) {
     let pairs = STATUSES.iter().map(|(pair, _)| pair).chain([&NO_TRANSPOSE, &LOWER, &VECTORS]);
-    let constants: Vec<_> = pairs.map(|pair| vendor.pick(pair)).collect();
-    let at = vendor as usize;
-    let claims = [
-        claims(Handles::SIGNATURES, at, ""),
-        in_both_precisions(Shared::<f32>::SIGNATURES, at),
-        in_both_precisions(own, 0),
-    ];
-    check(header, &ours.into_iter().zip(theirs).collect::<Vec<_>>(), &constants, claims.concat());
+    let constants = pairs.map(|pair| vendor.pick(pair)).map(|(value, name)| (name, value));
+    let header = header(vendor, file).types(TYPES).constants(constants).functions(&[Handles::SIGNATURES]);
+    let header = in_both_precisions(header, Shared::<f32>::SIGNATURES, vendor as usize);
+    in_both_precisions(header, own, 0).check("SOLVER_INCLUDE_PATH");
 }
 
 #[test]
 fn every_signature_and_constant_matches_cusolver_dn_h() {
-    let types = [
-        "cusolverStatus_t",
-        "cusolverDnHandle_t",
-        "cudaStream_t",
-        "cublasOperation_t",
-        "cublasFillMode_t",
-        "cusolverEigMode_t",
-    ];
-    check_vendor(Vendor::Cuda, "cusolverDn.h", types, CudaOnly::<f32>::SIGNATURES);
+    check(Vendor::Cuda, "cusolverDn.h", CudaOnly::<f32>::SIGNATURES);
 }
 
 #[test]
 fn every_signature_and_constant_matches_hipsolver_h() {
-    let types = [
-        "hipsolverStatus_t",
-        "hipsolverHandle_t",
-        "hipStream_t",
-        "hipblasOperation_t",
-        "hipblasFillMode_t",
-        "hipsolverEigMode_t",
-    ];
-    check_vendor(Vendor::Hip, "hipsolver/hipsolver.h", types, HipOnly::<f32>::SIGNATURES);
+    check(Vendor::Hip, "hipsolver/hipsolver.h", HipOnly::<f32>::SIGNATURES);
 }
 
 #[test]
 fn the_vector_copy_matches_cublas_v2_h() {
-    let types = [("Status", "cublasStatus_t"), ("RawStream", "cudaStream_t")];
-    check("cublas_v2.h", &types, &[], claims(Vectors::SIGNATURES, 0, ""));
+    header(Vendor::Cuda, "cublas_v2.h")
+        .types(c_types! { Status = "cublasStatus_t"; RawStream = "cudaStream_t"; })
+        .functions(&[Vectors::SIGNATURES])
+        .check("SOLVER_INCLUDE_PATH");
 }
 
 #[test]
 fn the_version_call_and_the_vector_copy_match_rocblas_h() {
-    let source = format!(
-        "{PRELUDE}#include <rocblas/rocblas.h>
-        typedef rocblas_status Status; typedef hipStream_t RawStream; typedef char c_char; typedef size_t usize;\n"
-    );
-    let claims = [claims(RocblasVersion::SIGNATURES, 0, ""), claims(Vectors::SIGNATURES, 1, "")];
-    assert_claims("ROCBLAS_INCLUDE_PATH", &source, &claims.concat());
+    header(Vendor::Hip, "rocblas/rocblas.h")
+        .types(c_types! { Status = "rocblas_status"; RawStream = "hipStream_t"; })
+        .functions(&[RocblasVersion::SIGNATURES, Vectors::SIGNATURES])
+        .check("ROCBLAS_INCLUDE_PATH");
 }
 
 #[test]
 fn every_signature_and_constant_matches_magma_v2_h() {
-    let types = [
-        ("Status", "magma_int_t"),
-        ("Operation", "magma_trans_t"),
-        ("Fill", "magma_uplo_t"),
-        ("Job", "magma_vec_t"),
-    ];
-    let statuses = MAGMA_STATUSES.iter().map(|(status, _)| *status);
-    let constants: Vec<_> = statuses.chain([MAGMA_NO_TRANSPOSE, MAGMA_LOWER, MAGMA_THIN]).collect();
-    let claims =
-        [claims(MagmaStart::SIGNATURES, 0, ""), in_both_precisions(MagmaRoutines::<f32>::SIGNATURES, 0)];
-    check("magma_v2.h", &types, &constants, claims.concat());
+    let types = c_types! {
+        Status = "magma_int_t";
+        Operation = "magma_trans_t";
+        Fill = "magma_uplo_t";
+        Job = "magma_vec_t";
+    };
+    let constants =
+        MAGMA_STATUSES.iter().map(|(status, _)| *status).chain([MAGMA_NO_TRANSPOSE, MAGMA_LOWER, MAGMA_THIN]);
+    let header = header(Vendor::Cuda, "magma_v2.h")
+        .types(types)
+        .constants(constants.map(|(value, name)| (name, value)))
+        .functions(&[MagmaStart::SIGNATURES]);
+    in_both_precisions(header, MagmaRoutines::<f32>::SIGNATURES, 0).check("SOLVER_INCLUDE_PATH");
 }
 
 #[test]

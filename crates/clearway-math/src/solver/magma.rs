@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clearway::{Buffer, Device, Guard, Operands, PinnedBuffer, Pointers, Stream};
+use clearway_driver::loader::{Function, Spec, Vendor};
 
 use super::engine::{Routines, are_finite, loaded};
 use super::symbols::{
     MAGMA_LOWER, MAGMA_NO_TRANSPOSE, MAGMA_STATUSES, MAGMA_THIN, MagmaRoutines, MagmaStart, Vectors,
 };
 use super::{Real, Svd, native};
-use crate::library::{Function, Library, Spec, Vendor};
 use crate::{Error, Result};
 
 static SPEC: Spec = Spec {
@@ -67,7 +67,7 @@ fn check(device: &Device, call: &'static str, info: c_int) -> Result<c_int> {
 }
 
 fn load(device: &Device, vendor: Vendor) -> Result<Loaded> {
-    let library = Library::load(device, &SPEC)?;
+    let library = device.interop().load(&SPEC)?;
     let unfit = |why| {
         Error::Unsupported(format!("{} cannot use a MAGMA {why}. Install {}", device.name(), SPEC.product))
     };
@@ -100,7 +100,7 @@ fn load(device: &Device, vendor: Vendor) -> Result<Loaded> {
 
 impl Magma {
     pub(super) fn of(device: &Device, timeout: Option<Duration>) -> Result<Self> {
-        let vendor = Vendor::of(device).ok_or_else(|| {
+        let vendor = device.interop().vendor().ok_or_else(|| {
             Error::Unsupported(format!(
                 "MAGMA needs a GPU, which {} is not: use the native provider",
                 device.name()

@@ -37,7 +37,6 @@ use engine::{Engine, Routines};
 use results::Breakdown;
 pub use results::{Cholesky, Eigen, Lu, Pending, Qr, Svd};
 
-use crate::library::Vendor;
 use crate::{Error, Result};
 
 /// Whose routines a [`Solver`] calls.
@@ -116,7 +115,7 @@ fn on_host<T: Real>(stream: &Stream, values: &Buffer<T>) -> Result<PinnedBuffer<
 
 /// Making a handle can wait for the device, so with a `timeout` that wait is made first, where it can end.
 fn native(stream: &Stream, timeout: Option<Duration>) -> Result<Arc<dyn Engine>> {
-    match Vendor::of(stream.device()) {
+    match stream.device().interop().vendor() {
         Some(vendor) => {
             let dense = vendor::Dense::of(stream.device(), vendor)?;
             if let Some(timeout) = timeout.filter(|_| !dense.has_handle_for(stream)) {
@@ -163,7 +162,7 @@ impl Solver {
     /// A GPU's iterative routines can wait for their stream. Here that wait has a deadline, and holds up
     /// no capture.
     fn catch_up(&self, stream: &Stream) -> clearway::Result<()> {
-        match (Vendor::of(stream.device()), self.timeout) {
+        match (stream.device().interop().vendor(), self.timeout) {
             (None, _) => Ok(()),
             (Some(_), None) => stream.synchronize(),
             (Some(_), Some(timeout)) => stream.synchronize_timeout(timeout),

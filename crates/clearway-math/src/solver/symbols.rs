@@ -4,16 +4,18 @@
 
 use std::ffi::{c_char, c_int, c_schar, c_void};
 
+use clearway_driver::loader::{Function, Library};
+use clearway_driver::table;
+
 use super::Real;
 use crate::Result;
-use crate::library::{Function, Library, table};
 
 pub(super) type Status = c_int;
 pub(super) type RawHandle = *mut c_void;
-type RawStream = *mut c_void;
-type Operation = c_int;
-type Fill = c_int;
-type Job = c_int;
+pub(super) type RawStream = *mut c_void;
+pub(super) type Operation = c_int;
+pub(super) type Fill = c_int;
+pub(super) type Job = c_int;
 
 /// A value, and its name in the vendor's header.
 pub(super) type Named = (c_int, &'static str);
@@ -114,7 +116,7 @@ macro_rules! routines {
             }
 
             #[cfg(all(test, feature = "header-check"))]
-            pub(super) const SIGNATURES: &[crate::library::Signature] =
+            pub(super) const SIGNATURES: &[clearway_driver::loader::Signature] =
                 &[$((&names!($prefixes, $routine), &[$(stringify!($parameter)),*], "Status")),*];
         }
     };

@@ -8,6 +8,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use clearway::{Buffer, Device, Operands, PinnedBuffer, Pointers, Stream};
+use clearway_driver::loader::{Function, Library, Spec, Vendor};
 
 use super::engine::{Routines, loaded, scratch};
 use super::symbols::{
@@ -15,7 +16,6 @@ use super::symbols::{
 };
 use super::{Real, Svd};
 use crate::handles::{Handle, HandlePool, Lease};
-use crate::library::{Function, Library, Spec, Vendor};
 use crate::{Error, Result};
 
 static SPECS: [Spec; 2] = [
@@ -124,7 +124,7 @@ unsafe fn is_of_rocm_6(library: &Library) -> bool {
 impl Dense {
     pub(super) fn of(device: &Device, vendor: Vendor) -> Result<Arc<Self>> {
         loaded(device, || {
-            let library = Library::load(device, &SPECS[vendor as usize])?;
+            let library = device.interop().load(&SPECS[vendor as usize])?;
             // SAFETY: it is that vendor's solver.
             let (handles, vectors, single, double, counts_bytes) = unsafe {
                 (

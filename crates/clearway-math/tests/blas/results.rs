@@ -1,9 +1,7 @@
 //! What products compute, and what they refuse.
 
 use clearway::{Backend, Runtime, Stream};
-use clearway_math::{
-    Activation, Blas, BlasProvider, Element, Epilogue, Error, Gemm, bf16, f16, use_library_file,
-};
+use clearway_math::{Activation, Blas, BlasProvider, Element, Epilogue, Error, Gemm, bf16, f16};
 use clearway_testkit::BlasRelease;
 
 use crate::rig::{PROVIDERS, Rig, Square, everywhere, on_gpus};
@@ -167,7 +165,9 @@ fn missing_lt_is_an_error_only_for_an_epilogue() {
     Rig::on(BlasRelease::Cuda).run(|rig| {
         // SAFETY: there is no such file.
         unsafe {
-            use_library_file(&rig.device, "cuBLASLt", &rig.vendor().library.path().with_extension("absent"))
+            rig.device
+                .interop()
+                .use_library_file("cuBLASLt", &rig.vendor().library.path().with_extension("absent"))
         };
         let (stream, blas) = (rig.stream(), rig.through(BlasProvider::Lt));
         let (a, mut c) = (stream.upload(&[2.0f32]).unwrap(), stream.zeros(1).unwrap());

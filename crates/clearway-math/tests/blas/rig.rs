@@ -1,7 +1,7 @@
 //! A device with its BLAS, and the libraries' own view of it.
 
 use clearway::{Buffer, Builder, Category, Device, Runtime, Stream};
-use clearway_math::{Blas, BlasProvider, Gemm, use_library_file};
+use clearway_math::{Blas, BlasProvider, Gemm};
 use clearway_testkit::{BlasRelease, BlasStandIn, Gate, PATIENCE, StandIn, Switches};
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -50,7 +50,7 @@ impl Rig {
             vendor.iter().flat_map(|it| ["cuBLAS", "cuBLASLt", "hipBLAS", "hipBLASLt"].map(|name| (it, name)))
         {
             // SAFETY: the stand-in has the interface of both of its vendor's libraries.
-            unsafe { use_library_file(&device, name, vendor.library.path()) };
+            unsafe { device.interop().use_library_file(name, vendor.library.path()) };
         }
         Self { blas: Blas::new(&device), device, vendor }
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clearway::{Backend, Runtime};
 use clearway_math::conv::{Conv2d, Convolver, Pass};
-use clearway_math::{Error, Result, f16, use_library_file};
+use clearway_math::{Error, Result, f16};
 use clearway_testkit::StandIn;
 
 use crate::rig::{BACKENDS, GPUS, Layer, PASSES, Rig, on};
@@ -103,6 +103,6 @@ fn missing_library_says_what_to_install() {
     let driver = StandIn::new();
     let device = Runtime::builder().driver(driver.backend()).build().unwrap().device(0).unwrap();
     // SAFETY: there is no such file to load.
-    unsafe { use_library_file(&device, "cuDNN", Path::new("/no/such/libcudnn.so")) };
+    unsafe { device.interop().use_library_file("cuDNN", Path::new("/no/such/libcudnn.so")) };
     assert!(matches!(says(Convolver::new(&device).warm_up(1), "Install cuDNN 9"), Error::Unsupported(_)));
 }

@@ -2,8 +2,8 @@
 
 use clearway::tune::Mode;
 use clearway::{Backend, Buffer, Builder, Category, Device, Runtime, Stream};
+use clearway_math::Result;
 use clearway_math::conv::{Algorithm, Conv2d, Convolver, Key, Pass};
-use clearway_math::{Result, use_library_file};
 use clearway_testkit::{DnnStandIn, Gate, PATIENCE, StandIn, Switches};
 
 pub(crate) const GPUS: [Backend; 2] = [Backend::Cuda, Backend::Hip];
@@ -60,7 +60,7 @@ pub(crate) fn on_with(backends: &[Backend], set_up: impl Fn(Builder) -> Builder,
             // SAFETY: the stand-in has the interface of its vendor's library, and the other is never loaded.
             ["cuDNN", "MIOpen"]
                 .into_iter()
-                .for_each(|name| unsafe { use_library_file(&device, name, library.path()) });
+                .for_each(|name| unsafe { device.interop().use_library_file(name, library.path()) });
         }
         let (stream, convolver) = (device.new_stream().unwrap(), Convolver::new(&device));
         let rig = Rig { backend, device, stream, convolver, vendor };

@@ -158,15 +158,13 @@ fn a_missing_or_unfit_provider_is_an_error_that_says_what_to_do() {
     // SAFETY: that is its signature. The other stand-in has MAGMA's interface too.
     unsafe {
         cuda.stand_in().symbol::<unsafe extern "C" fn()>("nullgpu_widen_magma_integers")();
-        clearway_math::use_library_file(&hip.device, "MAGMA", cuda.stand_in().path());
+        hip.device.interop().use_library_file("MAGMA", cuda.stand_in().path());
     }
     assert_says(warm_up(&cuda), "with 64-bit integers");
     assert_says(warm_up(&hip), "another vendor");
 
     let rig = Rig::gpu(Backend::Cuda, Provider::Native);
     // SAFETY: there is no such file to load.
-    unsafe {
-        clearway_math::use_library_file(&rig.device, "cuSOLVER", &rig.stand_in().path().join("absent"))
-    };
+    unsafe { rig.device.interop().use_library_file("cuSOLVER", &rig.stand_in().path().join("absent")) };
     assert_says(warm_up(&rig), "cannot load cuSOLVER");
 }

@@ -22,7 +22,7 @@ impl Rig {
         if let Some(stand_in) = &stand_in {
             for name in ["cuSOLVER", "hipSOLVER", "MAGMA"] {
                 // SAFETY: the stand-in has each of these interfaces.
-                unsafe { clearway_math::use_library_file(&device, name, stand_in.path()) };
+                unsafe { device.interop().use_library_file(name, stand_in.path()) };
             }
         }
         let (stream, solver) = (device.new_stream().unwrap(), Solver::new().provider(provider));

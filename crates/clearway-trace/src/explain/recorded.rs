@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Breakdown, Layout, Placed, Region, fullest};
-use crate::pytorch::MAX_SMALL_BYTES;
+use crate::pytorch_options::MAX_SMALL_BYTES;
 use crate::{Action, Allocation, Event, OriginId, PyTorchOptions, Recorder, Timeline};
 
 /// A request that failed in the recorded run.

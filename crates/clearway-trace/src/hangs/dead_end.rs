@@ -30,7 +30,7 @@ pub(super) fn find(job: &Job, dependencies: &Dependencies) -> Option<DeadEnd> {
         pending.any(|one| one.transfer.is_none() || !one.overtaken || one.timed_out)
     };
     let mut fronts: Vec<_> = (dependencies.operations())
-        .filter(|&(node, operation)| dependencies.graph.next(node).is_empty() && is_awaited(operation))
+        .filter(|&(node, operation)| dependencies.graph.is_dead_end(node) && is_awaited(operation))
         .collect();
     fronts.sort_by_key(|(_, operation)| {
         (!has_timed_out(operation), std::cmp::Reverse(operation.pending.len()))
@@ -82,7 +82,7 @@ fn silent(job: &Job, dependencies: &Dependencies, fronts: &[(usize, &Operation)]
         }
     }
     let reaches = graph.reversed().reached(leads.iter().copied());
-    if !hosts.values().all(|&host| reaches[host] || graph.next(host).is_empty()) {
+    if !hosts.values().all(|&host| reaches[host] || graph.is_dead_end(host)) {
         return None;
     }
 

@@ -1,14 +1,13 @@
-//! Reachability and strongly connected components, with no recursion.
+//! The few questions that the analysis asks of a graph, whose nodes it knows by their numbers.
 
-use std::collections::VecDeque;
+use petgraph::algo::{astar, kosaraju_scc};
+use petgraph::graph::{DiGraph, NodeIndex, node_index};
+use petgraph::visit::{Dfs, EdgeRef};
 
-/// A directed graph over the nodes `0..len`.
 #[derive(Clone, Default)]
-pub(super) struct Digraph {
-    next: Vec<Vec<usize>>,
-}
+pub(super) struct Digraph(DiGraph<(), ()>);
 
-/// A graph's strongly connected components.
+/// A graph's strongly connected components, each ahead of those that it leads to.
 pub(super) struct Components {
     pub(super) of_node: Vec<usize>,
     pub(super) members: Vec<Vec<usize>>,
@@ -17,108 +16,61 @@ pub(super) struct Components {
 }
 
 impl Digraph {
-    pub(super) fn len(&self) -> usize {
-        self.next.len()
-    }
-
     pub(super) fn add_node(&mut self) -> usize {
-        self.next.push(Vec::new());
-        self.next.len() - 1
+        self.0.add_node(()).index()
     }
 
     pub(super) fn add_edge(&mut self, from: usize, to: usize) {
-        self.next[from].push(to);
+        self.0.add_edge(node_index(from), node_index(to), ());
     }
 
-    pub(super) fn next(&self, node: usize) -> &[usize] {
-        &self.next[node]
+    /// The latest edge comes first.
+    pub(super) fn next(&self, node: usize) -> impl Iterator<Item = usize> {
+        self.0.neighbors(node_index(node)).map(NodeIndex::index)
+    }
+
+    pub(super) fn is_dead_end(&self, node: usize) -> bool {
+        self.next(node).next().is_none()
     }
 
     /// The same nodes, with only the edges that `keep` accepts.
     pub(super) fn filtered(&self, keep: impl Fn(usize, usize) -> bool) -> Self {
-        let kept =
-            |(from, next): (usize, &Vec<usize>)| next.iter().copied().filter(|&to| keep(from, to)).collect();
-        Self { next: self.next.iter().enumerate().map(kept).collect() }
+        let is_kept = |(from, to): (NodeIndex, NodeIndex)| keep(from.index(), to.index()).then_some(());
+        Self(self.0.filter_map(|_, ()| Some(()), |edge, ()| self.0.edge_endpoints(edge).and_then(is_kept)))
     }
 
     pub(super) fn reversed(&self) -> Self {
-        let mut reversed = Self { next: vec![Vec::new(); self.len()] };
-        for (from, next) in self.next.iter().enumerate() {
-            next.iter().for_each(|&to| reversed.add_edge(to, from));
-        }
-        reversed
+        let mut graph = self.0.clone();
+        graph.reverse();
+        Self(graph)
     }
 
     /// Whether each node is one of `starts`, or can be reached from one.
     pub(super) fn reached(&self, starts: impl IntoIterator<Item = usize>) -> Vec<bool> {
-        let mut seen = vec![false; self.len()];
-        self.flood(starts, &mut seen, |_| {});
-        seen
+        let mut search = Dfs::empty(&self.0);
+        search.stack.extend(starts.into_iter().map(NodeIndex::new));
+        while search.next(&self.0).is_some() {}
+        (0..self.0.node_count()).map(|node| search.discovered[node]).collect()
     }
 
-    fn flood(
-        &self,
-        starts: impl IntoIterator<Item = usize>,
-        seen: &mut [bool],
-        mut visit: impl FnMut(usize),
-    ) {
-        let mut stack = Vec::from_iter(starts);
-        while let Some(node) = stack.pop() {
-            if !std::mem::replace(&mut seen[node], true) {
-                visit(node);
-                stack.extend(self.next[node].iter().filter(|&&to| !seen[to]));
-            }
-        }
-    }
-
-    /// By Kosaraju's two passes.
     pub(super) fn components(&self) -> Components {
-        let (mut seen, mut finished) = (vec![false; self.len()], Vec::with_capacity(self.len()));
-        let mut stack = Vec::new();
-        for start in 0..self.len() {
-            if !std::mem::replace(&mut seen[start], true) {
-                stack.push((start, self.next[start].iter()));
-            }
-            while let Some((node, rest)) = stack.last_mut() {
-                match rest.find(|&&to| !std::mem::replace(&mut seen[to], true)) {
-                    Some(&to) => stack.push((to, self.next[to].iter())),
-                    None => {
-                        finished.push(*node);
-                        stack.pop();
-                    }
-                }
-            }
+        let (mut of_node, mut members) = (vec![0; self.0.node_count()], Vec::<Vec<_>>::new());
+        for mut nodes in kosaraju_scc(&self.0).into_iter().rev() {
+            nodes.sort_unstable();
+            nodes.iter().for_each(|node| of_node[node.index()] = members.len());
+            members.push(nodes.into_iter().map(NodeIndex::index).collect());
         }
-        let (reversed, mut seen) = (self.reversed(), vec![false; self.len()]);
-        let (mut of_node, mut members) = (vec![0; self.len()], Vec::new());
-        for start in finished.into_iter().rev() {
-            let mut found = Vec::new();
-            reversed.flood([start], &mut seen, |node| found.push(node));
-            found.sort_unstable();
-            found.iter().for_each(|&node| of_node[node] = members.len());
-            members.extend((!found.is_empty()).then_some(found));
-        }
-        let stays = |&node: &usize| self.next[node].iter().all(|&to| of_node[to] == of_node[node]);
-        let is_sink = members.iter().map(|nodes: &Vec<usize>| nodes.iter().all(stays)).collect();
+        let stays = |&node: &usize| self.next(node).all(|to| of_node[to] == of_node[node]);
+        let is_sink = members.iter().map(|nodes| nodes.iter().all(stays)).collect();
         Components { of_node, members, is_sink }
     }
 
     /// A shortest cycle through `start`, which comes first. It is empty if there is none.
     pub(super) fn cycle_through(&self, start: usize) -> Vec<usize> {
-        let mut came_from = std::collections::HashMap::new();
-        let mut queue = VecDeque::from([start]);
-        while let Some(node) = queue.pop_front() {
-            for &to in &self.next[node] {
-                if to == start {
-                    let back = std::iter::successors(Some(node), |node| came_from.get(node).copied());
-                    return back.collect::<Vec<_>>().into_iter().rev().collect();
-                }
-                came_from.entry(to).or_insert_with(|| {
-                    queue.push_back(to);
-                    node
-                });
-            }
-        }
-        Vec::new()
+        let closes = |node| self.next(NodeIndex::index(node)).any(|to| to == start);
+        // Of paths with as many steps, it takes the one through the lowest nodes.
+        let cost = |edge: petgraph::graph::EdgeReference<'_, ()>| (1 << 40) + edge.target().index() as u64;
+        let path = astar(&self.0, node_index(start), closes, cost, |_| 0).map(|(_, path)| path);
+        path.into_iter().flatten().map(NodeIndex::index).collect()
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::log_lines::{Line, Log, Message, Timeout};
 use super::model::{Call, Counters, Dump, Family, Lane, Pending, Record, as_rank};
-use crate::check::Diagnosis;
+use crate::diagnosis::Diagnosis;
 
 /// The name of the group in lines that give none, as before PyTorch 2.3.
 const UNNAMED: &str = "?";

@@ -14,6 +14,7 @@ mod explain;
 mod groups;
 mod hang_dump;
 mod job;
+mod lenient;
 mod log_lines;
 mod logs;
 mod model;
@@ -22,17 +23,15 @@ mod recorder;
 mod roots;
 mod select;
 mod standstill;
-mod wait_graph;
 mod words;
 
 use std::path::Path;
 
-pub use self::wait_graph::{
-    CycleStep, HostWait, RankNode, RankState, Root, Source, WaitEdge, WaitGraph, WaitReason,
-};
-
 use self::model::{Context, Dump};
-use crate::check::{Diagnosis, Finding};
+use crate::diagnosis::{
+    CycleStep, Diagnosis, Finding, HostWait, RankNode, RankState, Root, Source, WaitEdge, WaitGraph,
+    WaitReason,
+};
 use crate::input::Input;
 use crate::pickle::Document;
 use crate::{ReadError, rank_list};

@@ -16,12 +16,16 @@ const MAX_FRAMES: usize = 200;
 pub(super) struct MemberLists(HashMap<Box<[u8]>, Arc<[u32]>>);
 
 impl MemberLists {
+    pub(super) fn share(&mut self, ranks: Vec<u32>) -> Arc<[u32]> {
+        let key: Vec<_> = [0].iter().chain(&ranks).flat_map(|rank| rank.to_le_bytes()).collect();
+        self.0.entry(key.into()).or_insert_with(|| ranks.into()).clone()
+    }
+
     /// Reads a list, or a string such as `[0, 1]`.
     pub(super) fn read<'a>(&mut self, cursor: &mut impl Cursor<'a>) -> Scan<Option<Arc<[u32]>>> {
         if cursor.is_list() {
             let ranks = cursor.list(|rank| Ok(rank.number()?.and_then(as_rank)))?.unwrap_or_default();
-            let key: Vec<_> = [0].iter().chain(&ranks).flat_map(|rank| rank.to_le_bytes()).collect();
-            return Ok(Some(self.0.entry(key.into()).or_insert_with(|| ranks.into()).clone()));
+            return Ok(Some(self.share(ranks)));
         }
         let Some(text) = cursor.raw_text()? else { return Ok(None) };
         if !self.0.contains_key(text) {

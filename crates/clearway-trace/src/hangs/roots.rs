@@ -37,7 +37,7 @@ pub(super) fn find(job: &Job, dependencies: &Dependencies) -> Roots {
     let is_stuck = dependents.reached(hosts.values().copied().chain(mismatched).chain(knots.iter().copied()));
     let mut is_blind =
         dependents.reached(dependencies.operations().filter(|(_, one)| one.is_blind).map(|(node, _)| node));
-    let waits = hosts.values().flat_map(|&host| graph.next(host).iter().map(move |&node| (host, node)));
+    let waits = hosts.values().flat_map(|&host| graph.next(host).map(move |node| (host, node)));
     for (host, node) in waits.chain(dependencies.doubtful.iter().copied()) {
         is_blind[host] |= is_blind[node];
     }
@@ -51,7 +51,7 @@ pub(super) fn find(job: &Job, dependencies: &Dependencies) -> Roots {
     // A rank with nothing else to wait for may be waiting for a transfer that it issued long ago.
     let mut likely = sure.clone();
     for &(host, node) in &dependencies.doubtful {
-        if is_stuck[node] && sure.next(host).is_empty() {
+        if is_stuck[node] && sure.next(host).next().is_none() {
             likely.add_edge(host, node);
         }
     }
@@ -100,7 +100,7 @@ pub(super) fn find(job: &Job, dependencies: &Dependencies) -> Roots {
 /// not may be why it stalls, but half of the group is not.
 fn excuse_majorities(job: &Job, dependencies: &Dependencies, lone: &mut BTreeSet<u32>) {
     for (node, operation) in dependencies.operations() {
-        if dependencies.graph.next(node).is_empty() && holds_every_member(job, operation) {
+        if dependencies.graph.is_dead_end(node) && holds_every_member(job, operation) {
             let ranks = operation.pending.iter().map(|&one| job.rank_of(one));
             let behind: Vec<_> = ranks.filter(|rank| lone.contains(rank)).collect();
             if 2 * behind.len() >= operation.pending.len().max(3) {

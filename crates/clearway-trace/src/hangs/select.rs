@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::model::{CLOCK_SLACK_NS, Context, Dump};
 use super::naming;
-use crate::check::{Diagnosis, Finding};
+use crate::diagnosis::{Diagnosis, Finding};
 use crate::rank_list;
 
 const MAX_NAMED_FILES: usize = 3;

@@ -2,7 +2,7 @@
 
 use super::class::Class;
 use super::store::Span;
-use crate::check::GpuTime;
+use crate::diagnosis::GpuTime;
 
 /// How far the host's and the device's clocks may disagree.
 pub(super) const CLOCK_SLACK_NS: i64 = 100_000;

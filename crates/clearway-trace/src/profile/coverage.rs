@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::survey::{Device, Process, Survey};
 use super::trace::Trace;
-use crate::check::Diagnosis;
+use crate::diagnosis::Diagnosis;
 use crate::rank_list;
 
 /// A header may claim any size, and the missing ranks are listed.

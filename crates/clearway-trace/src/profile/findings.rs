@@ -10,7 +10,7 @@ use super::member::Member;
 use super::survey::Process;
 use super::sweep::Concern;
 use super::wording;
-use crate::check::{CallTotal, Diagnosis, Finding, StallKind, WaitSite};
+use crate::diagnosis::{CallTotal, Diagnosis, Finding, StallKind, WaitSite};
 use crate::{duration, rank_list};
 
 /// The least that waits of one kind must cost a process to be a problem.

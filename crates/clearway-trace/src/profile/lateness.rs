@@ -13,7 +13,7 @@ use foldhash::HashMap;
 
 use super::activity::CLOCK_SLACK_NS;
 use super::matching::{self, Sequence, Step};
-use crate::check::{CallTotal, Diagnosis};
+use crate::diagnosis::{CallTotal, Diagnosis};
 
 /// One rank's lateness to one collective.
 pub(super) struct Delay {

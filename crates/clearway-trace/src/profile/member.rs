@@ -8,7 +8,7 @@ use super::matching::Step;
 use super::survey::Process;
 use super::tally::{Counts, Timelines, Work};
 use super::trace::Trace;
-use crate::check::{BusySpan, GpuTime, GpuTimeline, Overview, ProcessTimeline, Stall, StallKind};
+use crate::diagnosis::{BusySpan, GpuTime, GpuTimeline, Overview, ProcessTimeline, Stall, StallKind};
 
 /// A member's collectives in one file.
 struct Window {

@@ -44,7 +44,7 @@ use self::sweep::Concern;
 use self::tally::{Sums, Tally, Timelines};
 use self::trace::Trace;
 use crate::ReadError;
-use crate::check::{CallTotal, Diagnosis, LongestCall, StallKind};
+use crate::diagnosis::{CallTotal, Diagnosis, LongestCall, StallKind};
 use crate::input::Input;
 
 /// A call that does not wait takes microseconds, and a busy host adds up to some hundreds.

@@ -6,7 +6,7 @@
 use foldhash::HashMap;
 
 use super::matching::{self, Members, Sequence, Step};
-use crate::check::{Diagnosis, Finding};
+use crate::diagnosis::{Diagnosis, Finding};
 use crate::rank_list;
 
 /// A collective of the job: its group, and its number there.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::check::BusySpan;
+use crate::diagnosis::BusySpan;
 
 /// The steps of time that the first device's lane tells apart. Later ones get fewer, down to the least.
 const MOST_STEPS: usize = 20_000;

@@ -16,7 +16,7 @@ use super::stack::{Context, Frame, Place, Stack};
 use super::store::Span;
 use super::survey::{FirstLaunch, MAX_LISTED, Process, Survey};
 use super::trace::Trace;
-use crate::check::StallKind;
+use crate::diagnosis::StallKind;
 
 /// Ordinary calls reach a few milliseconds when the host is busy, and start-up takes far longer.
 const START_UP_NS: i64 = 10_000_000;

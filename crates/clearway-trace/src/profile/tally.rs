@@ -15,7 +15,7 @@ use super::store::Span;
 use super::survey::{MAX_LISTED, Survey};
 use super::sweep::{Cause, Detail, Observer, Wait};
 use super::trace::Trace;
-use crate::check::{CallTotal, CollectiveSpan, Stall, StallKind};
+use crate::diagnosis::{CallTotal, CollectiveSpan, Stall, StallKind};
 
 /// Past this many causes in a file, further ones are summed without their place.
 const MAX_CAUSES: usize = 10_000;

@@ -10,7 +10,7 @@ use super::class::Class;
 use super::event::{Event, after, integer, nanoseconds, rank_in};
 use super::names::{Names, digest, short_text};
 use super::store::{Span, Store};
-use crate::check::{Calls, ProfileCounts};
+use crate::diagnosis::{Calls, ProfileCounts};
 
 /// The most threads and streams of one file, and the most kinds of collective.
 pub(super) const MAX_TRACKS: usize = 1 << 16;

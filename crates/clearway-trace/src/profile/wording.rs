@@ -7,7 +7,7 @@ use super::findings::{COSTLY, LATE_RANK, SPREAD, Site, SiteKey};
 use super::lateness::{Loss, Straggler};
 use super::member::Member;
 use super::sweep::Concern;
-use crate::check::{Finding, StallKind};
+use crate::diagnosis::{Finding, StallKind};
 use crate::{duration, percent, rank_list};
 
 /// What a verdict on profiles speaks of.

@@ -6,7 +6,7 @@
 //! some above it are sampled.
 
 use super::{MAX_CAPACITY_BYTES, Policy, Releases, ReplayError, Workload, play};
-use crate::pytorch::GRANULE_BYTES;
+use crate::pytorch_options::GRANULE_BYTES;
 
 /// How many steps of a model the scan may play. Counting them, and not time, makes the result repeat.
 const SCAN_STEPS: usize = 40_000_000;

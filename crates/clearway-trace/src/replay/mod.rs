@@ -1,18 +1,19 @@
 //! Runs a recorded device's requests through an allocator: Clearway's own, or a model of PyTorch's.
 
 mod fit;
+mod pytorch;
 mod runtime;
 mod workload;
 
 use clearway::Builder;
 
 pub use self::fit::Fit;
+use self::pytorch::Model;
 use self::runtime::OnHost;
 pub use self::workload::Workload;
 pub(crate) use self::workload::{Capture, Owner};
 use self::workload::{Kind, Step};
 use crate::explain::{Layout, Region, fullest};
-use crate::pytorch::Model;
 use crate::{Allocation, History, Level, OriginId, PyTorchOptions, Timeline};
 
 /// Several times the largest GPU. The allocator's records grow with the bytes that it holds, so

@@ -15,7 +15,7 @@ use clearway_queue::Closed;
 
 use super::{Allocator, Capture, Owner, Replay, ReplayError, Workload};
 use crate::explain::{Placed, Region};
-use crate::pytorch::GRANULE_BYTES;
+use crate::pytorch_options::GRANULE_BYTES;
 use crate::{Action, Allocation, Recorder, Timeline};
 
 /// A release waits only for the reaper's thread to be scheduled.

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use foldhash::HashMap;
 
+use super::pytorch::Model;
 use super::{Allocator, MAX_CAPACITY_BYTES, MAX_REQUESTED_BYTES, MAX_STREAMS, Releases, ReplayError, play};
-use crate::pytorch::{GRANULE_BYTES, MAX_SMALL_BYTES, Model};
+use crate::pytorch_options::{GRANULE_BYTES, MAX_SMALL_BYTES};
 use crate::{Action, Event, Recorder, Timeline};
 
 /// Before each capture, PyTorch allocates its generators' states, in blocks of this size, on the capture's stream.

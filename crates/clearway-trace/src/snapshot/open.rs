@@ -6,8 +6,8 @@ use base64::prelude::BASE64_STANDARD;
 use base64::read::DecoderReader;
 use memchr::memmem;
 
+use crate::identify::{is_pickle, json_kind, pickle_kind};
 use crate::input::{Input, describe_content};
-use crate::kind::{is_pickle, json_kind, pickle_kind};
 use crate::pickle::{self, Document};
 use crate::{FileKind, ReadError};
 

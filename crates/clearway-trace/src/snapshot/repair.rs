@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use super::decode::Record;
 use super::{Action, Common, Event, Recorder, Segment};
 use crate::PyTorchOptions;
-use crate::pytorch::{GRANULE_BYTES, MAX_SMALL_BYTES};
+use crate::pytorch_options::{GRANULE_BYTES, MAX_SMALL_BYTES};
 
 /// A kind of event that was not recorded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

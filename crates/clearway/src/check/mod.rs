@@ -1,6 +1,6 @@
 //! The checker: it names races and deadlocks, and counts every host wait.
 //!
-//! [`Builder::check`] or `CLEARWAY_CHECK=1` turns on the search for races and deadlocks. Waits are counted
+//! [`Builder::check`](crate::Builder::check) or `CLEARWAY_CHECK=1` turns on the search for races and deadlocks. Waits are counted
 //! in any case. Each finding is a warning in `tracing`, or on standard error if nobody listens there.
 //!
 //! The safe API orders its own work, so races come from work that it cannot order.
@@ -22,24 +22,14 @@
 //! # Ok::<(), clearway::Error>(())
 //! ```
 
-mod collectives;
-mod crossing;
-mod deadlock;
-mod dump;
-mod launch_order;
 mod monitor;
-mod observer;
 mod races;
 mod report;
-mod threads;
 mod trace;
-mod track;
-mod trail;
-mod waits;
+pub(crate) mod waits;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 /// While one exists, this thread's launches, collectives and waits are reported at one line.
 ///
@@ -55,30 +45,20 @@ use std::time::Duration;
 /// ```
 pub use clearway_queue::CallSite;
 pub use clearway_queue::WaitKind;
-pub(crate) use clearway_queue::{Call, Site};
-pub(crate) use collectives::{Part, Seat};
-pub(crate) use monitor::{CheckSettings, Monitor};
-pub(crate) use observer::{DeviceObserver, DriverExt, MarkerExt, QueueExt};
+pub(crate) use monitor::Monitor;
 pub use races::Use;
-pub use report::{Access, Deadlock, Overlap, Race, WaitTotal, Warning, WarningKind};
-pub(crate) use trace::TraceFile;
-pub(crate) use trail::{Behind, Step, Trails};
+pub(crate) use races::slot_of;
+pub use report::{Access, Overlap, Race, WaitTotal, Warning, WarningKind};
+pub(crate) use trace::{Place, TraceFile, replace_file};
 pub use waits::allow_device_waits;
-pub(crate) use waits::{Wait, polled};
 
-use crate::{Builder, Device, Result};
+use crate::Result;
+pub use crate::error::Deadlock;
 
 /// What the checker has found on all devices of one runtime. [`Runtime::checker`](crate::Runtime::checker)
-/// and [`Device::checker`] give one. None of its methods waits for queued work.
+/// and [`Device::checker`](crate::Device::checker) give one. None of its methods waits for queued work.
 #[derive(Debug, Clone)]
 pub struct Checker(pub(crate) Arc<Monitor>);
-
-impl Device {
-    /// The checker of the device's runtime.
-    pub fn checker(&self) -> Checker {
-        Checker(self.driver().monitor().clone())
-    }
-}
 
 impl Checker {
     /// Whether it looks for races and deadlocks.
@@ -105,9 +85,7 @@ impl Checker {
     /// The host waits that have ended, by call site and device, with the longest total first. They are
     /// counted with the checker off too.
     pub fn waits(&self) -> Vec<WaitTotal> {
-        let mut waits: Vec<_> = self.0.waits.lock().values().cloned().collect();
-        waits.sort_by_key(|wait| std::cmp::Reverse(wait.total));
-        waits
+        self.0.waits.by_site()
     }
 
     /// Forgets the accesses to a range of addresses. Call it when memory that is not Clearway's is freed,
@@ -125,42 +103,5 @@ impl Checker {
     /// Writes what [`Self::record_trace`] has kept as a Chrome trace, which Perfetto opens.
     pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         self.0.trace.save(path.as_ref())
-    }
-}
-
-impl Builder {
-    /// Whether the [checker](crate::check) looks for races and deadlocks (`CLEARWAY_CHECK`, off by default).
-    pub fn check(mut self, on: bool) -> Self {
-        self.0.check.is_on = on;
-        self
-    }
-
-    /// Makes each call that waits for a whole device fail with [`Error::DeviceWait`](crate::Error::DeviceWait)
-    /// (`CLEARWAY_STRICT`, off by default), except in [`allow_device_waits`]. It needs no checker.
-    pub fn strict(mut self, on: bool) -> Self {
-        self.0.check.is_strict = on;
-        self
-    }
-
-    /// How long a cycle must last to be a deadlock, if a thread that the checker does not know of could
-    /// still end it (`CLEARWAY_DEADLOCK_GRACE`). The default is 250 ms.
-    pub fn deadlock_grace(mut self, time: Duration) -> Self {
-        self.0.check.grace = time;
-        self
-    }
-
-    /// The folder that the process writes its hang dump to, on a deadlock or when a collective, or a wait
-    /// behind one, times out (`CLEARWAY_DUMP_DIR`). By default none is written.
-    pub fn dump_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.0.check.dump_dir = Some(folder.into());
-        self
-    }
-
-    /// [Records](Checker::record_trace) the latest million events, and saves them to this file when the
-    /// runtime and its devices have been dropped, or the process exits (`CLEARWAY_TRACE_FILE`). `%p` in the
-    /// path stands for the process's id.
-    pub fn trace_file(mut self, path: impl Into<PathBuf>) -> Self {
-        self.0.check.trace_file = Some(path.into());
-        self
     }
 }

@@ -1,50 +1,29 @@
 //! What the checker keeps for one runtime.
 
 use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::time::{Duration, Instant};
 
+use clearway_queue::Call;
 use clearway_queue::sync::Notebook;
-use hashbrown::HashMap;
 
 use super::races::Order;
 use super::trace::{Place, Trace};
-use super::{Call, Race, WaitKind, WaitTotal, Warning, WarningKind};
+use super::waits::WaitTable;
+use super::{Race, Warning, WarningKind};
+use crate::settings::CheckSettings;
 
 /// How many races are kept, and how many warnings.
 pub(super) const MOST_FINDINGS: usize = 1024;
 
-#[derive(Debug, Clone)]
-pub(crate) struct CheckSettings {
-    pub is_on: bool,
-    pub is_strict: bool,
-    pub grace: Duration,
-    pub dump_dir: Option<PathBuf>,
-    pub trace_file: Option<PathBuf>,
-}
-
-impl Default for CheckSettings {
-    fn default() -> Self {
-        let grace = Duration::from_millis(250);
-        Self { is_on: false, is_strict: false, grace, dump_dir: None, trace_file: None }
-    }
-}
-
 pub(crate) struct Monitor {
     pub(crate) settings: CheckSettings,
     /// Such as `cuda`.
-    pub(super) backend: &'static str,
+    pub(crate) backend: &'static str,
     /// Present if the checker is on.
     order: Option<Notebook<Order>>,
     pub(super) findings: Notebook<Findings>,
-    pub(super) waits: Notebook<HashMap<(Call, WaitKind, usize), WaitTotal>>,
-    pub(super) trace: Trace,
-    /// When the latest hang dump was written, and whether for a failure.
-    pub(super) last_dump: Notebook<Option<(Instant, bool)>>,
-    /// How many threads are writing one that nobody asked for.
-    pub(super) dump_writers: AtomicUsize,
+    pub(crate) waits: WaitTable,
+    pub(crate) trace: Trace,
 }
 
 #[derive(Default)]
@@ -62,9 +41,7 @@ impl Monitor {
             settings,
             backend,
             findings: Notebook::default(),
-            waits: Notebook::default(),
-            last_dump: Notebook::default(),
-            dump_writers: AtomicUsize::new(0),
+            waits: WaitTable::default(),
         })
     }
 
@@ -94,7 +71,7 @@ impl Monitor {
     }
 
     /// Tells the user, and the trace, of a finding.
-    pub(super) fn announce(&self, name: &'static str, call: Call, finding: &dyn fmt::Display) {
+    pub(crate) fn announce(&self, name: &'static str, call: Call, finding: &dyn fmt::Display) {
         clearway_queue::sync::assert_no_lock_held();
         self.trace.add("finding", Call { name, ..call }, None, || Place::Finding(finding.to_string().into()));
         clearway_queue::warn(format_args!("{finding}"));

@@ -1,33 +1,21 @@
 //! Checks each declared access against the earlier ones.
 
-use clearway_order::{Clocks, Shadow};
-use clearway_queue::{Owner, Queue, QueueId};
+use clearway_order::{Clocks, Shadow, Slot};
+use clearway_queue::{Call, Owner, Queue, QueueId};
 
 use super::monitor::MOST_FINDINGS;
 use super::trace::Place;
-use super::{Access, Call, Monitor, Overlap, QueueExt, Race, WarningKind};
-use crate::Buffer;
-use crate::block::Block;
+use super::{Access, Monitor, Overlap, Race, WarningKind};
 
 /// Memory that [unordered work](crate::Stream::launch_unordered) reads or writes. It borrows nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Use {
-    address: u64,
-    bytes: u64,
-    writes: bool,
+    pub(crate) address: u64,
+    pub(crate) bytes: u64,
+    pub(crate) writes: bool,
 }
 
 impl Use {
-    /// The work reads a buffer.
-    pub fn read<T>(buffer: &Buffer<T>) -> Self {
-        Self::of(&buffer.block, false)
-    }
-
-    /// The work writes a buffer, and may read it.
-    pub fn write<T>(buffer: &Buffer<T>) -> Self {
-        Self::of(&buffer.block, true)
-    }
-
     /// The work reads a range of addresses: a raw block, pinned memory, part of a buffer, or memory that
     /// is not Clearway's.
     pub fn read_range(address: u64, bytes: u64) -> Self {
@@ -37,11 +25,6 @@ impl Use {
     /// The work writes a range of addresses, and may read it.
     pub fn write_range(address: u64, bytes: u64) -> Self {
         Self { address, bytes, writes: true }
-    }
-
-    #[inline]
-    pub(crate) fn of(block: &Block, writes: bool) -> Self {
-        Self { address: block.address, bytes: block.bytes, writes }
     }
 
     #[inline]
@@ -95,13 +78,19 @@ fn add(pairs: &mut Vec<Pair>, pair: Pair) {
     }
 }
 
+/// A queue's place in the clocks, if the checker is on.
+#[inline]
+pub(crate) fn slot_of(queue: &Queue) -> Option<Slot> {
+    queue.note.as_deref()?.downcast_ref().copied()
+}
+
 impl Monitor {
     /// Notes work that is about to be queued, after the waits that it was given.
     #[inline]
     pub(crate) fn work(&self, queue: &Queue, call: Call, uses: impl Iterator<Item = Use>) {
         let device = || queue.driver.info().ordinal;
         self.trace.add("launch", call, None, || Place::Stream(queue.id.0, device()));
-        let Some(slot) = queue.slot() else { return };
+        let Some(slot) = slot_of(queue) else { return };
         let (stream, device, is_default) = (queue.id, device() as u32, queue.owner == Owner::Device);
         let mut pairs = Vec::new();
         let starts_forgetting = self.with_order(|Order { clocks, shadow, has_warned_of_forgetting }| {

@@ -101,41 +101,6 @@ impl fmt::Display for Race {
     }
 }
 
-/// A cycle of waits that could never have ended. The groups in it have been aborted.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Deadlock {
-    /// The global ranks in the cycle, in rising order.
-    pub ranks: Vec<usize>,
-    /// The names of its groups, in rising order.
-    pub groups: Vec<String>,
-    /// The calls in it, both those that wait and those that queued collectives, in its order.
-    pub sites: Vec<&'static Location<'static>>,
-    /// Who waits for whom, a sentence for each step. The last leads back to the first.
-    pub steps: Vec<String>,
-    /// Whether it passes through a wait for a whole device.
-    pub has_device_wait: bool,
-    /// Whether it passes through a hardware queue that two streams share.
-    pub has_shared_queue: bool,
-}
-
-impl fmt::Display for Deadlock {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "deadlock among ranks {:?} in groups {:?}", self.ranks, self.groups)?;
-        self.steps.iter().try_for_each(|step| writeln!(f, "  {step}"))?;
-        let advice = if self.has_device_wait {
-            "Wait for a stream or an event, not for the device"
-        } else if self.has_shared_queue {
-            "Give the wait a deadline, or use fewer streams or more hardware queues"
-        } else {
-            "Queue the collectives in the same order on every rank, and wait for none before all have it"
-        };
-        write!(f, "The groups have been aborted. {advice}")
-    }
-}
-
-impl std::error::Error for Deadlock {}
-
 /// Something that has done no harm yet.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]

@@ -4,25 +4,25 @@
 //! then until it was seen to end.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+use clearway_queue::Call;
 use clearway_queue::sync::Notebook;
 use serde_json::{Value, json};
 
-use super::dump::replace_file;
-use super::{Call, Monitor};
-use crate::Result;
+use super::Monitor;
+use crate::{Error, Result};
 
 /// How many events a [`TraceFile`] holds.
 const FILE_EVENTS: usize = 1_000_000;
 
 /// Where an event is shown.
 #[derive(Debug, Clone)]
-pub(super) enum Place {
+pub(crate) enum Place {
     /// A thread's number and name, and the device that it waited for.
     Thread(u64, Arc<str>, usize),
     /// A stream's id and device.
@@ -46,7 +46,7 @@ struct Event {
 const _: () = assert!(size_of::<Event>() <= 96, "Checker::record_trace states this size");
 
 #[derive(Debug)]
-pub(super) struct Trace {
+pub(crate) struct Trace {
     backend: &'static str,
     origin: (Instant, SystemTime),
     max_events: AtomicUsize,
@@ -68,7 +68,7 @@ impl Trace {
 
     /// Adds what has lasted `since` then, or else happens now.
     #[inline]
-    pub(super) fn add(
+    pub(crate) fn add(
         &self,
         category: &'static str,
         call: Call,
@@ -199,4 +199,24 @@ impl Drop for TraceFile {
     fn drop(&mut self) {
         self.save();
     }
+}
+
+/// Replaces a file as a whole, so that a reader never sees half of one.
+pub(crate) fn replace_file(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
+) -> Result<()> {
+    static DRAFTS: AtomicUsize = AtomicUsize::new(0);
+    let mut draft = path.as_os_str().to_owned();
+    draft.push(format!(".{}-{}.tmp", std::process::id(), DRAFTS.fetch_add(1, Ordering::Relaxed)));
+    let attempt = || {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        let mut file = BufWriter::new(std::fs::File::create(&draft)?);
+        write(&mut file).and_then(|()| file.flush())?;
+        std::fs::rename(&draft, path)
+    };
+    attempt().map_err(|error| {
+        let _ = std::fs::remove_file(&draft);
+        Error::System(format!("{} cannot be written ({error}): choose another place", path.display()))
+    })
 }

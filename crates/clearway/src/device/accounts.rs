@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use clearway_alloc::{Patience, Trim};
+use clearway_queue::Call;
 
-use crate::check::{Call, DriverExt};
+use crate::collective::DriverExt;
 use crate::history::Snapshot;
 use crate::ledger::Tally;
 use crate::{Budget, Device, Ledger, Result, Stats, Tracker, Trimmed};
@@ -65,7 +66,7 @@ impl Device {
             pending_bytes,
             cached_bytes: reserved - pending_bytes - seen.total.current_bytes,
             outside_bytes: total_bytes.saturating_sub(free_bytes + reserved),
-            libraries: self.interop().memory_by_library(),
+            libraries: self.libraries().sums(),
             free_bytes: free_bytes.min(total_bytes.saturating_sub(reserved)),
             total_bytes,
         })

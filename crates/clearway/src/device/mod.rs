@@ -1,27 +1,61 @@
 //! One device: opening it, and waiting for all of it.
 
 mod accounts;
-mod streams;
+mod extensions;
+mod library_calls;
+mod probe;
+mod tracker;
 
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock, Weak};
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use accounts::MemoryInfo;
-use clearway_alloc::{Allocator, Cache, Config, Mode, PoolKind, Trim, Workspace};
-use clearway_queue::sync::{Mutex, Rank};
-use clearway_queue::{Closed, Driver, Marker, Need, Queue, Queues};
-use streams::StreamKey;
+use clearway_alloc::{Allocator, Cache, Config, Directory, Mode, PoolKind, Trim, Workspace};
+use clearway_queue::{Call, CaptureGate, Closed, Driver, Marker, Need, Queue, Queues, WaitKind};
+use extensions::Extensions;
+pub(crate) use library_calls::while_current;
+pub use tracker::Tracker;
 
-use crate::check::{Call, DeviceObserver, DriverExt, Wait, WaitKind};
-use crate::interop::Guests;
-use crate::ledger::Watch;
-use crate::pool::Names;
-use crate::runtime::Common;
+use crate::check::{Checker, Monitor, TraceFile};
+use crate::collective::{DeviceObserver, DriverExt, HangDumps};
+use crate::ledger::{Framework, LibraryAccounts, Watch};
 use crate::settings::Settings;
-use crate::stream::StreamState;
-use crate::tune::Tuner;
-use crate::{Error, MemoryMode, Result, Runtime};
+use crate::wait::Wait;
+use crate::{Backend, Error, MemoryMode, Result};
+
+/// What all devices of one runtime have in common.
+#[derive(Debug)]
+pub(crate) struct Common {
+    pub backend: Backend,
+    pub settings: Settings,
+    pub directory: Arc<Directory>,
+    pub framework: Framework,
+    /// Closed by every capture, where a poll or a wait on one device would invalidate another's.
+    gate: Arc<CaptureGate>,
+    pub monitor: Arc<Monitor>,
+    hang_dumps: Arc<HangDumps>,
+    /// It is saved once the runtime and all its devices are gone.
+    _trace_file: Option<Arc<TraceFile>>,
+    pub extensions: Extensions,
+}
+
+impl Common {
+    pub(crate) fn new(settings: Settings, backend: &'static str) -> Self {
+        let monitor = Monitor::new(settings.check.clone(), backend);
+        Self {
+            backend: Backend::named(backend).unwrap_or(Backend::Host),
+            settings,
+            directory: Arc::default(),
+            framework: Arc::default(),
+            gate: CaptureGate::new(None),
+            hang_dumps: HangDumps::new(monitor.clone()),
+            _trace_file: TraceFile::start(&monitor),
+            monitor,
+            extensions: Extensions::new(),
+        }
+    }
+}
 
 /// One GPU, or one host device. Clones share it, and any thread may use it.
 ///
@@ -43,13 +77,12 @@ struct Shared {
     pinned_cache: Arc<Cache>,
     /// Those of the two allocators.
     watches: [Arc<Watch>; 2],
-    common: Common,
-    collective_timeout: Duration,
-    pool_names: Names,
-    guests: Guests,
-    tuner: Tuner,
+    common: Arc<Common>,
+    libraries: LibraryAccounts,
+    extensions: Extensions,
+    /// It is apart from the extensions, so that finding it takes no lock.
+    tuner: OnceLock<Box<dyn Any + Send + Sync>>,
     default_stream: OnceLock<(Arc<Queue>, Arc<Workspace>)>,
-    streams: Mutex<HashMap<StreamKey, Weak<StreamState>>>,
 }
 
 impl Drop for Shared {
@@ -61,19 +94,10 @@ impl Drop for Shared {
 }
 
 impl Device {
-    /// Opens a device of the [global runtime](Runtime::global).
-    pub fn open(ordinal: usize) -> Result<Self> {
-        Runtime::global()?.device(ordinal)
-    }
-
-    pub(crate) fn new(
-        backend: &str,
-        device: Arc<dyn clearway_driver::Device>,
-        settings: &Settings,
-        common: Common,
-    ) -> Result<Self> {
-        let observer = DeviceObserver::new(common.monitor.clone(), device.info().ordinal);
-        let driver = Driver::new(backend, device, Box::new(observer), &common.gate);
+    pub(crate) fn new(device: Arc<dyn clearway_driver::Device>, common: Arc<Common>) -> Result<Self> {
+        let (settings, observer) =
+            (&common.settings, DeviceObserver::new(common.hang_dumps.clone(), device.info().ordinal));
+        let driver = Driver::new(common.monitor.backend, device, Box::new(observer), &common.gate);
         let info = driver.info();
         // Pages take several addresses for each byte, and segments one.
         let has_addresses = driver.address_limit().is_none_or(|limit| limit / 4 >= info.total_bytes);
@@ -89,8 +113,7 @@ impl Device {
                 )));
             }
             Some(_) if info.maps_by_default => Mode::new(true, None),
-            Some(granularity) => match driver.call(|device| crate::probe::mapping_fault(device, granularity))
-            {
+            Some(granularity) => match driver.call(|device| probe::mapping_fault(device, granularity)) {
                 Ok(fault) => Mode::new(true, fault.map(str::to_owned)),
                 Err(error) => Mode::new(true, Some(error.to_string())),
             },
@@ -110,14 +133,12 @@ impl Device {
             allocator,
             watches,
             pinned_cache: pinned.new_cache(&pinned.pool, None),
-            collective_timeout: settings.collective_timeout,
-            pool_names: Mutex::new(Rank::Leaf, Default::default()),
-            guests: Guests::new(),
-            tuner: Tuner::new(settings, common.tuning_results.clone()),
+            libraries: LibraryAccounts::new(),
+            extensions: Extensions::new(),
+            tuner: OnceLock::new(),
             pinned,
             common,
             default_stream: OnceLock::new(),
-            streams: Mutex::new(Rank::Leaf, HashMap::new()),
         })))
     }
 
@@ -138,17 +159,25 @@ impl Device {
         self.0.watches.iter().zip([&self.0.allocator, &self.0.pinned])
     }
 
-    pub(crate) fn guests(&self) -> &Guests {
-        &self.0.guests
+    pub(crate) fn common(&self) -> &Common {
+        &self.0.common
+    }
+
+    pub(crate) fn libraries(&self) -> &LibraryAccounts {
+        &self.0.libraries
+    }
+
+    pub(crate) fn extensions(&self) -> &Extensions {
+        &self.0.extensions
     }
 
     #[inline]
-    pub(crate) fn tuner(&self) -> &Tuner {
+    pub(crate) fn tuner_slot(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
         &self.0.tuner
     }
 
-    pub(crate) fn pool_names(&self) -> &Names {
-        &self.0.pool_names
+    pub(crate) fn default_stream_slot(&self) -> &OnceLock<(Arc<Queue>, Arc<Workspace>)> {
+        &self.0.default_stream
     }
 
     #[inline]
@@ -158,7 +187,7 @@ impl Device {
 
     /// Fails unless both devices belong to one runtime.
     pub(crate) fn check_same_runtime(&self, other: &Self) -> Result<()> {
-        if Arc::ptr_eq(&self.0.common.directory, &other.0.common.directory) {
+        if Arc::ptr_eq(&self.0.common, &other.0.common) {
             return Ok(());
         }
         Err(Error::InvalidArgument(format!(
@@ -202,7 +231,20 @@ impl Device {
 
     /// How long a collective on this device [waits by default](crate::Builder::collective_timeout).
     pub fn collective_timeout(&self) -> Duration {
-        self.0.collective_timeout
+        self.0.common.settings.collective_timeout
+    }
+
+    /// The checker of the device's runtime.
+    pub fn checker(&self) -> Checker {
+        Checker(self.driver().monitor().clone())
+    }
+
+    /// Whether a collective that was queued on this device has yet to end. It never waits, and needs no
+    /// checker. It knows only the collectives that went through a [`Member`](crate::interop::Member).
+    /// It is public for Clearway's own tests, and not stable.
+    #[doc(hidden)]
+    pub fn has_pending_collective(&self) -> bool {
+        self.driver().trails().has_pending(self.driver())
     }
 
     /// **Blocks** until all work queued so far has ended, on every stream of the device.
@@ -272,7 +314,7 @@ impl Device {
 
     /// Lets work on this device use the memory of `owner` directly. Copies between devices need this
     /// only in a capture, and in mapped mode on ROCm. Neither device comes to wait for the other, so a raw
-    /// block that this one uses needs [`Runtime::record_stream`], or an event that its own stream waits for.
+    /// block that this one uses needs [`Runtime::record_stream`](crate::Runtime::record_stream), or an event that its own stream waits for.
     ///
     /// It sets the access of each of `owner`'s mappings, after any release that is in progress there.
     #[track_caller]

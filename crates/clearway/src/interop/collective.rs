@@ -5,103 +5,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use clearway_queue::{Call, WaitKind};
+
 use super::Interop;
-use crate::check::{Call, DriverExt, Part, Seat, Wait, WaitKind, WarningKind};
-use crate::{Device, Error, Operands, Pointers, Result, Slices, Stream};
-
-/// A process group, as one of its ranks sees it. All ranks here are the job's global ranks.
-#[derive(Debug, Clone)]
-#[must_use]
-pub struct GroupInfo {
-    pub(crate) name: String,
-    pub(crate) id: u128,
-    pub(crate) members: Vec<usize>,
-    pub(crate) rank: usize,
-    pub(crate) world_size: Option<usize>,
-}
-
-impl GroupInfo {
-    /// `id` is the same for all ranks of the group, and differs from that of every other group in the
-    /// process, those of other jobs included. `name` is for people, and joins the hang dumps of several
-    /// processes, so two groups with a rank in common should not share one.
-    pub fn new(name: impl Into<String>, id: u128, members: impl Into<Vec<usize>>, rank: usize) -> Self {
-        Self { name: name.into(), id, members: members.into(), rank, world_size: None }
-    }
-
-    /// How many ranks the whole job has, for the hang dump.
-    pub fn world_size(self, ranks: usize) -> Self {
-        Self { world_size: Some(ranks), ..self }
-    }
-}
-
-/// The other end of a send or a receive.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Peer {
-    To(usize),
-    From(usize),
-}
-
-/// One rank's call of one collective operation.
-#[derive(Debug, Clone, Copy)]
-#[must_use]
-pub struct CollectiveCall {
-    pub(crate) operation: &'static str,
-    pub(crate) sequence: u64,
-    pub(crate) elements: Option<(u64, &'static str)>,
-    pub(crate) peer: Option<Peer>,
-    pub(crate) replaces: bool,
-}
-
-impl CollectiveCall {
-    /// `operation` is a name such as `all_reduce`. `sequence` counts the group's collectives from 1, so
-    /// that it is the same on every rank. Sends and receives are counted apart from those, from 1 for
-    /// each pair of ranks and direction.
-    pub fn new(operation: &'static str, sequence: u64) -> Self {
-        Self { operation, sequence, elements: None, peer: None, replaces: false }
-    }
-
-    /// How many elements it moves, and their type, such as `f32`.
-    pub fn elements(self, count: u64, element_type: &'static str) -> Self {
-        Self { elements: Some((count, element_type)), ..self }
-    }
-
-    /// It writes all of each buffer that is declared with `&mut`, and reads none of them. So a failure that they
-    /// held does not pass to the result.
-    pub fn replaces_outputs(self) -> Self {
-        Self { replaces: true, ..self }
-    }
-
-    /// It is a send to this global rank, and involves no other.
-    pub fn send_to(self, rank: usize) -> Self {
-        Self { peer: Some(Peer::To(rank)), ..self }
-    }
-
-    /// It is a receive from this global rank, and involves no other.
-    pub fn receive_from(self, rank: usize) -> Self {
-        Self { peer: Some(Peer::From(rank)), ..self }
-    }
-}
-
-/// What the runtime asks of the library behind one [`Member`].
-///
-/// Any thread may call these, several at once, but never under a lock of the runtime's or inside a
-/// stream's closure. Neither may wait for queued work, or for a lock that is held while someone does.
-pub trait Supervisor: Send + Sync {
-    /// Looks for an asynchronous error and for a collective that is past its timeout. An error
-    /// [fails the member](Member::fail).
-    ///
-    /// It is called every few milliseconds by each host wait that depends on one of the member's
-    /// collectives, and once more after a collective's work has ended, before it counts as a success.
-    /// Nobody calls it while nobody waits or polls.
-    fn poll(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Makes the member's unfinished collectives end soon, so that their streams go on. It is called when
-    /// the checker has found the group in a deadlock, for each of its members in this process. They
-    /// have [failed](Member::fail) with `cause` already.
-    fn abort(&self, cause: &Error);
-}
+use crate::check::WarningKind;
+use crate::collective::{CollectiveCall, DriverExt, GroupInfo, Part, Seat, Supervisor};
+use crate::wait::Wait;
+use crate::{Error, Operands, Pointers, Result, Slices, Stream};
 
 /// One rank's place in one group. [`Interop::join_group`] makes one, and clones share it.
 ///
@@ -164,21 +74,18 @@ impl Interop<'_> {
     /// set-up. It returns the file, or `None` if no [folder](crate::Builder::dump_dir) is set. It waits
     /// for no queued work, and a stream's closure may call it.
     pub fn write_hang_dump(self, reason: &str) -> Result<Option<PathBuf>> {
-        self.0.driver().monitor().write_dump(reason)
-    }
-}
-
-impl Device {
-    /// Whether a collective that was queued on this device has yet to end. It never waits, and needs no
-    /// checker. It knows only the collectives that went through a [`Member`].
-    /// It is public for Clearway's own tests, and not stable.
-    #[doc(hidden)]
-    pub fn has_pending_collective(&self) -> bool {
-        self.driver().trails().has_pending(self.driver())
+        self.0.driver().hang_dumps().write(reason)
     }
 }
 
 impl Member {
+    #[track_caller]
+    fn prepare(&self, stream: &Stream, calls: &[CollectiveCall]) -> Result<Arc<Part>> {
+        stream.check_eager("hold a collective")?;
+        stream.check_can_queue()?;
+        self.0.prepare(stream.queue(), stream, calls, Call::here("collective").site)
+    }
+
     /// Queues a collective that a library runs on the stream, as [`Stream::launch`] queues a kernel.
     ///
     /// `calls` is usually one. Several run side by side and end together, as a send and a receive do
@@ -198,7 +105,7 @@ impl Member {
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
     ) -> Result<Collective> {
-        let part = self.0.prepare(stream, calls, Call::here("collective").site)?;
+        let part = self.prepare(stream, calls)?;
         // SAFETY: as the caller says.
         unsafe { stream.launch_part(&part, operands, enqueue) }?;
         Ok(Collective(part))
@@ -215,7 +122,7 @@ impl Member {
         operands: O,
         work: impl for<'a> FnOnce(Slices<'a, O>) -> Result<()> + Send + 'static,
     ) -> Result<Collective> {
-        let part = self.0.prepare(stream, calls, Call::here("collective").site)?;
+        let part = self.prepare(stream, calls)?;
         stream.run_part(&part, operands, work)?;
         Ok(Collective(part))
     }

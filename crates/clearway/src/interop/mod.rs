@@ -6,41 +6,25 @@
 
 mod blas_workspace;
 mod collective;
+mod libraries;
 mod origin;
-mod own_memory;
 mod progress;
-mod waits;
 
-use std::any::{Any, TypeId};
-use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::any::Any;
 use std::sync::Arc;
 
 pub use blas_workspace::BlasWorkspace;
-pub(crate) use collective::Peer;
-pub use collective::{Collective, CollectiveCall, GroupInfo, Member, Supervisor};
-pub use origin::{Origin, any_device_has_failed};
-pub use own_memory::LibraryMemory;
-pub use progress::Progress;
-pub use waits::LibraryWait;
-
 use clearway_alloc::{Allocator, Chore};
-use clearway_queue::sync::{Mutex, Rank};
-use clearway_queue::{Cover, Driver, Fence};
+use clearway_queue::{Call, Cover, Fence};
+pub use collective::{Collective, Member};
+pub use origin::{Origin, any_device_has_failed};
+pub use progress::Progress;
 
+pub use crate::check::waits::LibraryWait;
+pub use crate::collective::{CollectiveCall, GroupInfo, Supervisor};
+use crate::device::while_current;
+pub use crate::ledger::LibraryMemory;
 use crate::{Backend, Device, Result};
-
-/// What libraries keep on one device.
-pub(crate) struct Guests {
-    states: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
-    waits: Mutex<Vec<LibraryWait>>,
-}
-
-impl Guests {
-    pub(crate) fn new() -> Self {
-        Self { states: Mutex::new(Rank::Leaf, HashMap::new()), waits: Mutex::new(Rank::Leaf, Vec::new()) }
-    }
-}
 
 /// A device, as the wrapper of a library sees it. [`Device::interop`] gives one.
 #[derive(Debug, Clone, Copy)]
@@ -53,24 +37,10 @@ impl Device {
     }
 }
 
-/// Runs `work` with the device current. A panic goes on once the thread's own device is back.
-fn while_current<R>(driver: &Driver, work: impl FnOnce() -> R) -> Result<R> {
-    let (mut work, mut outcome) = (Some(work), None);
-    driver.call(|device| {
-        device.while_current(&mut || outcome = work.take().map(|work| catch_unwind(AssertUnwindSafe(work))))
-    })?;
-    let outcome = outcome.unwrap_or_else(|| unreachable!("a backend that succeeds has called the work"));
-    Ok(outcome.unwrap_or_else(|panic| resume_unwind(panic)))
-}
-
 impl Interop<'_> {
     /// The family that the device belongs to.
     pub fn backend(self) -> Backend {
-        match self.0.name().split(':').next() {
-            Some("cuda") => Backend::Cuda,
-            Some("hip") => Backend::Hip,
-            _ => Backend::Host,
-        }
+        self.0.common().backend
     }
 
     /// The device's one value of type `T`. If it has none, `make` gives it, under no lock. Of two
@@ -79,21 +49,30 @@ impl Interop<'_> {
     /// The value is dropped with the device, so it must not hold the device, or a stream, an event or
     /// a buffer of it.
     pub fn state<T: Any + Send + Sync>(self, make: impl FnOnce() -> T) -> Arc<T> {
-        let (states, key) = (&self.0.guests().states, TypeId::of::<T>());
-        let known = states.lock().get(&key).cloned();
-        let state = known.unwrap_or_else(|| {
-            let made: Arc<dyn Any + Send + Sync> = Arc::new(make());
-            let winner = states.lock().entry(key).or_insert_with(|| made.clone()).clone();
-            drop(made);
-            winner
-        });
-        state.downcast().unwrap_or_else(|_| unreachable!("a state is kept under its own type"))
+        self.0.extensions().get_or(make)
     }
 
     /// Runs `work` with the device current on this thread, which is how a vendor library knows it.
     /// The thread's own device is current again afterwards.
     pub fn while_current<R>(self, work: impl FnOnce() -> R) -> Result<R> {
         while_current(self.0.driver(), work)
+    }
+
+    /// Like [`Self::while_current`], for a call that can **block** until the whole device is idle.
+    /// It is counted under `call` in [`Device::library_waits`], and a warning names it if it lasts 30 s.
+    ///
+    /// Such a wait would invalidate a capture. So during one this is an error and `work` does not run,
+    /// and no capture begins until `work` has ended. In a [tuner's](crate::tune) trial it is an error
+    /// unless the device is idle, and the trial is tried again later. A [strict](crate::Builder::strict)
+    /// runtime refuses it. If the checker finds the call in a deadlock, its result is dropped for that error.
+    #[track_caller]
+    pub fn may_wait<R>(self, call: &'static str, work: impl FnOnce() -> R) -> Result<R> {
+        self.0.call_library(Call::here(call), work)
+    }
+
+    /// Opens an entry, of no bytes yet, for memory that `library` takes from the driver by itself.
+    pub fn library_memory(self, library: &'static str) -> LibraryMemory {
+        self.0.libraries().open(library)
     }
 
     /// **Blocks** until the work queued so far on the default stream has ended. It is for a library that clears

@@ -1,7 +1,7 @@
 //! Tells a collective library whether data is fit to be sent to other ranks.
 
 use super::Interop;
-use crate::check::Behind;
+use crate::collective::Behind;
 use crate::{Buffer, Error, Stream};
 
 /// The collectives and the other devices' work that a buffer's contents were made from.

@@ -35,10 +35,3 @@ impl Progress {
         }
     }
 }
-
-impl Stream {
-    /// Whether this is the stream of a [capture](crate::Device::capture), which records work and runs none.
-    pub fn is_capturing(&self) -> bool {
-        self.capture().is_some()
-    }
-}

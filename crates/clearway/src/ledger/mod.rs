@@ -1,12 +1,15 @@
 //! What memory is for: categories, scopes, and the accounts that are kept by them.
 
-mod tracker;
+mod libraries;
+mod usage;
 mod watch;
 
 use std::collections::BTreeMap;
 
-pub(crate) use tracker::Tally;
-pub use tracker::{Tracked, Tracker, Usage};
+pub(crate) use libraries::LibraryAccounts;
+pub use libraries::LibraryMemory;
+pub(crate) use usage::Tally;
+pub use usage::{Tracked, Usage};
 pub(crate) use watch::{Framework, Watch};
 
 use crate::Category;

@@ -1,5 +1,7 @@
 //! The settings, and their builder.
 
+mod check;
+mod tuning;
 mod variables;
 
 use std::path::PathBuf;
@@ -9,7 +11,10 @@ use std::time::Duration;
 use clearway_alloc::Config;
 use clearway_driver::host::HostConfig;
 
-use crate::{Result, Runtime, tune};
+pub(crate) use self::check::CheckSettings;
+pub use self::tuning::Mode;
+pub(crate) use self::tuning::TuningSettings;
+use crate::searching::is_searching;
 
 /// A family of devices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +26,17 @@ pub enum Backend {
     Cuda,
     /// AMD GPUs, through `libamdhip64`.
     Hip,
+}
+
+impl Backend {
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        match name {
+            "host" => Some(Self::Host),
+            "cuda" => Some(Self::Cuda),
+            "hip" => Some(Self::Hip),
+            _ => None,
+        }
+    }
 }
 
 /// Where a heap's memory comes from.
@@ -57,40 +73,37 @@ pub enum SettingSource {
     Builder,
 }
 
+/// All that a builder holds. The Python package acts on the public fields.
 #[derive(Debug, Clone)]
-pub(crate) struct Settings {
-    pub backend: Option<Backend>,
-    pub driver: Option<Arc<dyn clearway_driver::Backend>>,
+pub struct Settings {
+    pub(crate) backend: Option<Backend>,
+    pub(crate) driver: Option<Arc<dyn clearway_driver::Backend>>,
+    /// `None` for each device's default.
     pub memory_mode: Option<MemoryMode>,
-    pub memory_limit: Option<u64>,
-    pub allocator: Config,
-    pub caching: bool,
+    pub(crate) memory_limit: Option<u64>,
+    pub(crate) allocator: Config,
+    pub(crate) caching: bool,
     /// `None` for as long as the work takes.
     pub empty_cache_wait: Option<Duration>,
+    /// Whether a fence may be one event over the whole device.
     pub context_events: bool,
-    pub host: HostConfig,
-    pub tuning: tune::Config,
-    pub collective_timeout: Duration,
-    pub check: crate::check::CheckSettings,
-    python: PythonSettings,
+    pub(crate) host: HostConfig,
+    pub(crate) tuning: TuningSettings,
+    pub(crate) collective_timeout: Duration,
+    pub(crate) check: CheckSettings,
+    /// How long one of PyTorch's autotuners waits for the stream that it is about to time on.
+    pub tuning_wait: Duration,
+    /// PyTorch keeps its own allocator.
+    pub fixes_only: bool,
+    /// Each Python process prints its figures at exit.
+    pub report: bool,
+    /// How long a Python thread may stand in a wait before its process writes a dump.
+    pub watch: Option<Duration>,
     /// The variables that were set, with the values that they gave.
     from_variables: Vec<(&'static str, String)>,
 }
 
-/// What only the Python package acts on. It reads these through [`Builder::settings`].
-#[derive(Debug, Clone)]
-struct PythonSettings {
-    /// How long an autotuner waits for the stream that it is about to time on.
-    tuning_wait: Duration,
-    /// PyTorch keeps its own allocator.
-    fixes_only: bool,
-    /// Each process prints its figures at exit.
-    report: bool,
-    /// How long a thread may stand in a wait before its process writes a dump.
-    watch: Option<Duration>,
-}
-
-/// Sets up a [`Runtime`]. Each method names the variable that [`Builder::from_env`] reads for it.
+/// Sets up a [`Runtime`](crate::Runtime). Each method names the variable that [`Builder::from_env`] reads for it.
 ///
 /// ```
 /// use clearway::{Backend, Runtime};
@@ -114,22 +127,20 @@ impl Default for Builder {
                 oom_wait: Duration::from_secs(300),
                 keep_free: 0,
                 deterministic: false,
-                is_optional: tune::is_searching,
+                is_optional: is_searching,
                 background: true,
             },
             caching: true,
             empty_cache_wait: None,
             context_events: true,
             host: HostConfig::default(),
-            tuning: tune::Config::default(),
+            tuning: TuningSettings::default(),
             collective_timeout: Duration::from_secs(600),
             check: Default::default(),
-            python: PythonSettings {
-                tuning_wait: Duration::from_secs(10),
-                fixes_only: false,
-                report: false,
-                watch: None,
-            },
+            tuning_wait: Duration::from_secs(10),
+            fixes_only: false,
+            report: false,
+            watch: None,
             from_variables: Vec::new(),
         })
     }
@@ -147,6 +158,12 @@ impl Builder {
     pub fn driver(mut self, driver: Arc<dyn clearway_driver::Backend>) -> Self {
         self.0.driver = Some(driver);
         self
+    }
+
+    /// It is for Clearway's own crates, and not stable.
+    #[doc(hidden)]
+    pub fn values(&self) -> &Settings {
+        &self.0
     }
 
     /// The memory mode (`CLEARWAY_MEMORY_MODE`). By default it is mapped, except on HIP.
@@ -192,7 +209,7 @@ impl Builder {
         self
     }
 
-    /// How long [`Runtime::empty_cache`] waits for the caller's own device (`CLEARWAY_EMPTY_CACHE_WAIT`).
+    /// How long [`Runtime::empty_cache`](crate::Runtime::empty_cache) waits for the caller's own device (`CLEARWAY_EMPTY_CACHE_WAIT`).
     /// By default that is as long as its queued work takes.
     pub fn empty_cache_wait(mut self, timeout: Duration) -> Self {
         self.0.empty_cache_wait = Some(timeout);
@@ -213,9 +230,9 @@ impl Builder {
         self
     }
 
-    /// How the [tuner](tune) chooses (`CLEARWAY_TUNING`). By default it searches, unless the runtime is
+    /// How the [tuner](crate::tune) chooses (`CLEARWAY_TUNING`). By default it searches, unless the runtime is
     /// [deterministic](Self::deterministic).
-    pub fn tuning(mut self, mode: tune::Mode) -> Self {
+    pub fn tuning(mut self, mode: Mode) -> Self {
         self.0.tuning.mode = Some(mode);
         self
     }
@@ -270,10 +287,5 @@ impl Builder {
     pub fn host_queues(mut self, count: usize) -> Self {
         self.0.host.queues = Some(count);
         self
-    }
-
-    /// Loads the backend. No device is touched until [`Runtime::device`] names it.
-    pub fn build(self) -> Result<Runtime> {
-        Runtime::new(self.0)
     }
 }

@@ -1,7 +1,6 @@
 //! The one place that reads `CLEARWAY_*` variables.
 
-use super::{Backend, Builder, MemoryMode, Setting, SettingSource, Settings};
-use crate::tune::Mode;
+use super::{Backend, Builder, MemoryMode, Mode, Setting, SettingSource, Settings};
 use crate::units::{Bytes, parse_bytes, parse_duration};
 use crate::{Error, Result};
 
@@ -35,10 +34,7 @@ const VARIABLES: &[Variable] = &[
         show: |settings| named(settings.backend),
         apply: |builder, text| match text {
             "auto" => Some(builder),
-            "host" => Some(builder.backend(Backend::Host)),
-            "cuda" => Some(builder.backend(Backend::Cuda)),
-            "hip" => Some(builder.backend(Backend::Hip)),
-            _ => None,
+            _ => Some(builder.backend(Backend::named(text)?)),
         },
     },
     Variable {
@@ -145,36 +141,36 @@ const VARIABLES: &[Variable] = &[
     Variable {
         name: "CLEARWAY_TUNING_WAIT",
         expected: TIME,
-        show: |settings| format!("{:?}", settings.python.tuning_wait),
+        show: |settings| format!("{:?}", settings.tuning_wait),
         apply: |mut builder, text| {
-            builder.0.python.tuning_wait = parse_duration(text)?;
+            builder.0.tuning_wait = parse_duration(text)?;
             Some(builder)
         },
     },
     Variable {
         name: "CLEARWAY_WATCH",
         expected: TIME,
-        show: |settings| or(settings.python.watch.map(|time| format!("{time:?}")), "off"),
+        show: |settings| or(settings.watch.map(|time| format!("{time:?}")), "off"),
         apply: |mut builder, text| {
-            builder.0.python.watch = Some(parse_duration(text)?).filter(|time| !time.is_zero());
+            builder.0.watch = Some(parse_duration(text)?).filter(|time| !time.is_zero());
             Some(builder)
         },
     },
     Variable {
         name: "CLEARWAY_FIXES_ONLY",
         expected: "1 or 0",
-        show: |settings| u8::from(settings.python.fixes_only).to_string(),
+        show: |settings| u8::from(settings.fixes_only).to_string(),
         apply: |mut builder, text| {
-            builder.0.python.fixes_only = parse_switch(text)?;
+            builder.0.fixes_only = parse_switch(text)?;
             Some(builder)
         },
     },
     Variable {
         name: "CLEARWAY_REPORT",
         expected: "1 or 0",
-        show: |settings| u8::from(settings.python.report).to_string(),
+        show: |settings| u8::from(settings.report).to_string(),
         apply: |mut builder, text| {
-            builder.0.python.report = parse_switch(text)?;
+            builder.0.report = parse_switch(text)?;
             Some(builder)
         },
     },

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use clearway_driver::{Device, RawStream, Transfer};
+use clearway_queue::Call;
 
 use super::operands::{Access, Region, Shape};
 use super::{Making, Operands, Slices, Stream};
 use crate::Result;
 use crate::block::Block;
-use crate::check::{Behind, Call, Part};
+use crate::collective::{Behind, Part};
 
 impl Stream {
     /// Has `queue` queue a host function that works on the operands' contents, at the regions it is given.

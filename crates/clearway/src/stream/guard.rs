@@ -4,9 +4,13 @@ use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
+use clearway_queue::{Call, WaitKind};
+
 use super::operands::{Access, pointers};
 use super::{Making, Operands, Pointers, Stream};
-use crate::check::{Call, DriverExt, Wait, WaitKind};
+use crate::collective::DriverExt;
+use crate::device::while_current;
+use crate::wait::Wait;
 use crate::{DriverError, Error, Result};
 
 /// The status of a query of unfinished work, which HIP keeps as if it were an error.
@@ -105,10 +109,9 @@ impl Guard {
             check("so its results cannot be trusted. Look that code up, and check the call's arguments")?;
             Ok(value)
         };
-        let interop = stream.device().interop();
         catch_unwind(AssertUnwindSafe(|| match self.waits_for_device {
-            true => interop.may_wait_as(named, checked)?,
-            false => interop.while_current(checked)?,
+            true => stream.device().call_library(named, checked)?,
+            false => while_current(stream.device().driver(), checked)?,
         }))
     }
 }

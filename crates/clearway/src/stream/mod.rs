@@ -1,6 +1,8 @@
 //! An ordered queue of work on one device.
 
+mod capture;
 mod closures;
+mod create;
 mod guard;
 mod operands;
 mod origins;
@@ -11,25 +13,25 @@ mod unordered;
 mod workspace;
 
 use std::ffi::c_void;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use clearway_alloc::{Allocator, Cache, Role, Workspace};
-use clearway_queue::{Marker, Owner, Queue};
+use clearway_alloc::{Cache, Role, Workspace};
+use clearway_queue::{Call, Marker, Queue, WaitKind};
 
+pub(crate) use capture::{Capture, Uses, add_use, has_no_contents};
 pub use guard::Guard;
-pub(crate) use operands::{Access, slice_of};
+pub(crate) use operands::Access;
 pub use operands::{Operands, Pointers, Slices};
 pub(crate) use origins::Making;
-pub(crate) use submit::refused_in_host_function;
+use submit::refused_in_host_function;
 
-use crate::block::{Block, Home};
+use crate::block::{Block, Home, PoolState, StreamState};
 use crate::buffer::bytes_of;
-use crate::check::{Behind, Call, DriverExt, QueueExt, Step, Wait, WaitKind, polled};
-use crate::graph::Capture;
-use crate::pool::PoolState;
-use crate::{Budget, Buffer, Category, Device, Error, Event, Pool, Result};
+use crate::collective::{Behind, DriverExt, QueueExt, Step};
+use crate::wait::{Wait, polled};
+use crate::{Budget, Buffer, Category, Device, Error, Event, Result};
 
 /// An ordered queue of work on one device. Clones share it, and any thread may use it.
 ///
@@ -46,43 +48,17 @@ use crate::{Budget, Buffer, Category, Device, Error, Event, Pool, Result};
 /// # Ok::<(), clearway::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Stream(Arc<StreamState>);
-
-pub(crate) struct StreamState {
-    cache: Arc<Cache>,
-    allocator: Arc<Allocator>,
-    category: Category,
-    queue: Arc<Queue>,
-    device: Device,
-    options: StreamOptions,
-    pool: Option<Arc<PoolState>>,
+pub struct Stream {
+    state: Arc<StreamState>,
     capture: Option<Arc<Capture>>,
-    workspace: Arc<Workspace>,
-    /// For a view, the stream that it holds open.
-    base: Option<Stream>,
-    /// Whether the queue outlives it.
-    is_borrowed: bool,
-}
-
-impl Drop for StreamState {
-    fn drop(&mut self) {
-        if self.base.is_none() {
-            if self.queue.owner != Owner::Device {
-                self.allocator.close_workspace(&self.workspace);
-            }
-            if !self.is_borrowed {
-                self.device.close_stream(&self.queue);
-            }
-        }
-    }
 }
 
 /// How a stream is to behave. By default it is non-blocking and of normal priority.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[must_use]
 pub struct StreamOptions {
-    pub(crate) blocking: bool,
-    pub(crate) priority: i32,
+    blocking: bool,
+    priority: i32,
 }
 
 impl StreamOptions {
@@ -103,81 +79,38 @@ impl StreamOptions {
 }
 
 impl Stream {
-    /// It allocates from the cache that the workspace does.
-    pub(crate) fn new(
-        device: Device,
-        queue: Arc<Queue>,
-        workspace: Arc<Workspace>,
-        options: StreamOptions,
-    ) -> Self {
-        let (allocator, cache, category) =
-            (device.allocator().clone(), workspace.cache.clone(), Category::Buffer);
-        let (pool, capture, base) = (None, None, None);
-        Self(Arc::new(StreamState {
-            cache,
-            allocator,
-            category,
-            queue,
-            device,
-            options,
-            pool,
-            capture,
-            workspace,
-            base,
-            is_borrowed: false,
-        }))
+    fn of(state: Arc<StreamState>) -> Self {
+        Self { state, capture: None }
     }
 
     /// A stream on a queue that stays open after it. Its workspace is freed with it.
     pub(crate) fn borrowing(device: Device, queue: Arc<Queue>, workspace: Arc<Workspace>) -> Self {
-        let mut stream = Self::new(device, queue, workspace, StreamOptions::new());
-        if let Some(state) = Arc::get_mut(&mut stream.0) {
-            state.is_borrowed = true;
-        }
-        stream
+        let mut state = StreamState::new(device, queue, workspace, 0);
+        state.is_borrowed = true;
+        Self::of(Arc::new(state))
     }
 
     /// The same queue, allocating in another way.
-    fn view(&self, change: impl FnOnce(&mut StreamState)) -> Self {
-        let state = &self.0;
-        let mut view = StreamState {
-            cache: state.cache.clone(),
-            allocator: state.allocator.clone(),
-            category: state.category,
-            queue: state.queue.clone(),
-            device: state.device.clone(),
-            options: state.options,
-            pool: state.pool.clone(),
-            capture: state.capture.clone(),
-            workspace: state.workspace.clone(),
-            base: Some(state.base.as_ref().unwrap_or(self).clone()),
-            is_borrowed: state.is_borrowed,
-        };
+    pub(crate) fn view(&self, change: impl FnOnce(&mut StreamState)) -> Self {
+        let mut view = StreamState::clone(&self.state);
+        view.base.get_or_insert_with(|| self.state.clone());
         change(&mut view);
-        Self(Arc::new(view))
+        Self { state: Arc::new(view), capture: self.capture.clone() }
     }
 
     pub(crate) fn for_capture(&self, pool: Arc<PoolState>, cache: Arc<Cache>, capture: Arc<Capture>) -> Self {
-        self.view(|view| {
+        let view = self.view(|view| {
             view.workspace = Workspace::new(cache.clone());
-            (view.pool, view.cache, view.capture, view.category) =
-                (Some(pool), cache, Some(capture), Category::Graph);
-        })
-    }
-
-    pub(crate) fn downgrade(&self) -> Weak<StreamState> {
-        Arc::downgrade(&self.0)
-    }
-
-    pub(crate) fn upgrade(weak: &Weak<StreamState>) -> Option<Self> {
-        weak.upgrade().map(Self)
+            (view.pool, view.cache, view.category) = (Some(pool), cache, Category::Graph);
+        });
+        Self { capture: Some(capture), ..view }
     }
 
     /// It is for Clearway's own crates, and not stable.
     #[doc(hidden)]
     #[inline]
     pub fn queue(&self) -> &Arc<Queue> {
-        &self.0.queue
+        &self.state.queue
     }
 
     /// [Pauses](Device::close_gate) what could invalidate a capture, if the driver says that it takes part in one.
@@ -185,7 +118,7 @@ impl Stream {
     #[doc(hidden)]
     #[track_caller]
     pub fn join_capture(&self) -> Result<Option<clearway_queue::Closed>> {
-        let (device, queues) = (self.device(), &self.0.allocator.queues);
+        let (device, queues) = (self.device(), &self.state.allocator.queues);
         if !self.queue().is_capturing() {
             return Ok(None);
         }
@@ -199,20 +132,21 @@ impl Stream {
     #[doc(hidden)]
     #[inline]
     pub fn cache(&self) -> &Arc<Cache> {
-        &self.0.cache
-    }
-
-    pub(crate) fn pool(&self) -> Option<&PoolState> {
-        self.0.pool.as_deref()
+        &self.state.cache
     }
 
     pub(crate) fn capture(&self) -> Option<&Capture> {
-        self.0.capture.as_deref()
+        self.capture.as_deref()
+    }
+
+    /// Whether this is the stream of a [capture](crate::Device::capture), which records work and runs none.
+    pub fn is_capturing(&self) -> bool {
+        self.capture().is_some()
     }
 
     /// Fails if this is a capture's stream.
     pub(crate) fn check_eager(&self, what: &str) -> Result<()> {
-        match self.0.capture {
+        match self.capture {
             Some(_) => {
                 Err(Error::InvalidArgument(format!("a capture's stream cannot {what}: use another stream")))
             }
@@ -235,7 +169,7 @@ impl Stream {
 
     pub(crate) fn mark(&self, timing: bool) -> Result<Marker> {
         self.check_eager("record an event or be waited for")?;
-        Ok(self.queue().record(self.device().driver().event(timing)?)?)
+        self.state.mark(timing)
     }
 
     #[inline(always)]
@@ -244,7 +178,7 @@ impl Stream {
         if bytes == 0 {
             Ok(0)
         } else {
-            Ok(self.0.allocator.allocate(&self.0.cache, bytes, role, self.0.category)?)
+            Ok(self.state.allocator.allocate(&self.state.cache, bytes, role, self.state.category)?)
         }
     }
 
@@ -253,12 +187,12 @@ impl Stream {
     fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         self.device().driver().check()?;
         let bytes = bytes_of::<T>(len);
-        let (Some(capture), Some(pool)) = (&self.0.capture, &self.0.pool) else {
+        let (Some(capture), Some(pool)) = (&self.capture, &self.state.pool) else {
             let address = self.allocate(bytes, Role::Tracked)?;
-            return Ok(Buffer::new(Block::new(address, bytes, Home::Stream(self.clone())), len));
+            return Ok(Buffer::new(Block::new(address, bytes, Home::Stream(self.state.clone())), len));
         };
         capture.while_open(|| {
-            let home = Home::Graph(pool.clone(), self.0.cache.clone());
+            let home = Home::Graph(pool.clone(), self.state.cache.clone());
             let block = Block::new(self.allocate(bytes, Role::Tracked)?, bytes, home);
             capture.adopt(&block);
             Ok(Buffer::new(block, len))
@@ -273,19 +207,10 @@ impl Stream {
         })
     }
 
-    /// The same stream, allocating from `pool`.
-    pub fn in_pool(&self, pool: &Pool) -> Result<Self> {
-        self.check_eager("change its pool")?;
-        self.check_device(pool.device(), "pool")?;
-        self.device().driver().check()?;
-        let cache = pool.0.state.cache_for(self.queue())?;
-        Ok(self.view(|view| (view.pool, view.cache) = (Some(pool.0.state.clone()), cache)))
-    }
-
     /// The device that it runs on.
     #[inline]
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.state.device
     }
 
     /// A number that no other stream in this process has or will have.
@@ -300,12 +225,12 @@ impl Stream {
 
     /// Whether it orders itself with the default stream.
     pub fn is_blocking(&self) -> bool {
-        self.0.options.blocking
+        self.queue().is_blocking
     }
 
     /// Its priority. A lower number is more urgent.
     pub fn priority(&self) -> i32 {
-        self.0.options.priority
+        self.state.priority
     }
 
     /// Allocates a buffer and leaves its contents as they are.
@@ -326,8 +251,8 @@ impl Stream {
     #[inline]
     #[track_caller]
     pub fn alloc_raw(&self, bytes: u64) -> Result<u64> {
-        self.0.queue.driver.check()?;
-        match &self.0.capture {
+        self.state.queue.driver.check()?;
+        match &self.capture {
             None => self.allocate(bytes, Role::Raw),
             Some(capture) => self.alloc_raw_in(capture, bytes),
         }
@@ -340,7 +265,7 @@ impl Stream {
 
     /// The [device's budget](Device::budget) for allocations on this stream.
     pub fn budget(&self) -> Result<Budget> {
-        Ok(self.0.allocator.budget(Some(self.cache()))?)
+        Ok(self.state.allocator.budget(Some(self.cache()))?)
     }
 
     /// An event after the work queued so far.
@@ -408,6 +333,6 @@ impl Eq for Stream {}
 
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Stream({} on {})", self.id(), self.device().name())
+        self.state.fmt(f)
     }
 }

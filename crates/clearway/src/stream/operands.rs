@@ -6,6 +6,7 @@ use bytemuck::Pod;
 
 use crate::Buffer;
 use crate::block::Block;
+use crate::buffer::slice_of;
 
 /// The buffers that a piece of work uses: `&buffer` to read, `&mut buffer` to read and write, or a
 /// tuple of up to eight of these. Tuples nest, and `()` declares nothing.
@@ -82,12 +83,6 @@ impl<'a> Access<'a> {
 pub(super) fn pointers<S: Shape>(accesses: &[Access<'_>]) -> S::Pointers {
     let mut regions = accesses.iter().map(|access| (access.block.address, access.len));
     S::pointers(&mut || regions.next().unwrap_or_default())
-}
-
-/// A pointer that is never null, as a slice needs even when it has no bytes.
-pub(crate) fn slice_of<T>((address, len): Region) -> *mut [T] {
-    let start = std::ptr::with_exposed_provenance_mut::<T>(address as usize);
-    std::ptr::slice_from_raw_parts_mut(if start.is_null() { std::ptr::dangling_mut() } else { start }, len)
 }
 
 impl<T: Pod> sealed::Declare for &Buffer<T> {

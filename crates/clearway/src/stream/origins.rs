@@ -5,7 +5,7 @@
 use super::{Access, Stream};
 use crate::Result;
 use crate::block::Block;
-use crate::check::{Behind, DriverExt, Part, Step};
+use crate::collective::{Behind, DriverExt, Part, Step};
 
 /// How work makes the contents of the buffers that it writes.
 #[derive(Clone, Copy, Default)]

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use clearway_driver::Transfer;
+use clearway_queue::{Call, CallSite, WaitKind};
 
 use super::closures::slices;
 use super::{Access, Operands, Slices, Stream};
 use crate::Result;
 use crate::block::Block;
-use crate::check::{Call, CallSite, Wait, WaitKind};
+use crate::wait::Wait;
 
 impl Stream {
     /// Calls `routine` on this thread, with host copies of the buffers that it declares.

@@ -4,13 +4,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use clearway_driver::RawStream;
-use clearway_queue::{Marker, PooledEvent};
+use clearway_queue::{Call, Marker, PooledEvent};
 
 use super::operands::{Access, pointers};
-use super::{Making, Operands, Pointers, Stream};
+use super::{Making, Operands, Pointers, Stream, has_no_contents};
 use crate::block::Stage;
-use crate::check::{Call, Part, QueueExt, Use};
-use crate::graph::has_no_contents;
+use crate::check::Use;
+use crate::collective::{Part, QueueExt};
 use crate::{Error, Result};
 
 pub(crate) fn refused_in_host_function(what: &str) -> Error {
@@ -63,7 +63,7 @@ impl Stream {
             .iter()
             .try_for_each(|access| self.device().check_same_runtime(access.block.home.device()))?;
         self.check_can_queue()?;
-        if let Some(capture) = &self.0.capture {
+        if let Some(capture) = &self.capture {
             return capture
                 .while_open(|| capture.declare(accesses, making).and_then(|()| enqueue(self.queue().raw)));
         }
@@ -78,7 +78,7 @@ impl Stream {
         }
         let inputs = accesses.iter().filter(|access| making.reads(access)).map(|access| access.block);
         let outputs = accesses.iter().filter(|access| access.writes).map(|access| access.block);
-        let uses = accesses.iter().map(|access| Use::of(access.block, access.writes));
+        let uses = accesses.iter().map(|access| access.block.used(access.writes));
         self.order_and_queue(call, accesses, uses, |handle| {
             self.derive(inputs, outputs, making.part, || enqueue(handle))
         })
@@ -105,7 +105,7 @@ impl Stream {
         let mut markers = Vec::new();
         for Access { block, writes, .. } in accesses {
             block.home.device().driver().check()?;
-            block.dependencies(self, *writes, &mut markers)?;
+            block.dependencies(self.queue().id, *writes, &mut markers)?;
         }
         markers.sort_by_key(|marker| (marker.queue(), std::cmp::Reverse(marker.ticket())));
         markers.dedup_by_key(|marker| marker.queue());

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 use clearway_driver::Transfer;
+use clearway_queue::{Call, WaitKind};
 
 use super::{Access, Making, Stream};
 use crate::block::Block;
-use crate::check::{Call, WaitKind};
 use crate::{Buffer, Error, PinnedBuffer, Result};
 
 fn check_lengths(from: usize, to: usize) -> Result<()> {

@@ -2,9 +2,12 @@
 
 use std::ffi::c_void;
 
+use clearway_queue::Call;
+
 use super::Stream;
 use crate::Result;
-use crate::check::{Call, QueueExt, Use};
+use crate::check::Use;
+use crate::collective::QueueExt;
 
 impl Stream {
     /// Queues work of your own, and tells the [checker](crate::check) what memory it uses. Unlike

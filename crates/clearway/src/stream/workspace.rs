@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::time::Duration;
 
 use clearway_alloc::{Role, Scratch};
+use clearway_queue::Call;
 
 use super::{Access, Making, Stream, refused_in_host_function};
 use crate::block::{Block, Home};
-use crate::check::Call;
 use crate::{Category, Device, Result};
 
 impl Stream {
@@ -55,7 +55,7 @@ impl Stream {
         if clearway_driver::in_host_function() {
             return Err(refused_in_host_function("use a workspace"));
         }
-        let (lock, call) = (&self.0.workspace.scratch, Call::here("with_workspace"));
+        let (lock, call) = (&self.state.workspace.scratch, Call::here("with_workspace"));
         let mut held =
             self.device().driver().await_lock(lock, call, timeout, "another thread's library call")?;
         if held.bytes < bytes {
@@ -67,9 +67,9 @@ impl Stream {
     #[cold]
     #[track_caller]
     fn grow_workspace(&self, held: &mut Scratch, bytes: u64) -> Result<()> {
-        let state = &self.0;
+        let state = &self.state;
         state.device.driver().check()?;
-        let (Some(capture), Some(pool)) = (&state.capture, &state.pool) else {
+        let (Some(capture), Some(pool)) = (&self.capture, &state.pool) else {
             let category = if state.is_borrowed { Category::Tuning } else { Category::Workspace };
             return Ok(state.allocator.resize_workspace(&state.workspace, held, bytes, category)?);
         };

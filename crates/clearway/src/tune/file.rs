@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clearway_queue::sync::Backoff;
+use encoding_rs::UTF_8;
 use serde_json::Value;
 
 use super::entry::{Entry, Record};
@@ -16,6 +17,7 @@ use crate::{Builder, Error, Result};
 
 /// About half a million entries. Anything larger is some other file.
 const MOST_BYTES: u64 = 256 << 20;
+/// Files that were joined can have one between any two entries.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A file of tuning results. Any number of processes may read and add to it at once.
@@ -68,17 +70,6 @@ fn in_force(all: Vec<Entry>) -> Vec<Entry> {
     all.into_iter().zip(is_last).filter_map(|(entry, is_last)| is_last.then_some(entry)).collect()
 }
 
-/// A shell on Windows saves what a command prints as UTF-16.
-fn from_utf16(text: &[u8]) -> Option<Vec<u8>> {
-    let unit = match text.get(..2)? {
-        [0xff, 0xfe] => u16::from_le_bytes,
-        [0xfe, 0xff] => u16::from_be_bytes,
-        _ => return None,
-    };
-    let units: Vec<_> = text.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-    Some(String::from_utf16_lossy(&units).into_bytes())
-}
-
 impl File {
     /// The file at `path`, which need not exist yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
@@ -97,11 +88,11 @@ impl File {
 
     /// Reads it. One that does not exist is empty.
     pub fn read(&self) -> Result<Contents> {
-        let text = self.read_from(0)?;
-        let text = from_utf16(&text).unwrap_or(text);
-        self.check_kind(&text)?;
+        let bytes = self.read_from(0)?;
+        let (text, ..) = UTF_8.decode(&bytes);
+        self.check_kind(text.as_bytes())?;
         let mut contents = Contents::default();
-        for (record, _) in records(&text) {
+        for (record, _) in records(text.as_bytes()) {
             match record {
                 Record::Entry(entry) => contents.entries.push(entry),
                 Record::Newer => contents.newer += 1,
@@ -196,11 +187,11 @@ impl File {
     /// Somebody's other file must be neither added to nor cleared.
     pub(super) fn check_kind(&self, text: &[u8]) -> Result<()> {
         let has_entries = || records(text).any(|(record, _)| !matches!(record, Record::Damaged));
-        // Whatever follows the mark of UTF-16, a reader would not find what is added to it.
-        let next = match from_utf16(text) {
-            Some(_) => "it is in UTF-16, so import it into another",
-            None if Record::is_begun_by(without_padding(text)) || has_entries() => return Ok(()),
-            None => "it was left as it is, so name another",
+        let next = match UTF_8.decode(text).1 {
+            // A reader would not find what is added to it.
+            other if other != UTF_8 => format!("it is in {}, so import it into another", other.name()),
+            _ if Record::is_begun_by(without_padding(text)) || has_entries() => return Ok(()),
+            _ => "it was left as it is, so name another".to_owned(),
         };
         Err(Error::InvalidArgument(format!("{} is no tuning file: {next}", self.0.display())))
     }

@@ -55,7 +55,6 @@
 mod candidate;
 mod entry;
 mod file;
-mod restraint;
 mod results;
 mod search;
 mod slot;
@@ -65,21 +64,22 @@ mod tuner;
 
 use std::hash::Hash;
 
+use clearway_queue::Call;
+
 pub use candidate::{Candidate, Choice, Source};
 // These two lines serve `clearway tune`. The file's format is stable, and they are not.
 #[doc(hidden)]
 pub use entry::{Entry, Timing};
 #[doc(hidden)]
 pub use file::{Contents, File};
-pub(crate) use restraint::allow_device_wait;
-// These serve `clearway-math`, and are not stable.
-#[doc(hidden)]
-pub use restraint::{is_idle, is_searching};
-pub(crate) use results::Results;
-pub(crate) use tuner::{Config, Tuner};
-pub use tuner::{Mode, Stats};
+use results::Results;
+pub use tuner::Stats;
+use tuner::Tuner;
 
-use crate::check::Call;
+// This serves `clearway-math`, and is not stable.
+#[doc(hidden)]
+pub use crate::searching::is_searching;
+pub use crate::settings::Mode;
 use crate::{Device, Error, Stream};
 
 /// Something that can be done in several ways. Its value is the key: equal values share one choice.
@@ -150,6 +150,13 @@ impl Device {
     pub fn tuning_stats(&self) -> Stats {
         *self.tuner().stats.lock()
     }
+}
+
+/// Whether the device has no work now, so that a call made only for tuning's sake may risk waiting for it.
+/// It is a hint, and false during a capture. It serves `clearway-math`, and is not stable.
+#[doc(hidden)]
+pub fn is_idle(device: &Device) -> crate::Result<bool> {
+    crate::searching::is_idle(&device.allocator().queues)
 }
 
 /// The names of the candidates that the settings allow, in the heuristic's order. It times nothing.

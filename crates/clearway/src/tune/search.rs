@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use clearway_alloc::Workspace;
 use clearway_queue::sync::{Mutex, Rank};
-use clearway_queue::{Marker, Queue};
+use clearway_queue::{Call, Marker, Queue, WaitKind};
 
 use super::Operation;
-use super::restraint::Restraint;
 use super::slot::Slot;
 use super::tally::Tally;
-use crate::check::{Call, DriverExt, Wait, WaitKind};
+use crate::collective::DriverExt;
+use crate::searching::Restraint;
+use crate::wait::Wait;
 use crate::{Category, Device, Error, Result, Stream};
 
 /// With this many of the tuner's streams still at work, the device has no time for trials.

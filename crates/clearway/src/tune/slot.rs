@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use clearway_queue::sync::{Condvar, Mutex, Rank};
+use clearway_queue::{Call, WaitKind};
 
 use super::candidate::Listing;
 use super::search::{Ending, Progress, Search};
 use super::{Candidate, Choice, Entry, Mode, Operation, Source, Timing, is_searching};
-use crate::check::{Call, Wait, WaitKind};
 use crate::units::Bytes;
+use crate::wait::Wait;
 use crate::{Device, Error, Stream};
 
 const UNSETTLED: usize = usize::MAX;

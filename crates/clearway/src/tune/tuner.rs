@@ -1,32 +1,15 @@
 //! What one device keeps for tuning.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use clearway_queue::sync::{Mutex, Rank};
-use etcetera::BaseStrategy;
 
 use super::Results;
 use super::search::Benches;
 use super::table::Table;
-use crate::settings::Settings;
-
-/// How the tuner chooses.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Mode {
-    /// The candidate that needs the least workspace.
-    Off,
-    /// The first candidate whose workspace fits.
-    Heuristic,
-    /// The stored result, or else the fastest candidate whose workspace fits.
-    Search,
-    /// The first deterministic candidate within the [limit](crate::Builder::tuning_memory), whatever is
-    /// free or stored. So every run and every rank has the same.
-    Deterministic,
-}
+use crate::Device;
+use crate::settings::{Mode, TuningSettings};
 
 /// What a device's tuner has done.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -46,25 +29,9 @@ pub struct Stats {
     pub ignored: u64,
 }
 
-#[derive(Debug, Clone)]
-pub(crate) struct Config {
-    pub mode: Option<Mode>,
-    pub time: Duration,
-    pub memory_bytes: u64,
-    pub file: Option<PathBuf>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        let cache = etcetera::choose_base_strategy().ok().map(|folders| folders.cache_dir());
-        let file = cache.map(|cache| cache.join("clearway").join("tuning.jsonl"));
-        Self { mode: None, time: Duration::from_secs(1), memory_bytes: 1 << 30, file }
-    }
-}
-
-pub(crate) struct Tuner {
+pub(super) struct Tuner {
     pub(super) mode: Mode,
-    pub(super) config: Config,
+    pub(super) config: TuningSettings,
     pub(super) table: Table,
     pub(super) results: Arc<Results>,
     pub(super) benches: Benches,
@@ -73,8 +40,18 @@ pub(crate) struct Tuner {
     pub(super) stats: Mutex<Stats>,
 }
 
+impl Device {
+    #[inline]
+    pub(super) fn tuner(&self) -> &Tuner {
+        let tuner = self.tuner_slot().get_or_init(|| Box::new(Tuner::new(self)));
+        tuner.downcast_ref().unwrap_or_else(|| unreachable!("only this fills the slot"))
+    }
+}
+
 impl Tuner {
-    pub(crate) fn new(settings: &Settings, results: Arc<Results>) -> Self {
+    fn new(device: &Device) -> Self {
+        let (settings, results) =
+            (&device.common().settings, device.common().extensions.get_or(Results::default));
         let usual = if settings.allocator.deterministic { Mode::Deterministic } else { Mode::Search };
         Self {
             mode: settings.tuning.mode.unwrap_or(usual),

@@ -39,15 +39,15 @@ impl Machine {
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// Work that the pool's threads may join until it is withdrawn. Each holds the lock while it helps.
-struct Offer {
+struct OpenWork {
     work: RwLock<Option<Work<'static>>>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-impl Offer {
+impl OpenWork {
     fn join(&self, thread: usize) {
-        if let Ok(offered) = self.work.try_read()
-            && let Some(work) = *offered
+        if let Ok(open) = self.work.try_read()
+            && let Some(work) = *open
             && let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(thread)))
         {
             *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
@@ -59,17 +59,17 @@ impl Offer {
 /// the others too, and so for whatever another device has them doing.
 fn on_threads(count: usize, work: Work<'_>) {
     let Some(pool) = (count > 1).then(pool).flatten() else { return work(0) };
-    // SAFETY: it is used only under the offer's lock, and is withdrawn before this returns or unwinds.
+    // SAFETY: it is used only under its lock, and is withdrawn before this returns or unwinds.
     let lasting = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(work) };
-    let offer = Arc::new(Offer { work: RwLock::new(Some(lasting)), panic: Mutex::default() });
+    let shared = Arc::new(OpenWork { work: RwLock::new(Some(lasting)), panic: Mutex::default() });
     let own = catch_unwind(AssertUnwindSafe(|| {
-        for (thread, offer) in (1..count).map(|thread| (thread, offer.clone())) {
-            pool.spawn(move || offer.join(thread));
+        for (thread, shared) in (1..count).map(|thread| (thread, shared.clone())) {
+            pool.spawn(move || shared.join(thread));
         }
         work(0);
     }));
-    *offer.work.write().unwrap_or_else(PoisonError::into_inner) = None;
-    if let Some(panic) = own.err().or(offer.panic.lock().unwrap_or_else(PoisonError::into_inner).take()) {
+    *shared.work.write().unwrap_or_else(PoisonError::into_inner) = None;
+    if let Some(panic) = own.err().or(shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take()) {
         resume_unwind(panic);
     }
 }

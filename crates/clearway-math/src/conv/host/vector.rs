@@ -1,154 +1,115 @@
-//! A vector of `f32`, for each instruction set that the kernels are compiled for.
+//! A vector of `f32`, over `pulp`'s instruction sets.
+
+use pulp::bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use pulp::{MemMask, Simd};
 
 /// The most lanes that any vector has.
 pub(super) const MOST_LANES: usize = 16;
 
-/// Every method needs the processor to have the type's instructions. Those with a pointer also need the
-/// lanes that they touch to be valid: `count` of them, which is from 1 to `LANES`.
-pub(super) trait Vector: Copy {
-    const LANES: usize;
-    /// How many vectors wide a tile of six rows can be and still fit in the registers.
-    const TILE_VECTORS: usize;
+/// One of the instruction sets that the kernels are compiled for.
+pub(super) trait InstructionSet: Simd {
+    /// It is a part of what a tuning result holds for.
+    const NAME: &str;
+    /// Without an instruction for it, a fused product is a slow library call.
+    const FUSES: bool = true;
 
-    unsafe fn splat(value: f32) -> Self;
-
-    /// The other lanes are 0.
-    unsafe fn load(from: *const f32, count: usize) -> Self;
-
-    unsafe fn store(self, to: *mut f32, count: usize);
-
-    /// `self + a * b`
-    unsafe fn add_product(self, a: Self, b: Self) -> Self;
-
-    /// The lanes of both in turn: those of their lower halves, and those of their upper halves.
-    unsafe fn interleave(self, other: Self) -> [Self; 2];
+    /// `None` if the processor lacks it.
+    fn detect() -> Option<Self>;
 }
 
-/// The compiler maps it to whatever every processor of the target has.
-pub(super) type Portable = [f32; 4];
+macro_rules! instruction_set {
+    ($architecture:literal, $set:ty, $name:literal) => {
+        #[cfg(target_arch = $architecture)]
+        impl InstructionSet for $set {
+            const NAME: &str = $name;
 
-impl Vector for Portable {
-    const LANES: usize = 4;
-    const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
-
-    #[inline(always)]
-    unsafe fn splat(value: f32) -> Self {
-        [value; 4]
-    }
-
-    #[inline(always)]
-    unsafe fn load(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller vouches for the first `count` lanes, and no other is read.
-        std::array::from_fn(|lane| if lane < count { unsafe { *from.add(lane) } } else { 0.0 })
-    }
-
-    #[inline(always)]
-    unsafe fn store(self, to: *mut f32, count: usize) {
-        for lane in (0..4).filter(|&lane| lane < count) {
-            // SAFETY: the caller vouches for the first `count` lanes.
-            unsafe { *to.add(lane) = self[lane] };
+            #[inline(always)]
+            fn detect() -> Option<Self> {
+                Self::try_new()
+            }
         }
-    }
+    };
+}
+
+instruction_set!("x86_64", pulp::x86::V4, "AVX-512");
+instruction_set!("x86_64", pulp::x86::V3, "AVX2");
+
+/// The compiler maps it to whatever every processor of the target has.
+impl InstructionSet for pulp::Scalar128b {
+    const NAME: &str = "portable";
+    const FUSES: bool = cfg!(target_arch = "aarch64");
 
     #[inline(always)]
-    unsafe fn add_product(self, a: Self, b: Self) -> Self {
-        // Without an instruction for it, a fused product is a slow library call.
-        std::array::from_fn(|lane| match cfg!(target_arch = "aarch64") {
-            true => a[lane].mul_add(b[lane], self[lane]),
-            false => a[lane] * b[lane] + self[lane],
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Vector<S: InstructionSet>(S, S::f32s);
+
+impl<S: InstructionSet> Vector<S> {
+    pub(super) const LANES: usize = S::F32_LANES;
+    /// How many vectors wide a tile of six rows can be and still fit in the registers.
+    pub(super) const TILE_VECTORS: usize =
+        if Self::LANES == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 };
+
+    #[inline(always)]
+    pub(super) fn splat(set: S, value: f32) -> Self {
+        Self(set, set.splat_f32s(value))
+    }
+
+    /// A bare mask takes one instruction, where `pulp`'s own goes through a table of routines.
+    #[inline(always)]
+    fn first(set: S, count: usize) -> MemMask<S::m32s> {
+        MemMask::new(set.mask_between_m32s(0, count as u32).mask())
+    }
+
+    /// The other lanes are 0.
+    ///
+    /// # Safety
+    /// `count` elements are readable, which is from 1 to `LANES`.
+    #[inline(always)]
+    pub(super) unsafe fn load(set: S, from: *const f32, count: usize) -> Self {
+        // SAFETY: no other lane is read.
+        Self(set, unsafe {
+            match count == Self::LANES {
+                true => from.cast::<S::f32s>().read_unaligned(),
+                false => set.mask_load_ptr_f32s(Self::first(set, count), from),
+            }
         })
     }
 
+    /// # Safety
+    /// `count` elements are writable, which is from 1 to `LANES`.
     #[inline(always)]
-    unsafe fn interleave(self, other: Self) -> [Self; 2] {
-        [[self[0], other[0], self[1], other[1]], [self[2], other[2], self[3], other[3]]]
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[allow(
-    unsafe_op_in_unsafe_fn,
-    reason = "each body is a few intrinsics, which need only what the trait asks"
-)]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use super::Vector;
-
-    #[inline(always)]
-    unsafe fn first_of_8(count: usize) -> __m256i {
-        _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
-    }
-
-    impl Vector for __m256 {
-        const LANES: usize = 8;
-        const TILE_VECTORS: usize = 2;
-
-        #[inline(always)]
-        unsafe fn splat(value: f32) -> Self {
-            _mm256_set1_ps(value)
-        }
-
-        #[inline(always)]
-        unsafe fn load(from: *const f32, count: usize) -> Self {
-            if count == 8 { _mm256_loadu_ps(from) } else { _mm256_maskload_ps(from, first_of_8(count)) }
-        }
-
-        #[inline(always)]
-        unsafe fn store(self, to: *mut f32, count: usize) {
-            if count == 8 {
-                _mm256_storeu_ps(to, self)
-            } else {
-                _mm256_maskstore_ps(to, first_of_8(count), self)
+    pub(super) unsafe fn store(self, to: *mut f32, count: usize) {
+        // SAFETY: no other lane is written.
+        unsafe {
+            match count == Self::LANES {
+                true => to.cast::<S::f32s>().write_unaligned(self.1),
+                false => self.0.mask_store_ptr_f32s(Self::first(self.0, count), to, self.1),
             }
         }
-
-        #[inline(always)]
-        unsafe fn add_product(self, a: Self, b: Self) -> Self {
-            _mm256_fmadd_ps(a, b, self)
-        }
-
-        #[inline(always)]
-        unsafe fn interleave(self, other: Self) -> [Self; 2] {
-            let (low, high) = (_mm256_unpacklo_ps(self, other), _mm256_unpackhi_ps(self, other));
-            [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
-        }
     }
 
+    /// `self + a * b`
     #[inline(always)]
-    fn first_of_16(count: usize) -> __mmask16 {
-        ((1u32 << count) - 1) as __mmask16
+    pub(super) fn add_product(self, Self(set, a): Self, Self(_, b): Self) -> Self {
+        Self(
+            set,
+            if S::FUSES { set.mul_add_f32s(a, b, self.1) } else { set.add_f32s(set.mul_f32s(a, b), self.1) },
+        )
     }
 
-    impl Vector for __m512 {
-        const LANES: usize = 16;
-        const TILE_VECTORS: usize = 4;
-
-        #[inline(always)]
-        unsafe fn splat(value: f32) -> Self {
-            _mm512_set1_ps(value)
+    /// The lanes of both in turn: those of their lower halves, and those of their upper halves.
+    #[inline(always)]
+    pub(super) fn interleave(self, other: Self) -> [Self; 2] {
+        let (both, mut mixed) = ([self.1, other.1], [S::f32s::zeroed(); 2]);
+        let (from, to): (&[f32], &mut [f32]) = (cast_slice(&both), cast_slice_mut(&mut mixed));
+        for lane in 0..Self::LANES {
+            (to[2 * lane], to[2 * lane + 1]) = (from[lane], from[Self::LANES + lane]);
         }
-
-        #[inline(always)]
-        unsafe fn load(from: *const f32, count: usize) -> Self {
-            _mm512_maskz_loadu_ps(first_of_16(count), from)
-        }
-
-        #[inline(always)]
-        unsafe fn store(self, to: *mut f32, count: usize) {
-            _mm512_mask_storeu_ps(to, first_of_16(count), self);
-        }
-
-        #[inline(always)]
-        unsafe fn add_product(self, a: Self, b: Self) -> Self {
-            _mm512_fmadd_ps(a, b, self)
-        }
-
-        #[inline(always)]
-        unsafe fn interleave(self, other: Self) -> [Self; 2] {
-            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-            [_mm512_permutex2var_ps(self, low, other), _mm512_permutex2var_ps(self, high, other)]
-        }
+        [Self(self.0, mixed[0]), Self(self.0, mixed[1])]
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{HOST_ADVICE, STALL_ADVICE, Story};
-use crate::check::Finding;
+use crate::diagnosis::Finding;
 use crate::hangs::dead_end::{self, DeadEnd};
 use crate::hangs::drawing::Drawn;
 use crate::hangs::model::Pending;

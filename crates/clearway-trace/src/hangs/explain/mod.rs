@@ -12,7 +12,7 @@ use super::model::Pending;
 use super::roots::Roots;
 use super::words::{at_site, how_long, place, step, subject, timed_out, verb};
 use super::{Root, Source, WaitGraph, WaitReason};
-use crate::check::{Diagnosis, Finding};
+use crate::diagnosis::{Diagnosis, Finding};
 use crate::rank_list;
 
 /// How many steps of a cycle, or sides of a mismatch, a message spells out.
@@ -246,10 +246,10 @@ impl Story<'_> {
         let mut alike = BTreeMap::<_, Vec<u32>>::new();
         for (&rank, &host) in hosts.iter().filter(|(rank, _)| !named.contains(rank)) {
             let Some(wait) = job.main_wait(rank).filter(|wait| wait.host.stuck) else { continue };
-            if self.roots.is_blind[host] || graph.next(host).iter().any(|&node| self.roots.is_stuck[node]) {
+            if self.roots.is_blind[host] || graph.next(host).any(|node| self.roots.is_stuck[node]) {
                 continue;
             }
-            let operation = graph.next(host).first().and_then(|&node| self.dependencies.operation(node));
+            let operation = graph.next(host).last().and_then(|node| self.dependencies.operation(node));
             // A wait in a call that the recorder does not see, such as gloo's receive, may be for anyone.
             let is_alone = operation.is_none() && wait.host.kind != "collective";
             if is_alone || named.is_empty() {

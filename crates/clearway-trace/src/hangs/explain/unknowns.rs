@@ -1,7 +1,7 @@
 //! What the files lack, and why they name no root.
 
 use super::Story;
-use crate::check::Finding;
+use crate::diagnosis::Finding;
 use crate::hangs::dependencies::Dependencies;
 use crate::hangs::drawing::Drawn;
 use crate::hangs::job::Job;
