@@ -1,4 +1,4 @@
-"""Records the sample.  tests/nullgpu/run python samples/record.py"""
+"""Records the sample.  nullgpu/run python samples/record.py"""
 
 import gzip
 import pickle

@@ -1,6 +1,6 @@
 """Time allocate+free pairs from C++, through whichever allocator PyTorch has installed.
 
-    tests/nullgpu/run python benches/peer/bench.py native expandable pluggable subclass
+    nullgpu/run python benches/peer/bench.py native expandable pluggable subclass
 
 To time another allocator, install it and call `report`.
 """

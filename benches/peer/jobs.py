@@ -1,6 +1,6 @@
 """Whole jobs under PyTorch's two allocators and Clearway's, as the Markdown tables of docs/jobs.md.
 
-    tests/nullgpu/run python benches/peer/jobs.py FOLDER_OF_RECORDINGS [--steps N] [--tables NAME...]
+    nullgpu/run python benches/peer/jobs.py FOLDER_OF_RECORDINGS [--steps N] [--tables NAME...]
 
 Each run is a process of its own, in which the requests come from C++.
 """

@@ -3,8 +3,8 @@
 NVIDIA's driver blocks every launch on a device for as long as a free waits for that device. One thread here keeps
 200 ms of work queued on a stream of its own. The main thread does one of the things below, and then watches for 1 s.
 
-    tests/nullgpu/run python benches/peer/launches.py
-    tests/nullgpu/run clearway run benches/peer/launches.py
+    nullgpu/run python benches/peer/launches.py
+    nullgpu/run clearway run benches/peer/launches.py
 
 The last line gives, as JSON, the milliseconds that each took, and the launching thread's longest stall.
 """

@@ -3,7 +3,7 @@
 Each workload runs twice in a fresh process: under the native allocator, whose
 history is kept, and under expandable segments.
 
-    tests/nullgpu/run python record.py --out FOLDER [WORKLOAD...]
+    nullgpu/run python record.py --out FOLDER [WORKLOAD...]
 """
 
 import argparse

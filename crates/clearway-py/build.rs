@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+const SOURCES: [&str; 2] = ["../../nullgpu/driver", "../../nullgpu/libraries"];
+
 const FLAGS: [&str; 7] = [
     "-std=gnu11",
     "-O2",
@@ -14,12 +16,12 @@ const FLAGS: [&str; 7] = [
 ];
 
 fn main() -> io::Result<()> {
-    println!("cargo::rerun-if-changed=../../nullgpu");
+    SOURCES.iter().for_each(|folder| println!("cargo::rerun-if-changed={folder}"));
     let (Some(_), Some(out)) = (env::var_os("CARGO_FEATURE_PYTHON"), env::var_os("OUT_DIR")) else {
         return Ok(());
     };
     let mut sources = Vec::<PathBuf>::new();
-    for folder in ["../../nullgpu/driver", "../../nullgpu/libraries"] {
+    for folder in SOURCES {
         for entry in fs::read_dir(folder)? {
             sources
                 .extend(Some(entry?.path()).filter(|path| path.extension().is_some_and(|kind| kind == "c")));

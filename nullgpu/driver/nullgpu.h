@@ -2,7 +2,7 @@
  *
  * The few CUDA types and constants needed are declared here with the CUDA 13
  * layout, so the library builds without any CUDA header. With NULLGPU_HIP defined
- * it keeps HIP's rules where they differ, and tests/nullgpu/hip/hip.c gives it HIP's names.
+ * it keeps HIP's rules where they differ, and nullgpu/hip/hip.c gives it HIP's names.
  */
 #pragma once
 #define _GNU_SOURCE

@@ -69,7 +69,7 @@ assert nullgpu.counters()["misuses"] == refusals
 def command(*arguments, status=0, cwd=None, **variables):
     """Run a command on the stand-in driver, check its exit status, and return what it wrote."""
     result = subprocess.run(
-        [ROOT / "tests/nullgpu/run", *arguments],
+        [ROOT / "nullgpu/run", *arguments],
         env=os.environ | variables,
         cwd=cwd,
         capture_output=True,

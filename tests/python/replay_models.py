@@ -1,6 +1,6 @@
 """Gives seeded requests to PyTorch's own allocator and to `clearway replay`, and compares what they reserve.
 
-NULLGPU_MEMORY_MIB=2048 tests/nullgpu/run python tests/python/replay_models.py CLEARWAY FOLDER SEEDS
+NULLGPU_MEMORY_MIB=2048 nullgpu/run python tests/python/replay_models.py CLEARWAY FOLDER SEEDS
 """
 
 import collections

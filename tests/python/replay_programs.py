@@ -1,7 +1,7 @@
 """Runs seeded programs with pools, graphs and busy streams, under whichever allocator the process has.
 
-tests/nullgpu/run python replay_programs.py record FOLDER SEED...          # writes FOLDER/SEED.pickle
-tests/nullgpu/run clearway run replay_programs.py measure SEED[:ROOM]...   # prints each peak, or null for a failure
+nullgpu/run python replay_programs.py record FOLDER SEED...          # writes FOLDER/SEED.pickle
+nullgpu/run clearway run replay_programs.py measure SEED[:ROOM]...   # prints each peak, or null for a failure
 """
 
 import contextlib

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from conftest import CLEARWAY, ROOT, command
 
-HARDWARE = ROOT / "tests/hardware"
+HARDWARE = ROOT / "dev/gpu-check"
 TRAINING = str(HARDWARE / "training.py")
 sys.path.insert(0, str(HARDWARE))
 
@@ -42,6 +42,13 @@ def test_one_gpu_is_measured_beside_the_stream_ordered_allocator(tmp_path):
     assert (tmp_path / "report.txt").read_text() == report
     records = [json.loads(line) for line in (tmp_path / "figures.jsonl").read_text().splitlines()]
     assert [len(record["figures"]["losses"]) for record in records[:3]] == [40] * 3
+
+
+def test_a_plan_that_misses_the_real_peak_fails():
+    assert parts.judge_plan(1040 << 20, 1000 << 20) == "1040 MiB planned, 1000 MiB real"
+    assert parts.judge_plan(9600 << 20, 10000 << 20)
+    with pytest.raises(parts.Failed, match="9400 MiB planned, 10000 MiB real"):
+        parts.judge_plan(9400 << 20, 10000 << 20)
 
 
 def test_a_part_that_hangs_is_ended_with_its_children_and_the_next_still_runs(tmp_path):

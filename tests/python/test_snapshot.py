@@ -18,7 +18,7 @@ FEW_EVENTS = 6
 @pytest.fixture(scope="session")
 def example():
     """The example's program. With the scripts' own arguments, cargo has built all that it needs already."""
-    build = 'source scripts/features.sh; cargo build "${WORKSPACE[@]}" --example write_snapshot --message-format json'
+    build = 'source dev/features.sh; cargo build "${WORKSPACE[@]}" --example write_snapshot --message-format json'
     result = subprocess.run(["bash", "-c", build], cwd=ROOT, capture_output=True, text=True, timeout=900, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     return re.search(r'"executable":"([^"]*/write_snapshot)"', result.stdout)[1]

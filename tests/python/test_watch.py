@@ -41,7 +41,7 @@ class Jobs:
         self.folder, self.log = folder, folder / "log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [ROOT / "tests/nullgpu/run", CLEARWAY, "run", "--fixes-only", "--watch", "0.5", JOBS],
+                [ROOT / "nullgpu/run", CLEARWAY, "run", "--fixes-only", "--watch", "0.5", JOBS],
                 cwd=folder,
                 env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
                 stdin=subprocess.PIPE,

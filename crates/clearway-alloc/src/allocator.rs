@@ -7,12 +7,12 @@ use clearway_heap::{Address, Heap};
 use clearway_queue::sync::{DriverLock, Mutex, Rank};
 use clearway_queue::{Cover, Fence, Need, Queue, QueueId, Queues};
 
-use crate::cache::{Detour, Placed};
+use crate::cache::{Placed, SlowPath};
 use crate::miss::Miss;
 use crate::observe::Reporter;
 use crate::pages::{Parking, State};
 use crate::pending::Pending;
-use crate::pool::Source;
+use crate::pool::CustomSource;
 use crate::reaper::Reaper;
 use crate::request::Request;
 use crate::reuse::{Deterministic, Eager, Reuse};
@@ -60,7 +60,7 @@ pub struct Allocator {
     pub(crate) mappings: DriverLock<()>,
     pub(crate) workspaces: Workspaces,
     /// What stands in for the driver's plain allocations.
-    pub(crate) malloc: OnceLock<Source>,
+    pub(crate) malloc: OnceLock<CustomSource>,
 }
 
 impl Allocator {
@@ -121,7 +121,7 @@ impl Allocator {
             return self.allocate_slowly(cache, bytes, role, category, None);
         }
         match cache.try_place(Request::new(bytes, role, category)) {
-            Some(placed) if !placed.overdrawn => Ok(placed.address),
+            Some(placed) if !placed.exceeds_share => Ok(placed.address),
             placed => self.allocate_slowly(cache, bytes, role, category, placed),
         }
     }
@@ -147,7 +147,7 @@ impl Allocator {
             let placed = self.store.lock().place(cache, request);
             return if let Some(address) = placed { Ok(address) } else { Miss::serve(self, cache, request) };
         };
-        if placed.overdrawn {
+        if placed.exceeds_share {
             self.store.lock().caches.with_gauges(|_| ());
         }
         Ok(placed.address)
@@ -155,12 +155,12 @@ impl Allocator {
 
     /// The cache that serves in this one's place, if the memory mode has changed since it was made.
     pub(crate) fn twin(&self, cache: &Cache) -> Option<Arc<Cache>> {
-        let known = Some(cache.peek()).filter(|local| local.has(Detour::Twin))?.twin.clone();
+        let known = Some(cache.peek()).filter(|local| local.has(SlowPath::Twin))?.twin.clone();
         known.or_else(|| {
             let store = &mut *self.store.lock();
             let (pool, local) = (store.caches[cache.index].pool.clone(), cache.peek());
             let (is_wanted, known, queue) =
-                (local.has(Detour::Twin), local.twin.clone(), local.queue.clone());
+                (local.has(SlowPath::Twin), local.twin.clone(), local.queue.clone());
             drop(local);
             let twin = is_wanted.then(|| known.unwrap_or_else(|| self.admit(store, &pool, queue)))?;
             Some(cache.peek().twin.insert(twin).clone())
@@ -173,7 +173,7 @@ impl Allocator {
         let store = self.store.lock();
         let has_changed = self.mode.ask(on);
         for entry in store.caches.iter().take_while(|_| has_changed) {
-            entry.cache.peek().set(Detour::Twin, entry.wants_pages != self.mode.wants_pages(&entry.pool));
+            entry.cache.peek().set(SlowPath::Twin, entry.wants_pages != self.mode.wants_pages(&entry.pool));
         }
     }
 
@@ -182,7 +182,7 @@ impl Allocator {
     /// # Safety
     /// The first call comes before any allocation. The memory is the device's, and its `free` waits for that as the driver's does.
     pub unsafe fn replace_malloc(&self, malloc: impl FnOnce() -> Arc<dyn PoolSource>) {
-        self.malloc.get_or_init(|| Source(malloc()));
+        self.malloc.get_or_init(|| CustomSource(malloc()));
     }
 
     /// Frees a block for reuse on its own stream, if there is one with this role at `address`.
@@ -198,7 +198,7 @@ impl Allocator {
         let Some(freed) = store.free(&mut local, class, address, role) else { return false };
         let pool = &store.caches[cache.index].pool;
         if let (true, need) = (pool.releases_on_free(), pool.need_to_release())
-            && store.doom_around(&mut local, &freed, false)
+            && store.schedule_release_around(&mut local, &freed, false)
         {
             let has_new_fence = local.has_raw_users;
             drop((local, store));
@@ -230,9 +230,9 @@ impl Allocator {
         for cache in store.caches.of_pools(is_it) {
             let mut local = cache.peek();
             local.has_raw_users |= is_launched;
-            local.set(Detour::Pool, true);
+            local.set(SlowPath::Pool, true);
         }
-        store.doom_idle(&Class::BOTH, is_it);
+        store.schedule_release(&Class::BOTH, is_it);
         self.trim_pending(&mut store, |entry| is_it(&entry.pool));
         if store.pending_release_bytes() > 0 {
             // Without a thread the memory stays cached, which is safe.
@@ -256,12 +256,12 @@ impl Allocator {
         let parking = Parking {
             origin: QueueId::NONE,
             fence,
-            is_doomed: true,
+            is_to_release: true,
             is_contested: false,
             is_reusable: false,
         };
         [plain, others].into_iter().for_each(|pages| store.pages.park(pages, &parking));
-        store.pages.set_doomed(true, |_, _| true);
+        store.pages.set_to_release(true, |_, _| true);
         store.caches.iter().for_each(|entry| entry.cache.lock().heaps = [Heap::default(), Heap::default()]);
         store.trimmed_bytes = 0;
         self.reaper.close(self, store.pages.reserved_bytes() > 0 || store.layout.has_addresses());

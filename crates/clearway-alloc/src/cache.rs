@@ -19,7 +19,7 @@ use crate::{Class, Error, PoolLabel, Result, Role};
 #[derive(Debug)]
 #[repr(align(128))]
 pub struct Cache {
-    local: BriefMutex<Local>,
+    local: BriefMutex<CacheState>,
     /// Its place among the store's caches.
     pub(crate) index: usize,
     /// Its device's ordinal.
@@ -27,14 +27,14 @@ pub struct Cache {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Local {
+pub(crate) struct CacheState {
     pub heaps: [Heap<Tag>; 2],
     pub gauges: Gauges,
     spares: Spares,
     /// Whether there may be any. Another thread's look at the cache then decides where a block goes.
     pub keeps_spares: bool,
-    /// A bit for each [`Detour`] that holds.
-    detours: u8,
+    /// A bit for each [`SlowPath`] that holds.
+    slow_paths: u8,
     /// Its place among the store's caches.
     pub index: usize,
     pub pool: PoolLabel,
@@ -50,7 +50,7 @@ pub(crate) struct Local {
 
 /// A reason for allocating and freeing to go by way of the store.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Detour {
+pub(crate) enum SlowPath {
     /// An observer hears of each block.
     Watched,
     /// Its pool releases what is freed, or does not use every hole.
@@ -65,23 +65,27 @@ pub(crate) enum Detour {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Placed {
     pub address: Address,
-    /// Whether the device's gauges must be settled before the caller gets it.
-    pub overdrawn: bool,
+    /// Whether the device's gauges must be rebalanced before the caller gets it.
+    pub exceeds_share: bool,
 }
 
 impl Cache {
     pub(crate) fn new(index: usize, device: usize) -> Self {
-        Self { local: BriefMutex::new(Rank::Cache, Local { index, ..Local::default() }), index, device }
+        Self {
+            local: BriefMutex::new(Rank::Cache, CacheState { index, ..CacheState::default() }),
+            index,
+            device,
+        }
     }
 
-    pub(crate) fn lock(&self) -> impl DerefMut<Target = Local> {
+    pub(crate) fn lock(&self) -> impl DerefMut<Target = CacheState> {
         let mut local = self.local.lock();
         local.return_spares();
         local
     }
 
     /// Leaves the spares where they are, for a caller who does not look at the holes.
-    pub(crate) fn peek(&self) -> impl DerefMut<Target = Local> {
+    pub(crate) fn peek(&self) -> impl DerefMut<Target = CacheState> {
         self.local.lock()
     }
 
@@ -108,7 +112,7 @@ impl Cache {
     #[inline(always)]
     pub(crate) fn try_place(&self, request: Request) -> Option<Placed> {
         let local = &mut *self.local.lock();
-        if local.detours != 0 {
+        if local.slow_paths != 0 {
             return None;
         }
         if let Some(id) = local.spares.take(request.bytes) {
@@ -124,7 +128,7 @@ impl Cache {
     pub fn try_free(&self, class: Class, address: Address, role: Role) -> bool {
         let local = &mut *self.local.lock();
         let heap = &mut local.heaps[class as usize];
-        let Some(block) = heap.block(address).filter(|block| block.tag.role == role && local.detours == 0)
+        let Some(block) = heap.block(address).filter(|block| block.tag.role == role && local.slow_paths == 0)
         else {
             return false;
         };
@@ -140,7 +144,7 @@ impl Cache {
     }
 }
 
-impl Local {
+impl CacheState {
     fn return_spares(&mut self) {
         while let Some(id) = self.spares.take_any() {
             self.heaps[Class::Small as usize].free(id);
@@ -151,16 +155,16 @@ impl Local {
     #[inline(always)]
     pub(crate) fn count(&mut self, request: Request, address: Address) -> Placed {
         self.has_raw_users |= request.role == Role::Raw;
-        let overdrawn = self.gauges.add(request.class, gauges::row(request.bytes, request.requested));
-        Placed { address, overdrawn }
+        let exceeds_share = self.gauges.add(request.class, gauges::row(request.bytes, request.requested));
+        Placed { address, exceeds_share }
     }
 
-    pub(crate) fn has(&self, detour: Detour) -> bool {
-        self.detours & 1 << detour as u8 != 0
+    pub(crate) fn has(&self, reason: SlowPath) -> bool {
+        self.slow_paths & 1 << reason as u8 != 0
     }
 
-    pub(crate) fn set(&mut self, detour: Detour, holds: bool) {
-        self.detours = self.detours & !(1 << detour as u8) | u8::from(holds) << detour as u8;
+    pub(crate) fn set(&mut self, reason: SlowPath, holds: bool) {
+        self.slow_paths = self.slow_paths & !(1 << reason as u8) | u8::from(holds) << reason as u8;
     }
 
     /// The largest request of a class that its heap could serve from a hole.

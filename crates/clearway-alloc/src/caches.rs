@@ -10,10 +10,10 @@ use std::sync::Arc;
 use clearway_queue::Fence;
 use smallvec::SmallVec;
 
-use crate::cache::{Detour, Local};
+use crate::cache::{CacheState, SlowPath};
 use crate::observe::gauges::{self, ACTIVE_BLOCKS, ACTIVE_BYTES, ALL, ALLOCATED_BYTES, ALLOCATIONS, Gauges};
 use crate::pages::Group;
-use crate::policy::{self, Allowance};
+use crate::policy::{self, RateLimit};
 use crate::steal::Losses;
 use crate::{Cache, Pool};
 
@@ -28,7 +28,7 @@ pub(crate) struct Entry {
     /// Whether a page has gone from one of its heaps to the other, and left a place that nothing else can be mapped at.
     pub has_lent_to_itself: bool,
     /// For making windows.
-    pub windows: Allowance,
+    pub windows: RateLimit,
     /// The new memory that it has had while idle memory was behind a fence.
     pub grown_meanwhile: u64,
     /// A fence that was made by the latest trim to find pending blocks in it, and its count of frees then.
@@ -45,7 +45,7 @@ impl Entry {
             wants_pages,
             losses: Losses::default(),
             has_lent_to_itself: false,
-            windows: Allowance::default(),
+            windows: RateLimit::default(),
             grown_meanwhile: 0,
             last_trim: None,
             seen: Default::default(),
@@ -93,7 +93,7 @@ impl Caches {
     }
 
     /// Puts a [vacancy](Self::vacancy) to use.
-    pub(crate) fn fill(&mut self, entry: Entry, local: &mut Local) {
+    pub(crate) fn fill(&mut self, entry: Entry, local: &mut CacheState) {
         self.wake(local);
         if local.index == self.all.len() {
             self.awake.push(local.index);
@@ -104,9 +104,9 @@ impl Caches {
     }
 
     /// It comes before any change to a cache's gauges.
-    pub(crate) fn wake(&mut self, local: &mut Local) {
-        if local.has(Detour::Asleep) {
-            local.set(Detour::Asleep, false);
+    pub(crate) fn wake(&mut self, local: &mut CacheState) {
+        if local.has(SlowPath::Asleep) {
+            local.set(SlowPath::Asleep, false);
             self.asleep.part_with(&local.gauges);
             self.awake.push(local.index);
             self.all[local.index].seen.1 = 0;
@@ -114,17 +114,17 @@ impl Caches {
         }
     }
 
-    /// Runs `read` on gauges that add up to the device's at one instant, with their shares settled.
+    /// Runs `read` on gauges that add up to the device's at one instant, with their shares rebalanced.
     pub(crate) fn with_gauges<T>(&mut self, read: impl FnOnce(&mut [&mut Gauges]) -> T) -> T {
         let mut locals: SmallVec<[_; 8]> =
             self.awake.iter().map(|&index| self.all[index].cache.peek()).collect();
         let awake = locals.iter_mut().map(|local| &mut local.gauges);
         let mut all: SmallVec<[_; 8]> = awake.chain([&mut self.asleep]).collect();
-        gauges::settle(&mut all);
+        gauges::rebalance(&mut all);
         read(&mut all)
     }
 
-    /// A miss's look at the device: what is active, and the time by its [clock](Allowance::clock). Caches that it keeps
+    /// A miss's look at the device: what is active, and the time by its [clock](RateLimit::clock). Caches that it keeps
     /// finding unchanged fall asleep.
     pub(crate) fn look(&mut self) -> (u64, u64) {
         let figures = |gauges: &Gauges| {
@@ -142,13 +142,13 @@ impl Caches {
             sums = std::array::from_fn(|at| sums[at].wrapping_add(own[at]));
             *seen = (own, if seen.0 == own { seen.1 + 1 } else { 0 });
             if seen.1 == policy::LOOKS_BEFORE_SLEEP {
-                local.set(Detour::Asleep, true);
+                local.set(SlowPath::Asleep, true);
                 self.asleep.absorb(&mut local.gauges);
                 self.donors.insert((pool.id, index));
             }
-            !local.has(Detour::Asleep)
+            !local.has(SlowPath::Asleep)
         });
-        (sums[0], Allowance::clock(sums[1], sums[2]))
+        (sums[0], RateLimit::clock(sums[1], sums[2]))
     }
 
     /// The device's current value of each of these figures.
@@ -177,7 +177,7 @@ impl Caches {
     }
 
     /// Notes that a cache has no idle page. That stays so while it sleeps.
-    pub(crate) fn note_spent(&mut self, local: &Local) {
+    pub(crate) fn note_spent(&mut self, local: &CacheState) {
         self.donors.remove(&(self.all[local.index].pool.id, local.index));
     }
 }

@@ -36,7 +36,7 @@ impl Allocator {
         let store = self.store.lock();
         let [mut known, mut whole] = [true, false].map(|is_plain| {
             store.pages.open_fences(|batch| {
-                let is_wanted = batch.parking.is_doomed || is_awaited;
+                let is_wanted = batch.parking.is_to_release || is_awaited;
                 let is_spared = spares_cache && batch.pool.caches() || spares_graphs && is_of_a_graph(batch);
                 batch.is_plain == is_plain && is_wanted && !is_spared
             })
@@ -46,7 +46,7 @@ impl Allocator {
         }
         whole.extend(store.pages.mappings().closed().iter().map(|(fence, _)| fence.clone()));
         drop(store);
-        whole.extend(self.reaper.fences_of_chores());
+        whole.extend(self.reaper.fences_of_calls());
         known.extend(whole.extract_if(.., |fence| fence.goal() < Cover::Device));
         if need == Need::Required && self.queues.has_device_events {
             whole.append(&mut known);

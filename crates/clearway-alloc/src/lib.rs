@@ -52,9 +52,9 @@ pub use observe::{
     Stat, Stats,
 };
 pub use pool::{Pool, PoolKind, PoolLabel, PoolSource};
-pub use reaper::Chore;
+pub use reaper::BackgroundCall;
 pub use request::{Class, Role};
 #[cfg(target_os = "linux")]
 pub use share::Import;
-pub use trim::{Patience, Trim, Trimmed};
+pub use trim::{Trim, TrimWait, Trimmed};
 pub use workspace::{Scratch, Workspace};

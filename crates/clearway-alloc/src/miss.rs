@@ -16,7 +16,7 @@ use crate::{Allocator, Cache, Pool, Result, Role};
 
 /// What one source of memory has done for a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Step {
+pub(crate) enum Supply {
     Placed(Address),
     /// Something has changed, so that an earlier source may have more.
     Again,
@@ -38,7 +38,7 @@ pub(crate) struct Miss<'a> {
     pub had_mapped: bool,
     /// The peak of what is active, once this request is too.
     pub demand: u64,
-    /// The device's time, for allowances.
+    /// The device's time, for rate limits.
     pub now: u64,
     /// What the driver can still give, once it has been asked.
     pub driver_room: Option<u64>,
@@ -77,7 +77,7 @@ pub(crate) struct Tries {
 
 impl<'a> Miss<'a> {
     fn supply(&mut self) -> Result<Address> {
-        let order: [fn(&mut Self) -> Result<Step>; 6] = [
+        let order: [fn(&mut Self) -> Result<Supply>; 6] = [
             Self::use_own_holes,
             |miss| miss.backing().use_idle_memory(miss),
             |miss| miss.backing().grow(miss),
@@ -88,9 +88,9 @@ impl<'a> Miss<'a> {
         'again: loop {
             for source in order {
                 match source(self)? {
-                    Step::Placed(address) => return Ok(address),
-                    Step::Again => continue 'again,
-                    Step::Nothing => {}
+                    Supply::Placed(address) => return Ok(address),
+                    Supply::Again => continue 'again,
+                    Supply::Nothing => {}
                 }
             }
             return Err(self.out_of_memory()?);
@@ -144,34 +144,34 @@ impl<'a> Miss<'a> {
     }
 
     /// A hole of its own heap, to which pending blocks may return first.
-    fn use_own_holes(&mut self) -> Result<Step> {
+    fn use_own_holes(&mut self) -> Result<Supply> {
         let (allocator, cache, request) = (self.allocator, self.cache, self.request);
         loop {
             let mut store = allocator.store.lock();
             if let Some(address) = store.place(cache, request) {
-                return Ok(Step::Placed(address));
+                return Ok(Supply::Placed(address));
             }
             self.look(&mut store);
             drop(store);
             if !allocator.reuse.recover(allocator, cache, request.class)? {
-                return Ok(Step::Nothing);
+                return Ok(Supply::Nothing);
             }
         }
     }
 
     /// On a full device: a hole that another pool lends, or what the framework and the workspaces can do without.
-    fn have_others_give_way(&mut self) -> Result<Step> {
+    fn have_others_give_way(&mut self) -> Result<Supply> {
         let allocator = self.allocator;
         if self.pool.id == 0 {
             let store = &mut *allocator.store.lock();
             let mut lenders = store.caches.of_pools(Pool::lends);
             lenders.retain(|cache| cache.peek().queue_id() == self.queue);
             if let Some(address) = lenders.iter().find_map(|cache| store.place(cache, self.request)) {
-                return Ok(Step::Placed(address));
+                return Ok(Supply::Placed(address));
             }
         }
         if self.is_optional {
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         let start = Instant::now();
         if allocator.reporter.observer.reclaim(true) {
@@ -179,26 +179,26 @@ impl<'a> Miss<'a> {
         } else if self.tries.clearings < policy::MOST_CLEARINGS && allocator.clear_workspaces() > 0 {
             self.tries.clearings += 1;
         } else {
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         Ok(self.start_over())
     }
 
-    fn have_garbage_collected(&mut self) -> Result<Step> {
+    fn have_garbage_collected(&mut self) -> Result<Supply> {
         let (reporter, is_first) =
             (&self.allocator.reporter, !std::mem::replace(&mut self.tries.has_collected, true));
-        if !(is_first && self.may_wait() && !self.is_hopeless() && reporter.observer.collect(reporter.device))
+        if !(is_first && self.may_wait() && !self.cannot_fit() && reporter.observer.collect(reporter.device))
         {
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         self.tries.surprises = 0;
         Ok(self.start_over())
     }
 
     /// Forgets what it has found out about the device, since blocks have been freed.
-    fn start_over(&mut self) -> Step {
+    fn start_over(&mut self) -> Supply {
         (self.could_fit, self.driver_room, self.has_polled) = (None, None, false);
-        Step::Again
+        Supply::Again
     }
 
     pub(crate) fn group(&self) -> Group {
@@ -215,7 +215,7 @@ impl<'a> Miss<'a> {
     }
 
     /// Whether no memory could make it fit.
-    pub(crate) fn is_hopeless(&self) -> bool {
+    pub(crate) fn cannot_fit(&self) -> bool {
         let capacity = self.allocator.queues.driver.info().total_bytes;
         self.tries.lacking.is_some() || self.pool.is_device_memory() && self.request.bytes > capacity
     }
@@ -243,14 +243,14 @@ impl<'a> Miss<'a> {
     }
 
     /// Asks the driver what is free. If it has just run out, it can give at `most` this much.
-    pub(crate) fn ask_driver(&mut self, most: Option<u64>) -> Result<Step> {
+    pub(crate) fn ask_driver(&mut self, most: Option<u64>) -> Result<Supply> {
         let allocator = self.allocator;
         self.driver_room = Some(allocator.driver_room(&self.pool)?.min(most.unwrap_or(u64::MAX)));
         self.has_polled &= most.is_none();
         // A source may or may not draw on the device. With room there, no other pool can help it.
         self.is_source_short = self.pool.has_source()
             && allocator.driver_room(&allocator.pool)? >= self.request.bytes + allocator.granule;
-        Ok(Step::Again)
+        Ok(Supply::Again)
     }
 
     /// Whether it may wait. One that is part of a capture cannot wait for that to end.

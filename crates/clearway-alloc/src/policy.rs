@@ -68,9 +68,8 @@ pub(crate) fn overshoot_bytes(lacks: u64, reserved: u64) -> u64 {
 /// The reserve beyond which idle memory is used before new, for a peak `demand`. It rises once the `old` mappings have
 /// passed their usual budget, until misses are too rare to make more. So a job that never repeats itself settles.
 pub(crate) fn target(demand: u64, old: usize, budget: MappingBudget) -> u64 {
-    let overdrawn =
-        old.saturating_sub(budget.usual) * 150 / (3 * budget.usual).min(budget.most - budget.usual);
-    demand + demand / 1000 * (15 + overdrawn as u64) + 8 * MIB
+    let excess = old.saturating_sub(budget.usual) * 150 / (3 * budget.usual).min(budget.most - budget.usual);
+    demand + demand / 1000 * (15 + excess as u64) + 8 * MIB
 }
 
 /// How far beyond that a heap also takes pages of the other class, if it is long enough for any page. A few
@@ -146,7 +145,7 @@ impl MappingBudget {
 /// Limits how often a heap does what costs far more than a hit, so that a loop which keeps at it settles by growing. Its
 /// clock counts allocations, so that it repeats from run to run.
 #[derive(Debug, Default)]
-pub(crate) struct Allowance {
+pub(crate) struct RateLimit {
     paid_until: u64,
 }
 
@@ -168,7 +167,7 @@ impl Rate {
     }
 }
 
-impl Allowance {
+impl RateLimit {
     /// The time after these allocations. A large block counts for many, since the work on it dwarfs
     /// the cost of finding it.
     pub(crate) fn clock(allocations: u64, bytes: u64) -> u64 {

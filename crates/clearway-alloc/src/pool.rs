@@ -31,7 +31,7 @@ pub unsafe trait PoolSource: Send + Sync + 'static {
 
 /// Its last owner runs the user's destructor, and so drops it with no lock held.
 #[derive(Clone)]
-pub(crate) struct Source(pub(crate) Arc<dyn PoolSource>);
+pub(crate) struct CustomSource(pub(crate) Arc<dyn PoolSource>);
 
 /// What a pool is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -147,8 +147,8 @@ impl Pool {
         self.source.is_some()
     }
 
-    pub(crate) fn source(&self) -> Option<Source> {
-        self.source.as_ref()?.upgrade().map(Source)
+    pub(crate) fn source(&self) -> Option<CustomSource> {
+        self.source.as_ref()?.upgrade().map(CustomSource)
     }
 
     /// Whether the driver's figures for the device's memory bound it.
@@ -190,10 +190,10 @@ impl Pool {
     pub(crate) fn allocate_segment(
         &self,
         device: &dyn Device,
-        malloc: Option<&Source>,
+        malloc: Option<&CustomSource>,
         bytes: u64,
     ) -> clearway_driver::Result<Address> {
-        let Some(Source(source)) = self.source().or(malloc.cloned()) else {
+        let Some(CustomSource(source)) = self.source().or(malloc.cloned()) else {
             return if self.kind == PoolKind::Pinned {
                 device.allocate_pinned(bytes)
             } else {
@@ -217,12 +217,12 @@ impl Pool {
     pub(crate) unsafe fn free_segment(
         &self,
         device: &dyn Device,
-        malloc: Option<&Source>,
+        malloc: Option<&CustomSource>,
         address: Address,
         bytes: u64,
     ) -> clearway_driver::Result<()> {
         match self.source().or(malloc.cloned()) {
-            Some(Source(source)) => call_source("PoolSource::free", || source.free(address, bytes)),
+            Some(CustomSource(source)) => call_source("PoolSource::free", || source.free(address, bytes)),
             // SAFETY: as the caller says.
             None if self.kind == PoolKind::Pinned => unsafe { device.free_pinned(address) },
             // SAFETY: likewise.
@@ -236,7 +236,7 @@ fn call_source<T>(call: &'static str, work: impl FnOnce() -> T) -> clearway_driv
     catch_unwind(AssertUnwindSafe(work)).map_err(panicked)
 }
 
-impl std::fmt::Debug for Source {
+impl std::fmt::Debug for CustomSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Source")
     }

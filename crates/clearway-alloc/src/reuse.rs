@@ -54,7 +54,7 @@ impl Reuse for Deterministic {
     }
 
     fn may_use(&self, parking: &Parking, queue: QueueId, is_drained: bool) -> bool {
-        !parking.is_doomed && (parking.is_from(queue) || is_drained && parking.fence.known_passed())
+        !parking.is_to_release && (parking.is_from(queue) || is_drained && parking.fence.known_passed())
     }
 
     fn recover(&self, allocator: &Allocator, cache: &Cache, class: Class) -> Result<bool> {

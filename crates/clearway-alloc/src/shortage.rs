@@ -3,7 +3,7 @@
 use clearway_heap::{GRAIN, Range, length};
 
 use crate::caches::Entry;
-use crate::miss::{Miss, Step};
+use crate::miss::{Miss, Supply};
 use crate::observe::gauges::{ACTIVE_BYTES, ALLOCATED_BYTES};
 use crate::pages::{Batch, BatchId};
 use crate::store::Store;
@@ -11,7 +11,7 @@ use crate::{Action, Class, Error, Notice, OutOfMemory, Pool, PoolKind, Result, R
 
 impl Miss<'_> {
     /// The last source of memory: a counted wait, with no lock held, for what is freed but still in use.
-    pub(crate) fn wait_for_pending_memory(&mut self) -> Result<Step> {
+    pub(crate) fn wait_for_pending_memory(&mut self) -> Result<Supply> {
         let allocator = self.allocator;
         let (could_fit, is_worth_waiting) = {
             let store = &mut *allocator.store.lock();
@@ -35,16 +35,16 @@ impl Miss<'_> {
             // Another thread's attempt, a release or a fence held this memory a moment ago.
             (self.tries.surprises, self.could_fit) = (self.tries.surprises + 1, None);
         } else {
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         (self.driver_room, self.has_polled) = (Some(allocator.driver_room(&self.pool)?), false);
-        Ok(Step::Again)
+        Ok(Supply::Again)
     }
 
     /// Whether the request would fit if every freed block had ended. It walks every heap, once for each request.
     pub(crate) fn could_fit(&mut self, store: &Store) -> bool {
         let worked_out = || self.fits_in_runs(store, false) || self.fits_in_runs(store, true);
-        let could_fit = !self.is_hopeless() && self.could_fit.unwrap_or_else(worked_out);
+        let could_fit = !self.cannot_fit() && self.could_fit.unwrap_or_else(worked_out);
         *self.could_fit.insert(could_fit)
     }
 
@@ -97,7 +97,7 @@ impl Miss<'_> {
     fn make_room(&self, store: &mut Store) {
         let (own, joins) = (self.group(), self.joins_pages());
         for class in [Class::Large, Class::Small] {
-            if self.room(store).saturating_add(store.pages.leaving_bytes())
+            if self.room(store).saturating_add(store.pages.unreleased_bytes())
                 >= self.request.bytes + self.granule()
             {
                 break;
@@ -107,16 +107,16 @@ impl Miss<'_> {
                 false => !entry.pool.is_retained() && self.gains_from(&entry.pool),
             };
             let givers: Vec<_> = store.caches.iter().filter(gives).map(|entry| entry.cache.clone()).collect();
-            givers.iter().for_each(|cache| store.doom_cache(cache, &[class]));
+            givers.iter().for_each(|cache| store.schedule_cache_release(cache, &[class]));
             if joins && store.pages.has_exports() {
-                store.doom_exported(class);
+                store.schedule_exported_release(class);
             }
-            store.pages.set_doomed(true, |id, batch| {
+            store.pages.set_to_release(true, |id, batch| {
                 !(joins && id.group == Some(own)) && self.gains_from(&batch.pool)
             });
         }
-        if store.pages.leaving_bytes() > 0 {
-            // Without a reaper the pages stay doomed, and the wait ends in an error at its deadline.
+        if store.pages.unreleased_bytes() > 0 {
+            // Without a reaper the pages stay marked for release, and the wait ends in an error at its deadline.
             let _ = self.allocator.reaper.wake(self.allocator);
         }
     }
@@ -125,8 +125,8 @@ impl Miss<'_> {
     fn pending_bytes(&self, store: &mut Store) -> u64 {
         let [allocated, active] = store.caches.totals([ALLOCATED_BYTES, ACTIVE_BYTES]);
         let waits = |&(id, batch): &(BatchId, &Batch)| match id.group == Some(self.group()) {
-            true => !self.may_use(batch) || batch.parking.is_doomed && !self.joins_pages(),
-            false => batch.parking.is_doomed,
+            true => !self.may_use(batch) || batch.parking.is_to_release && !self.joins_pages(),
+            false => batch.parking.is_to_release,
         };
         let parked: u64 = store.pages.batches().filter(waits).map(|(_, batch)| batch.bytes()).sum();
         active - allocated + parked + store.pages.moving_bytes()

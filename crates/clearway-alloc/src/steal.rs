@@ -9,8 +9,8 @@ use clearway_heap::length;
 use clearway_queue::Need;
 use clearway_queue::sync::Guard;
 
-use crate::miss::{Miss, Step};
-use crate::policy::{Allowance, Rate};
+use crate::miss::{Miss, Supply};
+use crate::policy::{Rate, RateLimit};
 use crate::store::{Fate, Idle, Store};
 use crate::{Cache, Class, Result, policy};
 
@@ -36,7 +36,7 @@ pub(crate) struct Losses {
     /// Whether it has lost any since it last paid.
     is_unpaid: bool,
     is_refused: bool,
-    thefts: Allowance,
+    thefts: RateLimit,
 }
 
 impl Losses {
@@ -54,7 +54,7 @@ impl Losses {
 
 impl Miss<'_> {
     /// Parks what is wanted, if that is allowed, and polls the fences once.
-    pub(crate) fn steal(&mut self, mut store: Guard<'_, Store>, wanted: Wanted) -> Result<Step> {
+    pub(crate) fn steal(&mut self, mut store: Guard<'_, Store>, wanted: Wanted) -> Result<Supply> {
         let is_eager = self.allocator.reuse.follows_the_device();
         let took = !self.pool.is_retained()
             && if wanted.is_full { self.could_fit(&store) } else { is_eager && !self.has_polled }
@@ -68,9 +68,9 @@ impl Miss<'_> {
             let is_idle = self.allocator.record_and_poll(&fences)?;
             self.tries.thefts += u32::from(took);
             self.has_polled = !(took && is_idle && self.tries.thefts < policy::MOST_THEFTS);
-            return Ok(Step::Again);
+            return Ok(Supply::Again);
         }
-        Ok(if took { Step::Again } else { Step::Nothing })
+        Ok(if took { Supply::Again } else { Supply::Nothing })
     }
 
     fn take_from_donors(&self, store: &mut Store, wanted: &Wanted) -> bool {

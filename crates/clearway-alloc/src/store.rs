@@ -6,7 +6,7 @@ use clearway_heap::{Address, GRAIN, Heap, Hole, Range, length};
 use clearway_queue::Queue;
 
 use crate::backing::Layout;
-use crate::cache::{Detour, Local};
+use crate::cache::{CacheState, SlowPath};
 use crate::caches::{Caches, Entry};
 use crate::observe::{Reporter, gauges};
 use crate::pages::{PageId, Pages, Parking};
@@ -47,13 +47,19 @@ pub(crate) enum Fate {
     /// Another cannot do without them.
     Contested,
     /// The reaper is to release them.
-    Doomed,
+    Release,
 }
 
 impl Fate {
-    fn parking(self, from: &Local) -> Parking {
-        let (is_doomed, is_contested) = (self == Self::Doomed, self == Self::Contested);
-        Parking { origin: from.queue_id(), fence: from.fence(), is_doomed, is_contested, is_reusable: true }
+    fn parking(self, from: &CacheState) -> Parking {
+        let (is_to_release, is_contested) = (self == Self::Release, self == Self::Contested);
+        Parking {
+            origin: from.queue_id(),
+            fence: from.fence(),
+            is_to_release,
+            is_contested,
+            is_reusable: true,
+        }
     }
 }
 
@@ -93,9 +99,9 @@ impl Store {
         self.park(local, idle, Fate::Offered);
         self.caches.fill(Entry::new(cache.clone(), pool.clone(), wants_pages), local);
         (local.pool, local.queue, local.has_raw_users, local.twin) = (pool.label, queue, false, None);
-        local.set(Detour::Pool, !pool.caches() || !pool.uses_any_hole());
-        local.set(Detour::Watched, self.reporter.observer.wants_events());
-        local.set(Detour::Twin, false);
+        local.set(SlowPath::Pool, !pool.caches() || !pool.uses_any_hole());
+        local.set(SlowPath::Watched, self.reporter.observer.wants_events());
+        local.set(SlowPath::Twin, false);
         cache.clone()
     }
 
@@ -129,7 +135,7 @@ impl Store {
         let placed = local.count(request, address);
         self.reporter.block(Action::Alloc, &local, address..address + request.bytes, request.tag());
         drop(local);
-        if placed.overdrawn {
+        if placed.exceeds_share {
             self.caches.with_gauges(|_| ());
         }
         Some(address)
@@ -138,7 +144,7 @@ impl Store {
     /// Ends the allocation of a block that has this role, and leaves it pending. Returns its length.
     pub(crate) fn retire(
         &mut self,
-        local: &mut Local,
+        local: &mut CacheState,
         class: Class,
         address: Address,
         role: Role,
@@ -155,7 +161,7 @@ impl Store {
     /// Gives a block that has this role back to its heap.
     pub(crate) fn free(
         &mut self,
-        local: &mut Local,
+        local: &mut CacheState,
         class: Class,
         address: Address,
         role: Role,
@@ -173,7 +179,7 @@ impl Store {
         let heap = &mut local.heaps[class as usize];
         let mut ranges: Vec<_> = heap.pieces(address).collect();
         heap.free(id);
-        if ranges.is_empty() && (role == Role::Pending || local.has(Detour::Pool)) {
+        if ranges.is_empty() && (role == Role::Pending || local.has(SlowPath::Pool)) {
             ranges.push(range);
         }
         Some(Freed { class, ranges })
@@ -194,11 +200,11 @@ impl Store {
     }
 
     pub(crate) fn pending_release_bytes(&self) -> u64 {
-        self.pages.leaving_bytes() + self.trimmed_bytes
+        self.pages.unreleased_bytes() + self.trimmed_bytes
     }
 
     pub(crate) fn has_unmapping_to_do(&self) -> bool {
-        self.pages.leaving_bytes() > 0 || !self.pages.mappings().closed().is_empty()
+        self.pages.unreleased_bytes() > 0 || !self.pages.mappings().closed().is_empty()
     }
 
     /// The idle pages in one hole, from its end down.
@@ -213,12 +219,12 @@ impl Store {
     }
 
     /// Those in all of a heap's holes of at least `bytes`.
-    pub(crate) fn idle(&self, local: &Local, class: Class, bytes: u64) -> impl Iterator<Item = Idle> {
+    pub(crate) fn idle(&self, local: &CacheState, class: Class, bytes: u64) -> impl Iterator<Item = Idle> {
         local.heaps[class as usize].holes(bytes).flat_map(move |hole| self.idle_in(local.index, class, hole))
     }
 
     /// Takes idle pages out of their heaps. Those of one hole are listed from its end down.
-    fn evict(local: &mut Local, idle: &[Idle]) {
+    fn evict(local: &mut CacheState, idle: &[Idle]) {
         for run in
             idle.chunk_by(|above, below| above.hole == below.hole && below.range.end == above.range.start)
         {
@@ -228,7 +234,7 @@ impl Store {
     }
 
     /// Takes idle pages out of their heaps, and parks them behind one fence.
-    pub(crate) fn park(&mut self, local: &mut Local, idle: Vec<Idle>, fate: Fate) {
+    pub(crate) fn park(&mut self, local: &mut CacheState, idle: Vec<Idle>, fate: Fate) {
         if !idle.is_empty() {
             Self::evict(local, &idle);
             let parking = fate.parking(local);
@@ -237,26 +243,26 @@ impl Store {
     }
 
     /// Hands the reaper the idle pages of these classes in the chosen pools, and all that those have parked.
-    pub(crate) fn doom_idle(&mut self, classes: &[Class], chosen: impl Fn(&Pool) -> bool) {
+    pub(crate) fn schedule_release(&mut self, classes: &[Class], chosen: impl Fn(&Pool) -> bool) {
         for cache in self.caches.of_pools(|pool| chosen(pool) && !pool.is_retained()) {
-            self.doom_cache(&cache, classes);
+            self.schedule_cache_release(&cache, classes);
         }
-        self.pages.set_doomed(true, |_, batch| chosen(&batch.pool));
+        self.pages.set_to_release(true, |_, batch| chosen(&batch.pool));
     }
 
-    pub(crate) fn doom_cache(&mut self, cache: &Cache, classes: &[Class]) {
+    pub(crate) fn schedule_cache_release(&mut self, cache: &Cache, classes: &[Class]) {
         let (local, least) = (&mut *cache.lock(), self.caches[cache.index].pool.least_bytes());
         let idle = classes.iter().flat_map(|&class| self.idle(local, class, least)).collect();
-        self.park(local, idle, Fate::Doomed);
+        self.park(local, idle, Fate::Release);
     }
 
     /// Hands the reaper the idle pages that another process has had, since they can serve no other heap.
-    pub(crate) fn doom_exported(&mut self, class: Class) {
+    pub(crate) fn schedule_exported_release(&mut self, class: Class) {
         for cache in self.caches.of_pools(|pool| !pool.is_retained()) {
             let local = &mut *cache.lock();
             let idle =
                 self.idle(local, class, GRANULE).filter(|idle| self.pages[idle.page].is_exported).collect();
-            self.park(local, idle, Fate::Doomed);
+            self.park(local, idle, Fate::Release);
         }
     }
 
@@ -264,7 +270,12 @@ impl Store {
     ///
     /// After a trim the caller may be the reaper, which records no fence. The driver's free can do without one,
     /// and the trim's covers a page on which nothing else was freed since.
-    pub(crate) fn doom_around(&mut self, local: &mut Local, freed: &Freed, is_after_trim: bool) -> bool {
+    pub(crate) fn schedule_release_around(
+        &mut self,
+        local: &mut CacheState,
+        freed: &Freed,
+        is_after_trim: bool,
+    ) -> bool {
         let Entry { pool, last_trim, .. } = &self.caches[local.index];
         let touches =
             |range: &Range| freed.ranges.iter().any(|own| own.start < range.end && range.start < own.end);
@@ -274,7 +285,7 @@ impl Store {
         let idle: Vec<_> = idle.filter(|idle| touches(&idle.range)).collect();
         let Some(first) = idle.first() else { return false };
         Self::evict(local, &idle);
-        let mut parking = Fate::Doomed.parking(local);
+        let mut parking = Fate::Release.parking(local);
         let follows_trim = is_after_trim && local.has_raw_users;
         if follows_trim && self.pages[first.page].is_plain() {
             parking.fence.waive_known_streams();

@@ -40,7 +40,7 @@ impl std::ops::Add for Trimmed {
 
 /// How long to wait for a trim.
 #[derive(Debug, Clone, Copy)]
-pub enum Patience {
+pub enum TrimWait {
     /// Until all is released or the deadline, if there is one, has passed.
     Until(Option<Instant>),
     /// Likewise, and beyond that for as long as the device is idle. It waits for no other device, and for no capture.
@@ -70,7 +70,7 @@ impl<'a> Trim<'a> {
             (Self::of_what_is_pending(allocator), allocator.reuse.follows_the_device());
         let store = &mut *allocator.store.lock();
         let chosen = |pool: &Pool| only.is_none_or(|label| pool.label == label);
-        store.doom_idle(&Class::BOTH, chosen);
+        store.schedule_release(&Class::BOTH, chosen);
         allocator.trim_pending(store, |entry| {
             chosen(&entry.pool) && !entry.pool.is_retained() && (entry.pool.releases_on_free() || is_eager)
         });
@@ -88,8 +88,8 @@ impl<'a> Trim<'a> {
     }
 
     /// Lets the reaper release what is pending before a capture stops it: on an idle device, and for up to
-    /// `patience` on a busy one that is short of room.
-    pub fn make_room(allocator: &'a Arc<Allocator>, patience: Duration, call: Call) -> Result<()> {
+    /// `wait` on a busy one that is short of room.
+    pub fn make_room(allocator: &'a Arc<Allocator>, wait: Duration, call: Call) -> Result<()> {
         let (trim, store) = (Self::of_what_is_pending(allocator), allocator.store.lock());
         let (pending, room) = (store.pending_release_bytes(), store.room());
         drop(store);
@@ -99,16 +99,16 @@ impl<'a> Trim<'a> {
         let is_short = room.min(allocator.driver_room(&allocator.pool)?) < pending;
         let (_waiting, now) = (is_short.then(|| Waiting::begin(allocator, None)), Instant::now());
         trim.finish(
-            if is_short { Patience::Until(Some(now + patience)) } else { Patience::OwnWork(Some(now)) },
+            if is_short { TrimWait::Until(Some(now + wait)) } else { TrimWait::OwnWork(Some(now)) },
             call,
         )
         .map(drop)
     }
 
-    /// Has the fences recorded, and **blocks** for the release as `patience` says.
-    pub fn finish(mut self, patience: Patience, call: Call) -> Result<Trimmed> {
+    /// Has the fences recorded, and **blocks** for the release as `wait` says.
+    pub fn finish(mut self, wait: TrimWait, call: Call) -> Result<Trimmed> {
         let (allocator, driver) = (self.allocator, &self.allocator.queues.driver);
-        let (Patience::Until(deadline) | Patience::OwnWork(deadline)) = patience;
+        let (TrimWait::Until(deadline) | TrimWait::OwnWork(deadline)) = wait;
         let left = || deadline.map(|end| end.saturating_duration_since(Instant::now()));
         let mut pauses = None;
         let mut pause = || {
@@ -150,28 +150,28 @@ impl<'a> Trim<'a> {
                 self.last_batch = store.pages.batches_made();
             }
             has_blocks = store.trimmed_bytes > 0
-                && (matches!(patience, Patience::Until(_))
+                && (matches!(wait, TrimWait::Until(_))
                     || allocator.pending.has_trimmed_behind(&allocator.queues));
-            let is_done = !has_blocks && !store.pages.is_leaving(self.last_batch);
+            let is_done = !has_blocks && !store.pages.has_unreleased(self.last_batch);
             let released_bytes = store.pages.released_bytes() - self.released_bytes;
             let trimmed = Trimmed { released_bytes, pending_bytes: store.pending_release_bytes() };
             drop(store);
-            if is_done || self.gives_up(patience, is_late)? {
+            if is_done || self.gives_up(wait, is_late)? {
                 return Ok(trimmed);
             }
             pause()?;
         }
     }
 
-    fn gives_up(&self, patience: Patience, is_late: bool) -> Result<bool> {
+    fn gives_up(&self, wait: TrimWait, is_late: bool) -> Result<bool> {
         let queues = &self.allocator.queues;
         let is_idle =
             || queues.activity(Need::Required, IDLE_WITHIN).map(|activity| activity == Activity::Idle);
         let has_peers = || !self.allocator.store.lock().layout.peers.is_empty();
-        Ok(match patience {
-            Patience::Until(_) => is_late,
-            Patience::OwnWork(_) if is_late => !is_idle()? || self.is_stuck(),
-            Patience::OwnWork(_) => queues.pass().is_none() || self.is_stuck() && has_peers() && is_idle()?,
+        Ok(match wait {
+            TrimWait::Until(_) => is_late,
+            TrimWait::OwnWork(_) if is_late => !is_idle()? || self.is_stuck(),
+            TrimWait::OwnWork(_) => queues.pass().is_none() || self.is_stuck() && has_peers() && is_idle()?,
         })
     }
 

@@ -88,7 +88,7 @@ impl<'a> Waiting<'a> {
         self.allocator.reaper.check(self.failures)
     }
 
-    /// Goes on until the closed mappings and the doomed pages are gone, or it is time to give up.
+    /// Goes on until the closed mappings and the pages marked for release are gone, or it is time to give up.
     pub(crate) fn until_unmapped(&mut self) -> Result<()> {
         while self.allocator.store.lock().has_unmapping_to_do() && !self.is_over() {
             self.poll()?;

@@ -8,12 +8,12 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 const DELAY: Duration = Duration::from_millis(300);
 
 /// The bar. It leaves the screen when dropped, so drop it before printing.
-pub(crate) struct Progress {
+pub(crate) struct Meter {
     started: Instant,
     bar: Option<ProgressBar>,
 }
 
-impl Progress {
+impl Meter {
     pub(crate) fn new() -> Self {
         Self { started: Instant::now(), bar: None }
     }

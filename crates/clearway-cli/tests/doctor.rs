@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 
 const CLEARWAY: &str = env!("CARGO_BIN_EXE_clearway");
-const NULLGPU: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/nullgpu/run");
+const NULLGPU: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../nullgpu/run");
 const MIB: u64 = 1 << 20;
 const SEGMENT_ADVICE: &str = "set CLEARWAY_MEMORY_MODE=segment";
 

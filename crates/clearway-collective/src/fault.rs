@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use clearway::{CollectiveError, CollectiveErrorKind, Error};
 
 use crate::call::Header;
-use crate::station::Station;
+use crate::device_groups::DeviceGroups;
 
 /// What a transport reports. Ranks here are the group's own.
 #[derive(Debug, Clone)]
@@ -144,17 +144,17 @@ impl Roster {
 pub(crate) struct Watch<'a> {
     start: Instant,
     timeout: Duration,
-    station: &'a Station,
+    device_groups: &'a DeviceGroups,
 }
 
 impl<'a> Watch<'a> {
-    pub(crate) fn start(timeout: Duration, station: &'a Station) -> Self {
-        Self { start: Instant::now(), timeout, station }
+    pub(crate) fn start(timeout: Duration, device_groups: &'a DeviceGroups) -> Self {
+        Self { start: Instant::now(), timeout, device_groups }
     }
 
     /// The time left, which is never zero. `absent` names the ranks to blame if there is none.
     pub(crate) fn left(&self, absent: impl FnOnce() -> Vec<usize>) -> Result<Duration, Fault> {
-        self.station.check()?;
+        self.device_groups.check()?;
         let left = self.timeout.checked_sub(self.start.elapsed()).filter(|left| !left.is_zero());
         left.ok_or_else(|| Fault::Timeout(absent()))
     }

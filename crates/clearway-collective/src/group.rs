@@ -78,7 +78,7 @@ impl Group {
 
     /// The error that it has failed with. It never waits.
     pub fn failure(&self) -> Option<Error> {
-        self.0.station.check().err()
+        self.0.device_groups.check().err()
     }
 
     /// Fails it now, with every other group on the device, so that their streams go on. It never waits.

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use clearway::{CollectiveErrorKind, Device, Error, Result};
 
+use crate::device_groups::DeviceGroups;
 use crate::fault::{Fault, Roster, Watch, digest};
 use crate::job::MOST_RANKS;
 use crate::local::Local;
 use crate::nccl::{Communicator, Terms};
 use crate::rank::{Rank, Transport};
 use crate::rendezvous::Meeting;
-use crate::station::Station;
 use crate::{Group, GroupId, Job, LaunchOrder};
 
 pub(crate) const WORLD: &str = "world";
@@ -32,7 +32,7 @@ pub struct GroupOptions {
 struct Joining<'a> {
     device: &'a Device,
     roster: Roster,
-    station: Arc<Station>,
+    device_groups: Arc<DeviceGroups>,
 }
 
 impl GroupOptions {
@@ -135,7 +135,7 @@ impl GroupOptions {
     }
 
     fn terms(&self, joining: &Joining<'_>, is_of_job: bool) -> Terms {
-        Terms { station: joining.station.clone(), is_of_job, is_unverified: self.is_unverified }
+        Terms { device_groups: joining.device_groups.clone(), is_of_job, is_unverified: self.is_unverified }
     }
 
     fn begin<'a>(&self, device: &'a Device, rank: usize, size: usize) -> Result<Joining<'a>> {
@@ -150,13 +150,13 @@ impl GroupOptions {
         } else {
             let roster =
                 Roster { name, id: 0, members: (0..size).collect(), rank, world_size: size, timeout };
-            return Ok(Joining { device, roster, station: Station::of(device) });
+            return Ok(Joining { device, roster, device_groups: DeviceGroups::of(device) });
         };
         Err(Error::InvalidArgument(format!("group {name:?} {problem}")))
     }
 
     fn finish(&self, joining: Joining<'_>, transport: Result<Transport, Fault>) -> Result<Group> {
-        let Joining { device, roster, station } = joining;
+        let Joining { device, roster, device_groups } = joining;
         let transport =
             transport.map_err(|fault| roster.error("join", None, fault)).inspect_err(|error| {
                 if is_timeout(error) {
@@ -166,7 +166,7 @@ impl GroupOptions {
             })?;
         let usual =
             if device.interop().vendor().is_some() { LaunchOrder::Serial } else { LaunchOrder::Concurrent };
-        Ok(Group(Rank::new(roster, device, station, self.launch_order.unwrap_or(usual), transport)))
+        Ok(Group(Rank::new(roster, device, device_groups, self.launch_order.unwrap_or(usual), transport)))
     }
 }
 
@@ -176,7 +176,7 @@ fn is_timeout(error: &Error) -> bool {
 
 impl Joining<'_> {
     fn watch(&self) -> Watch<'_> {
-        Watch::start(self.roster.timeout, &self.station)
+        Watch::start(self.roster.timeout, &self.device_groups)
     }
 
     fn connect(&self, id: &GroupId, terms: Terms, watch: Watch<'_>) -> Result<Transport, Fault> {
@@ -184,7 +184,7 @@ impl Joining<'_> {
             return Ok(Transport::Host(Box::new(Local::join(&self.roster, self.device, watch)?)));
         };
         let stream = self.device.new_stream()?;
-        let turn = self.station.turn();
+        let turn = self.device_groups.turn();
         turn.precede(&stream)?;
         Communicator::join(vendor, &id.bytes, &self.roster, terms, &stream, watch).map(Transport::Nccl)
     }

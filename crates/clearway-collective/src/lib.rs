@@ -22,6 +22,7 @@
 //! with the feature `mpi`. One policy serves all three: see [`Group`] for order and failures.
 
 mod call;
+mod device_groups;
 mod element;
 mod fault;
 mod group;
@@ -35,11 +36,11 @@ mod nccl;
 mod rank;
 mod rendezvous;
 mod split;
-mod station;
 mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use device_groups::LaunchOrder;
 pub use element::{Element, Reduction};
 pub use group::Group;
 pub use half::{bf16, f16};
@@ -47,7 +48,6 @@ pub use id::GroupId;
 pub use job::Job;
 pub use join::GroupOptions;
 pub use split::Mesh;
-pub use station::LaunchOrder;
 
 /// No state here is left half changed by a panic, so a poisoned lock is as good as any.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

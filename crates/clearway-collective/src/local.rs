@@ -22,12 +22,12 @@ use crate::rank::Carrier;
 static HUBS: Mutex<BTreeMap<u128, Weak<Hub>>> = Mutex::new(BTreeMap::new());
 
 struct Hub {
-    places: Mutex<Vec<Place>>,
+    places: Mutex<Vec<Mailbox>>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Place {
+struct Mailbox {
     device: Option<Device>,
     post: Option<Post>,
     /// Why the rank will post no more.
@@ -49,9 +49,9 @@ struct Post {
     is_withdrawn: bool,
 }
 
-type Places<'a> = MutexGuard<'a, Vec<Place>>;
+type Places<'a> = MutexGuard<'a, Vec<Mailbox>>;
 
-impl Place {
+impl Mailbox {
     fn post_for(&self, rank: usize) -> Option<&Post> {
         self.post.as_ref().filter(|post| post.awaited.binary_search(&rank).is_ok())
     }
@@ -69,7 +69,7 @@ impl Local {
             let mut hubs = lock(&HUBS);
             hubs.retain(|_, hub| hub.strong_count() > 0);
             hubs.get(&roster.id).and_then(Weak::upgrade).unwrap_or_else(|| {
-                let places = Mutex::new(roster.members.iter().map(|_| Place::default()).collect());
+                let places = Mutex::new(roster.members.iter().map(|_| Mailbox::default()).collect());
                 let hub = Arc::new(Hub { places, changed: Condvar::new() });
                 hubs.insert(roster.id, Arc::downgrade(&hub));
                 hub
@@ -94,7 +94,7 @@ impl Local {
 
         let local = Self { hub, rank };
         let absent =
-            |places: &[Place]| Ok((0..size).filter(|&other| places[other].device.is_none()).collect());
+            |places: &[Mailbox]| Ok((0..size).filter(|&other| places[other].device.is_none()).collect());
         let joined = local.await_ranks(lock(&local.hub.places), watch, absent).1;
         joined.map(|()| local)
     }
@@ -104,7 +104,7 @@ impl Local {
         &self,
         mut places: Places<'a>,
         watch: Watch<'_>,
-        missing: impl Fn(&[Place]) -> Result<Vec<usize>, Fault>,
+        missing: impl Fn(&[Mailbox]) -> Result<Vec<usize>, Fault>,
     ) -> (Places<'a>, Result<(), Fault>) {
         loop {
             let missing = match missing(&places) {
@@ -151,7 +151,7 @@ impl Local {
         if met.is_err() {
             return (places, met);
         }
-        let addresses = |place: &Place| place.post.as_ref().map(|post| post.addresses).unwrap_or_default();
+        let addresses = |place: &Mailbox| place.post.as_ref().map(|post| post.addresses).unwrap_or_default();
         let all: Vec<_> = places.iter().map(addresses).collect();
         partners.iter().for_each(|&partner| places[partner].post.iter_mut().for_each(|post| post.pins += 1));
         drop(places);
@@ -234,7 +234,7 @@ impl Carrier for Local {
         }
         places[self.rank].post.iter_mut().for_each(|post| post.is_withdrawn = true);
         let is_pinned =
-            |places: &mut Vec<Place>| places[self.rank].post.as_ref().is_some_and(|post| post.pins > 0);
+            |places: &mut Vec<Mailbox>| places[self.rank].post.as_ref().is_some_and(|post| post.pins > 0);
         drop(self.hub.changed.wait_while(places, is_pinned));
         outcome
     }

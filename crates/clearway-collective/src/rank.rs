@@ -9,9 +9,9 @@ use clearway::interop::{Collective, CollectiveCall, GroupInfo, Member, Origin, S
 use clearway::{Buffer, Category, CollectiveError, CollectiveErrorKind, Device, Error, Result, Stream};
 
 use crate::call::{Call, Half, Pattern};
+use crate::device_groups::{DeviceGroups, Latest};
 use crate::fault::{Fault, Roster, Watch};
 use crate::nccl::Communicator;
-use crate::station::{Latest, Station};
 use crate::tuning::Choices;
 use crate::{Element, LaunchOrder, lock};
 
@@ -24,7 +24,7 @@ pub(crate) trait Carrier: Send + Sync {
     /// well or not, nothing uses the slices. It may not outlast `watch`.
     fn carry_out(&self, call: &Call, input: &[u8], output: &mut [u8], watch: Watch<'_>) -> Result<(), Fault>;
 
-    /// Called once the station has failed, to wake what sleeps and to tell those who can be told.
+    /// Called once the device's groups have failed, to wake what sleeps and to tell those who can be told.
     fn abort(&self, cause: &Error);
 
     /// All ranks call it. `child` is this rank's place among those of its `color`, in their present order.
@@ -51,7 +51,7 @@ impl Transport {
     }
 
     /// The stations that nothing else would tell of a failure here.
-    pub(crate) fn tied_stations(&self) -> Vec<Arc<Station>> {
+    pub(crate) fn tied_stations(&self) -> Vec<Arc<DeviceGroups>> {
         if let Self::Nccl(communicator) = self { communicator.neighbours.stations() } else { Vec::new() }
     }
 
@@ -88,7 +88,7 @@ enum Series {
 }
 
 #[derive(Default)]
-struct Order {
+struct IssueOrder {
     counts: HashMap<Series, u64>,
     latest: Latest,
 }
@@ -96,7 +96,7 @@ struct Order {
 pub(crate) struct Rank {
     pub roster: Roster,
     pub device: Device,
-    pub station: Arc<Station>,
+    pub device_groups: Arc<DeviceGroups>,
     pub launch_order: LaunchOrder,
     pub member: Member,
     pub transport: Transport,
@@ -105,8 +105,8 @@ pub(crate) struct Rank {
     pub choices: Mutex<Choices>,
     /// How often each name has been given to a split.
     pub splits: Mutex<HashMap<String, usize>>,
-    /// Taken before the station's turn.
-    order: Mutex<Order>,
+    /// Taken before the device's turn.
+    order: Mutex<IssueOrder>,
 }
 
 /// An operation that is queued. It keeps its group alive, so dropping a [`Group`](crate::Group) stops nothing.
@@ -122,7 +122,7 @@ pub(crate) struct Operation {
 
 impl Operation {
     pub(crate) fn watch(&self) -> Watch<'_> {
-        Watch::start(self.timeout, &self.rank.station)
+        Watch::start(self.timeout, &self.rank.device_groups)
     }
 
     /// The other ranks that must take part.
@@ -132,10 +132,12 @@ impl Operation {
 
     /// Fails the groups on the device, unless this rank and its input are sound as far as is known.
     pub(crate) fn check(&self) -> Result<()> {
-        let Rank { member, station, .. } = &*self.rank;
-        let failure =
-            member.failure().or_else(|| station.check_devices().err()).or_else(|| self.origin.failure());
-        failure.map_or(Ok(()), |error| Err(station.fail(error)))
+        let Rank { member, device_groups, .. } = &*self.rank;
+        let failure = member
+            .failure()
+            .or_else(|| device_groups.check_devices().err())
+            .or_else(|| self.origin.failure());
+        failure.map_or(Ok(()), |error| Err(device_groups.fail(error)))
     }
 
     /// Who is to blame for a timeout where the library does not say: the other rank, if there is only one.
@@ -149,7 +151,7 @@ impl Operation {
         let is_anonymous = matches!(&fault, Fault::Timeout(absent) if absent.is_empty());
         let fault = if is_anonymous { Fault::Timeout(self.sole_partner()) } else { fault };
         let roster = Roster { timeout: self.timeout, ..self.rank.roster.clone() };
-        self.rank.station.fail(roster.error(self.call.name, Some(self.sequence), fault))
+        self.rank.device_groups.fail(roster.error(self.call.name, Some(self.sequence), fault))
     }
 }
 
@@ -157,7 +159,7 @@ impl Rank {
     pub(crate) fn new(
         roster: Roster,
         device: &Device,
-        station: Arc<Station>,
+        device_groups: Arc<DeviceGroups>,
         launch_order: LaunchOrder,
         transport: Transport,
     ) -> Arc<Self> {
@@ -167,14 +169,14 @@ impl Rank {
             timeout: Mutex::new(roster.timeout),
             roster,
             device: device.clone(),
-            station,
+            device_groups,
             launch_order,
             transport,
             choices: Mutex::default(),
             splits: Mutex::default(),
             order: Mutex::default(),
         });
-        rank.station.admit(&rank);
+        rank.device_groups.admit(&rank);
         rank
     }
 
@@ -189,7 +191,7 @@ impl Rank {
         let mut error =
             CollectiveError::new(CollectiveErrorKind::Aborted, &self.roster.name, "work", message);
         error.ranks = vec![here];
-        self.station.fail(error.into());
+        self.device_groups.fail(error.into());
     }
 
     /// Fails unless `stream` can take the group's work.
@@ -218,7 +220,7 @@ impl Rank {
     }
 
     /// The call as the runtime is told of it, with the series that each part is numbered in.
-    fn number(&self, call: &Call, order: &Order) -> Vec<(Series, u64, CollectiveCall)> {
+    fn number(&self, call: &Call, order: &IssueOrder) -> Vec<(Series, u64, CollectiveCall)> {
         let part = |series, name, count: usize| {
             let sequence = order.counts.get(&series).unwrap_or(&0) + 1;
             let part = CollectiveCall::new(name, sequence).elements(count as u64, call.element.name());
@@ -251,8 +253,8 @@ impl Rank {
             self.check_device(call.name, "buffer", buffer.device())?;
         }
         let mut order = lock(&self.order);
-        let mut serial = self.station.turn();
-        self.station.check()?;
+        let mut serial = self.device_groups.turn();
+        self.device_groups.check()?;
         let parts = self.number(&call, &order);
         let calls: Vec<_> = parts.iter().map(|part| part.2).collect();
         let read = buffers.each()[usize::from(call.reads_output(self.roster.rank))];
@@ -261,7 +263,8 @@ impl Rank {
         let operation = Operation { rank: self.clone(), call, timeout, origin, sequence };
         operation.check()?;
 
-        let (Order { counts, latest }, is_serial) = (&mut *order, self.launch_order == LaunchOrder::Serial);
+        let (IssueOrder { counts, latest }, is_serial) =
+            (&mut *order, self.launch_order == LaunchOrder::Serial);
         let mut is_announced = false;
         if let Transport::Nccl(communicator) = &self.transport
             && let Some(comparison) =
@@ -270,11 +273,11 @@ impl Rank {
             // Under the other rule, the other ranks may first make a call of another group's.
             let kept = is_serial.then_some(serial);
             comparison.wait()?;
-            (serial, is_announced) = (kept.unwrap_or_else(|| self.station.turn()), true);
+            (serial, is_announced) = (kept.unwrap_or_else(|| self.device_groups.turn()), true);
         }
         let latest: &mut Latest = if is_serial { &mut serial } else { latest };
         // The other ranks are launching a call that was announced.
-        let refuse = |error| if is_announced { self.station.fail(error) } else { error };
+        let refuse = |error| if is_announced { self.device_groups.fail(error) } else { error };
         latest.precede(stream).map_err(refuse)?;
         match &self.transport {
             Transport::Host(_) => _ = self.queue_on_host(operation, stream, &calls, buffers)?,
@@ -284,7 +287,7 @@ impl Rank {
         }
         counts.extend(parts.iter().map(|&(series, sequence, _)| (series, sequence)));
         // Without this event the next operation could overtake this one.
-        let end = stream.record().map_err(|error| self.station.fail(error))?;
+        let end = stream.record().map_err(|error| self.device_groups.fail(error))?;
         latest.set(stream, end);
         Ok(())
     }
@@ -339,10 +342,10 @@ impl Supervisor for Rank {
         if let Transport::Nccl(communicator) = &self.transport {
             communicator.look_for_errors();
         }
-        self.station.check_devices()
+        self.device_groups.check_devices()
     }
 
     fn abort(&self, cause: &Error) {
-        self.station.fail(cause.clone());
+        self.device_groups.fail(cause.clone());
     }
 }

@@ -20,7 +20,7 @@ impl Group {
     /// the group's earlier operations. A rank that wants no part passes a color of its own, and drops the result.
     #[track_caller]
     pub fn split(&self, name: &str, color: usize) -> Result<Self> {
-        let Rank { station, device, .. } = &*self.0;
+        let Rank { device_groups, device, .. } = &*self.0;
         let roster = &Roster { timeout: self.timeout(), ..self.0.roster.clone() };
         let stream = device.new_stream()?;
         let ours = [fingerprint(name), color as u64];
@@ -51,18 +51,18 @@ impl Group {
         };
 
         // The libraries' colors are small numbers, and a sub-group's first rank is one that no other has.
-        let (color, watch) = (fellows[0] as i32, Watch::start(roster.timeout, station));
-        let fail = |fault| station.fail(roster.error("split", None, fault));
+        let (color, watch) = (fellows[0] as i32, Watch::start(roster.timeout, device_groups));
+        let fail = |fault| device_groups.fail(roster.error("split", None, fault));
         let connect = || match &self.0.transport {
             Transport::Host(carrier) => carrier.split(color, &child, &stream, watch).map(Transport::Host),
             Transport::Nccl(communicator) => {
-                let turn = station.turn();
+                let turn = device_groups.turn();
                 turn.precede(&stream)?;
                 communicator.split(color, &child, &stream, watch, fail).map(Transport::Nccl)
             }
         };
         let transport = device.interop().wait_for_ranks("split", roster.timeout, connect).map_err(fail)?;
-        Ok(Self(Rank::new(child, device, station.clone(), self.0.launch_order, transport)))
+        Ok(Self(Rank::new(child, device, device_groups.clone(), self.0.launch_order, transport)))
     }
 }
 

@@ -83,12 +83,12 @@ table! {
         fn set_current(c_int) -> Status = hipSetDevice;
         fn enable_peer(c_int, c_uint) -> Status = hipDeviceEnablePeerAccess;
         fn stream_owner(Stream, *mut DeviceHandle) -> Status = hipStreamGetDevice;
-        fn copy(DevicePtr, Source, usize, CopyKind, Stream) -> Status = hipMemcpyAsync;
+        fn copy(DevicePtr, ConstDevicePtr, usize, CopyKind, Stream) -> Status = hipMemcpyAsync;
     }
 }
 
 /// A [`DevicePtr`] that the header marks as only read.
-type Source = DevicePtr;
+type ConstDevicePtr = DevicePtr;
 type CopyKind = c_uint;
 
 /// # Safety

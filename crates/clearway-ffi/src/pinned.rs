@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::time::Instant;
 
 use clearway::{Category, Device, Error, Result};
-use clearway_alloc::{Class, Patience, Role, Trim};
+use clearway_alloc::{Class, Role, Trim, TrimWait};
 use clearway_queue::Call;
 
 use crate::device::if_in_use;
@@ -87,7 +87,7 @@ pub extern "C" fn clearway_pinned_empty_cache(device: u32) -> ClearwayStatus {
     guard(|| {
         let Some(device) = if_in_use(device)? else { return Ok(()) };
         Trim::begin(device.pinned_allocator().0, None)?
-            .finish(Patience::OwnWork(Some(Instant::now())), Call::here("empty_cache"))?;
+            .finish(TrimWait::OwnWork(Some(Instant::now())), Call::here("empty_cache"))?;
         Ok(())
     })
 }

@@ -53,15 +53,15 @@ pub struct ClearwaySource {
     pub release: Option<unsafe extern "C" fn(context: *mut c_void)>,
 }
 
-struct Source(ClearwaySource);
+struct ForeignSource(ClearwaySource);
 
 // SAFETY: the caller of `clearway_pool_new` says that any thread may call the functions.
-unsafe impl Send for Source {}
+unsafe impl Send for ForeignSource {}
 // SAFETY: likewise.
-unsafe impl Sync for Source {}
+unsafe impl Sync for ForeignSource {}
 
 // SAFETY: the caller of `clearway_pool_new` makes this trait's promises.
-unsafe impl PoolSource for Source {
+unsafe impl PoolSource for ForeignSource {
     fn allocate(&self, bytes: u64) -> Option<u64> {
         // SAFETY: the context is live until `release`.
         Some(unsafe { self.0.allocate?(self.0.context, bytes) }.expose_provenance() as u64)
@@ -76,7 +76,7 @@ unsafe impl PoolSource for Source {
     }
 }
 
-impl Drop for Source {
+impl Drop for ForeignSource {
     fn drop(&mut self) {
         if let Some(release) = self.0.release {
             // SAFETY: this is the last call.
@@ -110,8 +110,8 @@ pub unsafe extern "C" fn clearway_pool_new(
 ) -> ClearwayStatus {
     guard(|| {
         // SAFETY: the caller says that it is null or a source.
-        let source = unsafe { source.as_ref() }.copied().map(Source);
-        if let Some(Source(source)) = &source {
+        let source = unsafe { source.as_ref() }.copied().map(ForeignSource);
+        if let Some(ForeignSource(source)) = &source {
             source.allocate.ok_or_else(|| null("source->allocate"))?;
             source.free.ok_or_else(|| null("source->free"))?;
         }

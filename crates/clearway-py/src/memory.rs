@@ -55,11 +55,11 @@ pub(crate) fn budget(python: Python<'_>, device: u32, stream: usize) -> PyResult
 #[pyfunction]
 pub(crate) fn trim(python: Python<'_>, device: u32, seconds: f64) -> PyResult<(u64, u64)> {
     let (device, start) = (open(device).map_err(raise)?, Instant::now());
-    let patience = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+    let timeout = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
     let released = || device.stats().reserved_bytes.all.removed;
     let before = released();
     let mut pending = python.detach(|| device.trim()).map_err(raise)?.pending_bytes;
-    while let Some(left) = patience.checked_sub(start.elapsed()) {
+    while let Some(left) = timeout.checked_sub(start.elapsed()) {
         let slice = left.min(Duration::from_millis(100));
         pending = python.detach(|| device.trim_timeout(slice)).map_err(raise)?.pending_bytes;
         python.check_signals()?;

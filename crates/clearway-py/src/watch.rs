@@ -43,10 +43,10 @@ pub(crate) fn write_hang_dump(python: Python<'_>, path: PathBuf, fields: &[u8]) 
 /// not the clock, so a process that was suspended has missed none.
 #[pyclass(frozen)]
 #[derive(Debug)]
-pub(crate) struct GilWatch(Arc<Shared>);
+pub(crate) struct GilWatch(Arc<WatchState>);
 
 #[derive(Debug, Default)]
-struct Shared {
+struct WatchState {
     missed: AtomicU32,
     has_dumped: AtomicBool,
     is_stopped: AtomicBool,
@@ -71,7 +71,7 @@ impl GilWatch {
         if [libc::SIG_DFL, libc::SIG_IGN].contains(&stacks.handler) {
             return Err(io::Error::other(format!("signal {signal} has no handler")).into());
         }
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(WatchState::default());
         let watch = Self(shared.clone());
         std::thread::Builder::new().name("clearway-gil".into()).spawn(move || {
             loop {
@@ -115,7 +115,7 @@ impl GilWatch {
     }
 }
 
-impl Shared {
+impl WatchState {
     fn dump(&self, stacks: &mut Stacks, waited: Duration) -> io::Result<PathBuf> {
         let (path, dump) = self.identity.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let wait = |(thread, stack)| Wait {

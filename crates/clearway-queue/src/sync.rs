@@ -109,9 +109,9 @@ impl<T> Mutex<T> {
 /// A lock of [`Rank::Notes`]. It can be a static, so loom does not see it, and nothing that loom does
 /// see is used under one.
 #[derive(Debug, Default)]
-pub struct Notebook<T>(std::sync::Mutex<T>);
+pub struct RecordLock<T>(std::sync::Mutex<T>);
 
-impl<T> Notebook<T> {
+impl<T> RecordLock<T> {
     /// An unlocked one.
     pub const fn new(value: T) -> Self {
         Self(std::sync::Mutex::new(value))

@@ -31,13 +31,13 @@ impl Read for Metered<'_> {
     }
 }
 
-enum Source<'a> {
+enum Decoder<'a> {
     Plain(Box<dyn Read + 'a>),
     Gzip(Box<MultiGzDecoder<Metered<'a>>>),
     Text(Box<DecodeReaderBytes<Input<'a>, Vec<u8>>>),
 }
 
-impl Source<'_> {
+impl Decoder<'_> {
     /// Reads some bytes, or none at the end. `offset` is how many have been read before.
     fn read(&mut self, buffer: &mut [u8], offset: u64) -> Result<usize, ReadError> {
         loop {
@@ -81,7 +81,7 @@ fn check_expansion(packed_bytes: u64, unpacked_bytes: u64) -> Result<(), ReadErr
 
 /// A cursor over a file's content. Gzip is known by its first bytes, whatever the file's name.
 pub(crate) struct Input<'a> {
-    source: Source<'a>,
+    source: Decoder<'a>,
     window: Vec<u8>,
     /// `window[next..end]` has been read from the source and not yet consumed.
     next: usize,
@@ -99,21 +99,21 @@ impl<'a> Input<'a> {
         let is_gzip = magic == GZIP_MAGIC;
         let file = Box::new(Cursor::new(magic).chain(file));
         let source = if is_gzip {
-            Source::Gzip(Box::new(MultiGzDecoder::new(Metered { file, read_bytes: 0, failed: false })))
+            Decoder::Gzip(Box::new(MultiGzDecoder::new(Metered { file, read_bytes: 0, failed: false })))
         } else {
-            Source::Plain(file)
+            Decoder::Plain(file)
         };
         Ok(Self::over(source))
     }
 
-    fn over(source: Source<'a>) -> Self {
+    fn over(source: Decoder<'a>) -> Self {
         Self { source, window: vec![0; WINDOW_BYTES], next: 0, end: 0, window_offset: 0, failure: None }
     }
 
     /// The content as UTF-8. Windows shells write UTF-16.
     pub(crate) fn into_text(self) -> Self {
         let decoder = DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(self);
-        Self::over(Source::Text(Box::new(decoder)))
+        Self::over(Decoder::Text(Box::new(decoder)))
     }
 
     /// How many bytes have been consumed.

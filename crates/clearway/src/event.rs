@@ -36,7 +36,7 @@ impl Event {
         if is_done {
             self.marker.observe();
         }
-        polled(self.device.driver(), self.marker.queue(), self.marker.behind(), is_done)
+        polled(self.device.driver(), self.marker.queue(), self.marker.upstream(), is_done)
     }
 
     /// **Blocks** until the work before it has ended.

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
-use clearway_alloc::Chore;
+use clearway_alloc::BackgroundCall;
 use clearway_driver::RawGraph;
 use clearway_queue::{Call, Fence, Marker};
 
-use crate::block::{Shared, Stage};
+use crate::block::{SharedBlock, Stage};
 use crate::check::Use;
 use crate::stream::{Access, Capture, Uses, add_use, has_no_contents};
 use crate::{Device, Error, Pool, PoolOptions, Result, Stream};
@@ -20,7 +20,7 @@ pub struct Graph {
     raw: RawGraph,
     uses: Uses,
     /// Those of them whose earlier contents it reads.
-    inputs: Vec<Arc<Shared>>,
+    inputs: Vec<Arc<SharedBlock>>,
     /// What its unordered work declared.
     unordered: Vec<Use>,
     pool: Pool,
@@ -117,7 +117,7 @@ impl Pool {
         if !device.allocator().config.deterministic {
             let is_quiet =
                 |markers: Vec<Marker>| markers.iter().all(|marker| marker.is_over().unwrap_or(false));
-            let is_needed = |shared: &Arc<Shared>| {
+            let is_needed = |shared: &Arc<SharedBlock>| {
                 Arc::strong_count(shared) > 1 || !shared.block.conflicts(true).is_ok_and(is_quiet)
             };
             self.0.outputs.write().retain(is_needed);
@@ -203,10 +203,13 @@ impl Drop for Graph {
         if let Ok(launches) = state.launches.conflicts(true) {
             let run = Box::new(move |device: &dyn clearway_driver::Device| {
                 drop(life);
-                // SAFETY: nobody else has the graph, and the chore follows its last launch.
+                // SAFETY: nobody else has the graph, and the background call follows its last launch.
                 unsafe { device.destroy_graph(raw) }
             });
-            state.device.allocator().add_chore(Chore { after: Fence::after(launches), run });
+            state
+                .device
+                .allocator()
+                .call_in_background(BackgroundCall { after: Fence::after(launches), run });
         }
     }
 }

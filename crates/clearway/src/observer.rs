@@ -8,7 +8,7 @@ use clearway_queue::{
 };
 
 use crate::check::slot_of;
-use crate::collective::{Behind, DeviceObserver, MarkerExt, Past, QueueExt, Step};
+use crate::collective::{DeviceObserver, MarkerExt, Past, QueueExt, StreamStep, Upstream};
 use crate::wait::Wait;
 
 impl Observer for DeviceObserver {
@@ -23,7 +23,7 @@ impl Observer for DeviceObserver {
     }
 
     fn retire_queue(&self, queue: QueueId) {
-        self.trails.forget(queue);
+        self.upstreams.forget(queue);
     }
 
     fn drop_queue(&self, queue: &Queue) {
@@ -31,27 +31,29 @@ impl Observer for DeviceObserver {
     }
 
     fn record(&self, queue: &Queue, by: Recorder) -> Note {
-        let behind = self.trails.step(queue, if by == Recorder::Program { Step::Record } else { Step::Peek });
+        let upstream = self
+            .upstreams
+            .step(queue, if by == Recorder::Program { StreamStep::Record } else { StreamStep::Peek });
         let stamp = match (slot_of(queue), by) {
             (Some(slot), Recorder::Program) => self.monitor.with_order(|order| order.clocks.record(slot)),
             _ => queue.stamp(),
         };
-        Past::note(behind, stamp)
+        Past::note(upstream, stamp)
     }
 
     fn wait_for(&self, queue: &Queue, marker: &Marker) {
-        self.trails.step(queue, Step::Wait(marker.behind()));
+        self.upstreams.step(queue, StreamStep::Wait(marker.upstream()));
         if let (Some(slot), Some(stamp)) = (slot_of(queue), Past::stamp_of(marker.note())) {
             self.monitor.with_order(|order| order.clocks.wait(slot, stamp));
         }
     }
 
     fn peek_queue(&self, queue: &Queue) -> Note {
-        Past::note(Behind::NOTHING, queue.stamp())
+        Past::note(Upstream::NOTHING, queue.stamp())
     }
 
     fn peek_device(&self) -> Note {
-        Past::note(Behind::NOTHING, self.stamp())
+        Past::note(Upstream::NOTHING, self.stamp())
     }
 
     fn note_end(&self, note: &Note) {

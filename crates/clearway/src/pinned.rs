@@ -50,7 +50,7 @@ impl<'a> OnHost<'a> {
         for marker in &markers {
             // A copy out of the buffer that was behind a failure has left the contents as they were.
             if marker.known_passed()
-                && (marker.behind().is_spent() || writes && marker.behind().failure().is_some())
+                && (marker.upstream().is_spent() || writes && marker.upstream().failure().is_some())
             {
                 marker.observe();
             } else {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use clearway_alloc::{PoolKind, PoolLabel, PoolSource};
 use clearway_queue::sync::{DriverLock, Mutex, Rank};
 
-use crate::block::{PoolState, Shared};
+use crate::block::{PoolState, SharedBlock};
 use crate::{Device, Error, Result, Stream};
 
 /// Memory that is kept apart from the device's own cache, in plain allocations that never move.
@@ -32,7 +32,7 @@ pub(crate) struct Handle {
     name: Option<String>,
     /// The buffers that outlived their captures. Any launch may overwrite them, since a later capture
     /// reuses what an earlier one freed. It is held for writing during a launch.
-    pub outputs: DriverLock<Vec<Arc<Shared>>>,
+    pub outputs: DriverLock<Vec<Arc<SharedBlock>>>,
 }
 
 /// How a pool is to behave. By default it has no name, is not shareable, and uses the driver's memory.

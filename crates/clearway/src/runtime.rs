@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use clearway_alloc::{Cache, Class, Directory, Observer, Patience, PoolLabel, Role, Trim};
+use clearway_alloc::{Cache, Class, Directory, Observer, PoolLabel, Role, Trim, TrimWait};
 use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 use clearway_driver::host::Host;
@@ -20,10 +20,10 @@ use crate::{Backend, Builder, Device, Error, Result, Stream, Trimmed};
 /// devices, streams and buffers have been dropped, its memory is released in the background, once the
 /// queued work has ended. That includes raw allocations that were never freed.
 #[derive(Debug, Clone)]
-pub struct Runtime(Arc<Shared>);
+pub struct Runtime(Arc<RuntimeState>);
 
 #[derive(Debug)]
-struct Shared {
+struct RuntimeState {
     backend: Arc<dyn clearway_driver::Backend>,
     common: Arc<Common>,
     /// That of `common`, one load nearer to a free.
@@ -87,7 +87,7 @@ impl Runtime {
         let backend = load(&settings)?;
         let devices = (0..backend.device_count()).map(|_| OnceLock::new()).collect();
         let common = Arc::new(Common::new(settings, backend.name()));
-        Ok(Self(Arc::new(Shared { directory: common.directory.clone(), backend, common, devices })))
+        Ok(Self(Arc::new(RuntimeState { directory: common.directory.clone(), backend, common, devices })))
     }
 
     /// Gives it its one observer. Of memory that it has already, that hears only the release. It is for Clearway's own
@@ -121,7 +121,7 @@ impl Runtime {
 
     /// Starts using one device, and touches no other.
     pub fn device(&self, ordinal: usize) -> Result<Device> {
-        let Shared { backend, common, devices, .. } = &*self.0;
+        let RuntimeState { backend, common, devices, .. } = &*self.0;
         let name = backend.name();
         let slot = devices.get(ordinal).ok_or_else(|| {
             let count = devices.len();
@@ -224,7 +224,7 @@ impl Runtime {
         let mut total = Trimmed::default();
         for (is_own, trim) in trims {
             let deadline = if is_own { wait.and_then(|wait| now.checked_add(wait)) } else { Some(now) };
-            match trim.and_then(|trim| trim.finish(Patience::OwnWork(deadline), call)).map_err(Error::from) {
+            match trim.and_then(|trim| trim.finish(TrimWait::OwnWork(deadline), call)).map_err(Error::from) {
                 Ok(trimmed) => total = total + trimmed,
                 Err(Error::DeviceFailed(_)) if !is_own => {}
                 Err(error) => return Err(error),

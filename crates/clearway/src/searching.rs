@@ -19,9 +19,9 @@ thread_local! {
 }
 
 /// While one exists, this thread's allocations fail rather than wait or have memory released.
-pub(crate) struct Restraint(());
+pub(crate) struct SearchGuard(());
 
-impl Restraint {
+impl SearchGuard {
     pub(crate) fn begin() -> Self {
         STATE.set(State::Searching);
         Self(())
@@ -33,7 +33,7 @@ impl Restraint {
     }
 }
 
-impl Drop for Restraint {
+impl Drop for SearchGuard {
     fn drop(&mut self) {
         STATE.set(State::Free);
     }

@@ -6,31 +6,31 @@ use std::time::{Duration, Instant};
 
 use clearway_queue::{Call, Driver, Marker, ObservedWait, QueueId, WaitKind};
 
-use crate::check::{Place, WarningKind};
-use crate::collective::{Behind, Blocked, DriverExt, MarkerExt, Thread, deadlock};
+use crate::check::{TraceRow, WarningKind};
+use crate::collective::{Blocked, DriverExt, MarkerExt, Thread, Upstream, deadlock};
 use crate::{Error, Result};
 
 /// How long a wait that is behind a collective blocks before it looks for a failure.
 const SLICE: Duration = Duration::from_millis(5);
 
 /// Deals with the collectives and devices behind work that a poll has found ended, or not. `queue` is its stream.
-pub(crate) fn polled(driver: &Driver, queue: QueueId, behind: &Behind, has_ended: bool) -> Result<bool> {
-    if behind.is_empty() {
+pub(crate) fn polled(driver: &Driver, queue: QueueId, upstream: &Upstream, has_ended: bool) -> Result<bool> {
+    if upstream.is_empty() {
         return Ok(has_ended);
     }
     if !clearway_driver::in_host_function() {
-        behind.poll_devices(has_ended);
+        upstream.poll_devices(has_ended);
         if has_ended {
-            behind.retire();
+            upstream.retire();
         } else {
-            behind.poll_libraries();
-            deadlock::look(driver, &Thread::current(), behind);
+            upstream.poll_libraries();
+            deadlock::look(driver, &Thread::current(), upstream);
         }
     }
-    let Some(error) = behind.failure() else { return Ok(has_ended) };
+    let Some(error) = upstream.failure() else { return Ok(has_ended) };
     // A run of collectives from before the failure must not be joined with one from after it.
-    behind.retire_ended();
-    driver.trails().forgive(queue, behind);
+    upstream.retire_ended();
+    driver.upstreams().clear_reported(queue, upstream);
     Err(error)
 }
 
@@ -63,7 +63,7 @@ impl<'a> Wait<'a> {
             since,
             // One that is too far off to name never comes.
             has_deadline: timeout.is_some_and(|timeout| since.checked_add(timeout).is_some()),
-            behind: Behind::default(),
+            upstream: Upstream::default(),
             monitor: driver.monitor().clone(),
             device: driver.info().ordinal,
             verdict: None,
@@ -85,9 +85,9 @@ impl<'a> Wait<'a> {
     }
 
     /// Says which collectives the thread now waits for.
-    pub(crate) fn stand_behind(&self, behind: &Behind) {
+    pub(crate) fn stand_behind(&self, upstream: &Upstream) {
         if let Some(blocked) = &mut *self.thread.wait.lock() {
-            blocked.behind = behind.clone();
+            blocked.upstream = upstream.clone();
         }
     }
 
@@ -97,12 +97,12 @@ impl<'a> Wait<'a> {
 
     /// **Blocks** until the work before a marker has ended. `what` names it in the error for a timeout.
     pub(crate) fn for_mark(&self, marker: &Marker, what: std::fmt::Arguments<'_>) -> Result<()> {
-        self.for_marks(marker.driver(), marker.queue(), std::slice::from_ref(marker), marker.behind(), what)
+        self.for_marks(marker.driver(), marker.queue(), std::slice::from_ref(marker), marker.upstream(), what)
     }
 
-    /// Likewise for markers that together follow all work on the device, which is `behind` these collectives.
-    pub(crate) fn for_device(&self, markers: &[Marker], behind: &Behind) -> Result<()> {
-        self.for_marks(self.driver, QueueId::NONE, markers, behind, format_args!("the work"))
+    /// Likewise for markers that together follow all work on the device, which is `upstream` these collectives.
+    pub(crate) fn for_device(&self, markers: &[Marker], upstream: &Upstream) -> Result<()> {
+        self.for_marks(self.driver, QueueId::NONE, markers, upstream, format_args!("the work"))
     }
 
     fn for_marks(
@@ -110,13 +110,13 @@ impl<'a> Wait<'a> {
         driver: &Driver,
         queue: QueueId,
         mut markers: &[Marker],
-        behind: &Behind,
+        upstream: &Upstream,
         what: std::fmt::Arguments<'_>,
     ) -> Result<()> {
-        self.stand_behind(behind);
+        self.stand_behind(upstream);
         loop {
             let left = self.limit.map(|(timeout, start)| timeout.saturating_sub(start.elapsed()));
-            let slice = if behind.is_empty() { left } else { Some(left.unwrap_or(SLICE).min(SLICE)) };
+            let slice = if upstream.is_empty() { left } else { Some(left.unwrap_or(SLICE).min(SLICE)) };
             if let [marker, rest @ ..] = markers
                 && marker.block(slice)?
             {
@@ -126,12 +126,12 @@ impl<'a> Wait<'a> {
                     continue;
                 }
             }
-            let has_ended = polled(driver, queue, behind, markers.is_empty())?;
+            let has_ended = polled(driver, queue, upstream, markers.is_empty())?;
             self.verdict()?;
             match self.limit {
                 _ if has_ended => return Ok(()),
                 Some((timeout, _)) if slice == left => {
-                    return Err(self.time_out(driver, behind, what, timeout));
+                    return Err(self.time_out(driver, upstream, what, timeout));
                 }
                 _ => {}
             }
@@ -142,28 +142,28 @@ impl<'a> Wait<'a> {
     fn time_out(
         &self,
         driver: &Driver,
-        behind: &Behind,
+        upstream: &Upstream,
         what: std::fmt::Arguments<'_>,
         timeout: Duration,
     ) -> Error {
         let (monitor, Call { name, site }) = (&driver.monitor(), self.call);
         let what = format!("{what} on {}", driver.name);
-        if let Some(part) = behind.first_unfinished(false) {
-            let error = Error::Timeout { what: format!("{what}, which is behind {part},"), timeout };
+        if let Some(op) = upstream.first_unfinished(false) {
+            let error = Error::Timeout { what: format!("{what}, which is behind {op},"), timeout };
             if self.dumps {
                 driver.hang_dumps().write_for_wait(&error);
             }
             return error;
         }
-        let (shares, part) = match behind.first_unfinished(true) {
-            Some(part) => ("shares", Some(part)),
+        let (shares, op) = match upstream.first_unfinished(true) {
+            Some(op) => ("shares", Some(op)),
             None if driver.hides_queues() => {
-                ("may share", driver.trails().of_device().first_unfinished(false))
+                ("may share", driver.upstreams().of_device().first_unfinished(false))
             }
             None => ("", None),
         };
-        let Some(part) = part else { return Error::Timeout { what, timeout } };
-        let what = format!("{what}, which {shares} a hardware queue with {part},");
+        let Some(op) = op else { return Error::Timeout { what, timeout } };
+        let what = format!("{what}, which {shares} a hardware queue with {op},");
         if monitor.is_on() {
             let message = format_args!(
                 "{name} ({site}) gave up: {what} has not ended after {timeout:?}. On a shared queue, a wait for a \
@@ -185,17 +185,17 @@ impl<'a> Wait<'a> {
                 self.1.as_ref().inspect(|lookout| lookout.unpark());
             }
         }
-        let behind = self.driver.trails().of_device();
-        if !behind.has_collectives() {
+        let upstream = self.driver.upstreams().of_device();
+        if !upstream.has_collectives() {
             return Ok(work());
         }
-        self.stand_behind(&behind);
+        self.stand_behind(&upstream);
         let (is_over, driver, thread) = (AtomicBool::new(false), self.driver, &self.thread);
         let look_out = || {
             std::thread::park_timeout(SLICE);
             while !is_over.load(Ordering::Acquire) {
-                behind.poll_libraries();
-                deadlock::look(driver, thread, &behind);
+                upstream.poll_libraries();
+                deadlock::look(driver, thread, &upstream);
                 std::thread::park_timeout(SLICE);
             }
         };
@@ -212,9 +212,9 @@ impl<'a> Wait<'a> {
 
 impl ObservedWait for Wait<'_> {
     fn poll_collectives(&self) {
-        let behind = self.driver.trails().of_device();
-        behind.poll_libraries();
-        self.stand_behind(&behind);
+        let upstream = self.driver.upstreams().of_device();
+        upstream.poll_libraries();
+        self.stand_behind(&upstream);
     }
 }
 
@@ -223,7 +223,7 @@ impl Drop for Wait<'_> {
         let _this = std::mem::replace(&mut *self.thread.wait.lock(), self.outer.take());
         let Self { driver, kind, call, since, .. } = *self;
         let (length, ordinal) = (since.elapsed(), driver.info().ordinal);
-        let place = || Place::Thread(self.thread.number, self.thread.name.clone(), ordinal);
+        let place = || TraceRow::Thread(self.thread.number, self.thread.name.clone(), ordinal);
         driver.monitor().trace.add(kind.name(), call, Some(since), place);
         driver.monitor().waits.end(driver, kind, call, length);
     }

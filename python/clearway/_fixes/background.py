@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 # A step may be inside a write to a file server that has hung, and exit must not hang on that.
-_PATIENCE_SECONDS = 5.0
+_JOIN_SECONDS = 5.0
 
 
 class Repeater:
@@ -36,4 +36,4 @@ class Repeater:
     def stop(self) -> None:
         if self._thread.is_alive():
             self._stopped.set()
-            self._thread.join(_PATIENCE_SECONDS)
+            self._thread.join(_JOIN_SECONDS)

@@ -61,12 +61,12 @@ class Blocks {
 
   // At `block`, unless that is null.
   [[gnu::noinline]] void* take_slowly(size_t bytes, CUDAStream stream, void* block) {
-    if (detours & kForked) check(clearway_alloc(nullptr, 0, nullptr));
+    if (slow_paths & kForked) check(clearway_alloc(nullptr, 0, nullptr));
     const std::shared_ptr<ClearwayStream> held =
-        detours & (kPools | kUncached) ? the<Pools>().route(stream) : streams_.of(stream);
+        slow_paths & (kPools | kUncached) ? the<Pools>().route(stream) : streams_.of(stream);
     ClearwayStream* const from = held.get();
     std::optional<History::Call> call;
-    if (detours & kEvents) call.emplace(RecordContext::STATE);
+    if (slow_paths & kEvents) call.emplace(RecordContext::STATE);
     const ClearwayStatus status = block ? clearway_alloc_at(from, bytes, block) : clearway_alloc(from, bytes, &block);
     if (status != CLEARWAY_STATUS_OK) fail(status, bytes, stream);
     thrown = nullptr;
@@ -102,7 +102,7 @@ class Blocks {
   };
 
   [[gnu::always_inline]] static bool is_followed() {
-    return detours.load(std::memory_order_relaxed) || c10::impl::GPUTrace::haveState || c10::memoryProfilingEnabled();
+    return slow_paths.load(std::memory_order_relaxed) || c10::impl::GPUTrace::haveState || c10::memoryProfilingEnabled();
   }
 
   static void report(void* block, Size size, int64_t sign) {
@@ -113,13 +113,13 @@ class Blocks {
   }
 
   [[gnu::noinline]] static void release_slowly(void* block) {
-    if (!block || detours & kForked) return;
+    if (!block || slow_paths & kForked) return;
     if (const auto* sanitizer = c10::impl::GPUTrace::get_trace())
       (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(block));
     std::optional<Size> size;
     if (c10::memoryProfilingEnabled()) size.emplace(block);
     std::optional<History::Call> call;
-    if (detours & kEvents) call.emplace(RecordContext::ALL);
+    if (slow_paths & kEvents) call.emplace(RecordContext::ALL);
     check(clearway_free(block));
     if (size) report(block, *size, -1);
   }

@@ -89,10 +89,10 @@ class Allocator final : public Interface {
   }
 
   void emptyCache(MempoolId_t pool) override {
-    if (!started || detours & kForked) return;
+    if (!started || slow_paths & kForked) return;
     const DeviceIndex own = Blocks::own_device();
     std::optional<History::Flush> flush;
-    if (detours & kEvents) flush.emplace();
+    if (slow_paths & kEvents) flush.emplace();
     // A pool is emptied by its destructor, which waits for no busy device and cannot raise.
     const ClearwayStatus status = without_the_gil([&] {
       return pool == MempoolId_t{0, 0} ? clearway_empty_cache(own) : clearway_empty_pool(to_label(pool), -1);
@@ -105,8 +105,8 @@ class Allocator final : public Interface {
     the<Sources>().free_returned(-1);
   }
 
-  bool isEnabled() const override { return !(detours & kUncached); }
-  void enable(bool on) override { set_detour(kUncached, !on); }
+  bool isEnabled() const override { return !(slow_paths & kUncached); }
+  void enable(bool on) override { set_slow_path(kUncached, !on); }
 
   // Copies and peers
 
@@ -182,7 +182,7 @@ class Allocator final : public Interface {
   SnapshotInfo snapshot(MempoolId_t pool, bool with_traces) override {
     return the<History>().snapshot(pool, with_traces);
   }
-  bool isHistoryEnabled() override { return detours & kEvents && the<History>().is_on(); }
+  bool isHistoryEnabled() override { return slow_paths & kEvents && the<History>().is_on(); }
 
   void recordHistory(
       bool on, CreateContextFn gather, size_t most, RecordContext level, bool clear,
@@ -191,7 +191,7 @@ class Allocator final : public Interface {
   }
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& pairs) override {
-    if (isHistoryEnabled() && !(detours & kForked)) the<History>().annotate(pairs);
+    if (isHistoryEnabled() && !(slow_paths & kForked)) the<History>().annotate(pairs);
   }
 
   void pushCompileContext(std::string& context) override {
@@ -245,7 +245,7 @@ class Allocator final : public Interface {
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
-    if (!(detours & kForked)) pools_.release(device, pool);
+    if (!(slow_paths & kForked)) pools_.release(device, pool);
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override { return pools_.uses(device, pool); }
@@ -261,12 +261,12 @@ class Allocator final : public Interface {
 
 #if CLEARWAY_TORCH_MINOR >= 16
   bool isCaptureContext(DeviceIndex device) override {
-    return detours & kPools && CUDAAllocator::isCaptureContext(device);
+    return slow_paths & kPools && CUDAAllocator::isCaptureContext(device);
   }
 #endif
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
-    if (!(detours & kForked)) check(clearway_pool_set_lending(pools_.handle(device, pool).get(), lends));
+    if (!(slow_paths & kForked)) check(clearway_pool_set_lending(pools_.handle(device, pool).get(), lends));
   }
 
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
@@ -294,7 +294,7 @@ class Allocator final : public Interface {
     const std::shared_ptr<ClearwayPool> pool = pools_.handle(device, checkpoint->pool);
     CheckpointDelta delta{blocks_of(pool.get()), {}};
     std::optional<History::Call> call;
-    if (detours & kEvents) call.emplace(RecordContext::STATE);
+    if (slow_paths & kEvents) call.emplace(RecordContext::STATE);
     check(clearway_checkpoint_restore(pool.get(), checkpoint->handle.get()));
     for (void* block : blocks_of(pool.get()))
       delta.dataptrs_allocd.emplace_back(block, block, Blocks::release, c10::Device(c10::kCUDA, device));
@@ -338,7 +338,7 @@ void start() {
   const ClearwayObserver observer{
       nullptr, History::on_event, History::on_range, reclaim, Interrupts::on_wait, Garbage::on_last_chance};
   check(clearway_observe(&observer, sizeof observer));
-  pthread_atfork(nullptr, nullptr, [] { set_detour(kForked, true); });
+  pthread_atfork(nullptr, nullptr, [] { set_slow_path(kForked, true); });
   started = true;
 }
 

@@ -74,11 +74,11 @@ T& the() {
 }
 
 // Why allocating and freeing must do more than call Clearway.
-enum Detour : unsigned { kPools = 1, kUncached = 2, kEvents = 4, kForked = 8 };
-inline std::atomic<unsigned> detours = 0;
+enum SlowPath : unsigned { kPools = 1, kUncached = 2, kEvents = 4, kForked = 8 };
+inline std::atomic<unsigned> slow_paths = 0;
 
-inline void set_detour(Detour detour, bool on) {
-  on ? detours.fetch_or(detour) : detours.fetch_and(~detour);
+inline void set_slow_path(SlowPath reason, bool on) {
+  on ? slow_paths.fetch_or(reason) : slow_paths.fetch_and(~reason);
 }
 
 inline ClearwayLabel to_label(MempoolId_t pool) {

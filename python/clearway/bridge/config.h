@@ -99,7 +99,7 @@ class ExpandableSegments {
     const bool may_map = kBackend == std::string_view("cuda") && !does_nccl_register_segments();
     std::lock_guard lock(mutex_);
     bool is_on = mode == "mapped" || (mode != "segment" && may_map && is_on_.value_or(true));
-    if (is_heard_ && !(detours & kForked)) check(clearway_expandable_segments(&is_on));
+    if (is_heard_ && !(slow_paths & kForked)) check(clearway_expandable_segments(&is_on));
     return is_on;
   }
 
@@ -115,7 +115,7 @@ template <class Parse>
 void change_settings(const std::string& settings, Parse parse) {
   const std::string variable = let_pytorch_parse_the_variable();
   under_the_name_in(settings, [&] { parse(settings); });
-  if (!(detours & kForked)) the<ExpandableSegments>().read(variable, settings);
+  if (!(slow_paths & kForked)) the<ExpandableSegments>().read(variable, settings);
 }
 
 // Before 2.11 the parser has no hook that can be wrapped, and the package passes each change on.

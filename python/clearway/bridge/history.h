@@ -107,7 +107,7 @@ class History {
   void follow() {
     std::lock_guard lock(follow_mutex_);
     const bool on = is_on_ || the<Trackers>().any();
-    set_detour(kEvents, on);
+    set_slow_path(kEvents, on);
     check(clearway_report_events(on));
   }
 

@@ -150,7 +150,7 @@ class Pinned final : public at::HostAllocator {
   static constexpr size_t kMostRounded = size_t{4} << 20;
 
   static void release(void* block) {
-    if (detours & kForked) return;
+    if (slow_paths & kForked) return;
     Pinned& self = the<Pinned>();
 #if CLEARWAY_TORCH_MINOR >= 14
     self.theirs_.record_external_unregister(block);
@@ -167,7 +167,7 @@ class Pinned final : public at::HostAllocator {
     sum.current += part.current, sum.peak += part.peak, sum.allocated += part.allocated, sum.freed += part.freed;
   }
 
-  bool is_used() const { return device_ >= 0 && !(detours & kForked); }
+  bool is_used() const { return device_ >= 0 && !(slow_paths & kForked); }
 
   // One cache serves the process. It is that of a device which has a context, if any has.
   DeviceIndex device() {

@@ -74,7 +74,7 @@ class Pools {
     if (is_announced && !between_routes) pool->origin = stream;
     route->is_graphs = is_announced || between_routes;
     routes_.push_back(route);
-    set_detour(kPools, true);
+    set_slow_path(kPools, true);
   }
 
   void end(DeviceIndex device, MempoolId_t id) {
@@ -111,7 +111,7 @@ class Pools {
       if (!route.is_graphs) follow_capture(route, stream, is_captured);
       return in_pool(*route.pool, stream, is_captured);
     }
-    return detours & kUncached ? in_pool(*uncached(device), stream, false) : the<Streams>().of(stream);
+    return slow_paths & kUncached ? in_pool(*uncached(device), stream, false) : the<Streams>().of(stream);
   }
 
  private:
@@ -180,7 +180,7 @@ class Pools {
     TORCH_CHECK(route != routes_.rend(), "endAllocatePool: not currently recording to mempool_id");
     std::shared_ptr<Route> ended = std::move(*route);
     routes_.erase(std::next(route).base());
-    set_detour(kPools, !routes_.empty());
+    set_slow_path(kPools, !routes_.empty());
     return ended;
   }
 

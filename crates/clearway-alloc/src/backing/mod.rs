@@ -9,15 +9,15 @@ use std::sync::atomic::{AtomicU8, Ordering};
 pub(crate) use mapped::{Layout, Mapped};
 pub(crate) use segments::Segments;
 
-use crate::miss::{Miss, Step};
+use crate::miss::{Miss, Supply};
 use crate::{Pool, PoolKind, Result};
 
 pub(crate) trait Backing {
     /// Serves a miss from memory that is reserved already, or sets such memory aside for [`Self::grow`].
-    fn use_idle_memory(&self, miss: &mut Miss<'_>) -> Result<Step>;
+    fn use_idle_memory(&self, miss: &mut Miss<'_>) -> Result<Supply>;
 
     /// Gives the heap what was set aside, and new memory for the rest, if the device has room for that.
-    fn grow(&self, miss: &mut Miss<'_>) -> Result<Step>;
+    fn grow(&self, miss: &mut Miss<'_>) -> Result<Supply>;
 }
 
 /// Whether a device's memory comes in mapped pages or in segments.

@@ -4,8 +4,8 @@ use clearway_driver::ErrorKind;
 use clearway_heap::length;
 
 use super::Backing;
-use crate::cache::Local;
-use crate::miss::{Miss, Step};
+use crate::cache::CacheState;
+use crate::miss::{Miss, Supply};
 use crate::pages::{Handle, Home, Mapping, PageId};
 use crate::steal::Wanted;
 use crate::store::{Fate, Idle, Store};
@@ -14,9 +14,9 @@ use crate::{Action, Class, PoolKind, Result, policy};
 pub(crate) struct Segments;
 
 impl Backing for Segments {
-    fn use_idle_memory(&self, miss: &mut Miss<'_>) -> Result<Step> {
-        if !miss.pool.caches() || miss.is_hopeless() {
-            return Ok(Step::Nothing);
+    fn use_idle_memory(&self, miss: &mut Miss<'_>) -> Result<Supply> {
+        if !miss.pool.caches() || miss.cannot_fit() {
+            return Ok(Supply::Nothing);
         }
         let mut store = miss.allocator.store.lock();
         let (bytes, (least, usual)) = (miss.request.bytes, sizes(miss));
@@ -35,7 +35,7 @@ impl Backing for Segments {
         };
         if let Some((_, page)) = best(true) {
             store.pages.claim(page);
-            return Ok(settle(miss, &mut store, page));
+            return Ok(add_to_heap(miss, &mut store, page));
         }
         let is_on_its_way = best(false).is_some();
         let bytes_wanted = if is_on_its_way { 0 } else { bytes };
@@ -45,7 +45,7 @@ impl Backing for Segments {
         )
     }
 
-    fn grow(&self, miss: &mut Miss<'_>) -> Result<Step> {
+    fn grow(&self, miss: &mut Miss<'_>) -> Result<Supply> {
         let (allocator, (least, mut usual)) = (miss.allocator, sizes(miss));
         let is_pinned = miss.pool.kind == PoolKind::Pinned && !miss.is_optional;
         let may_shed = is_pinned && allocator.may_free_unasked();
@@ -55,8 +55,8 @@ impl Backing for Segments {
             usual = policy::longest_pinned(usual, miss.granule());
         }
         let bytes = usual.min(miss.room(&store));
-        if bytes < least || miss.is_hopeless() {
-            return Ok(Step::Nothing);
+        if bytes < least || miss.cannot_fit() {
+            return Ok(Supply::Nothing);
         }
         if miss.must_ask(bytes) {
             drop(store);
@@ -87,7 +87,7 @@ impl Backing for Segments {
                 let page =
                     store.pages.insert(Handle::Segment(address), bytes, &miss.pool, miss.request.class);
                 store.pages.add_mapping(address, Mapping { page, bytes, space: None, is_announced: true });
-                Ok(settle(miss, &mut store, page))
+                Ok(add_to_heap(miss, &mut store, page))
             }
             Err(error) if error.kind == ErrorKind::OutOfMemory => {
                 drop(store);
@@ -108,21 +108,21 @@ fn sizes(miss: &Miss<'_>) -> (u64, u64) {
 }
 
 /// Gives the heap a segment that the miss has claimed.
-fn settle(miss: &Miss<'_>, store: &mut Store, page: PageId) -> Step {
+fn add_to_heap(miss: &Miss<'_>, store: &mut Store, page: PageId) -> Supply {
     let (Handle::Segment(address), class) = (store.pages[page].handle, miss.request.class) else {
         unreachable!("a group has segments alone, or none")
     };
     store.caches[miss.cache.index].losses.make_up(store.pages[page].bytes);
     let mut local = miss.cache.peek();
-    let range = store.pages.settle(page, Home { address, stream: local.stream() }, class);
+    let range = store.pages.place(page, Home { address, stream: local.stream() }, class);
     miss.allocator.directory.iter().for_each(|directory| directory.assign(range.clone(), miss.cache, class));
     local.heaps[class as usize].add_apart(range);
     drop(local);
-    store.place(miss.cache, miss.request).map_or(Step::Again, Step::Placed)
+    store.place(miss.cache, miss.request).map_or(Supply::Again, Supply::Placed)
 }
 
 /// An idle pinned segment that is too short for `bytes`, and that PyTorch would have made long enough.
-fn outgrown(miss: &Miss<'_>, store: &Store, local: &Local, bytes: u64) -> Option<Idle> {
+fn outgrown(miss: &Miss<'_>, store: &Store, local: &CacheState, bytes: u64) -> Option<Idle> {
     let shortest = policy::longest_pinned(bytes, miss.granule()) / 2 + 1;
     let mut idle = store.idle(local, miss.request.class, shortest);
     idle.find(|idle| (shortest..bytes).contains(&length(&idle.range)))
@@ -133,11 +133,11 @@ fn outgrown(miss: &Miss<'_>, store: &Store, local: &Local, bytes: u64) -> Option
 fn shed_pinned(miss: &Miss<'_>, store: &mut Store, bytes: u64) {
     store.note_demand(miss.demand);
     if store.pages.reserved_bytes() + bytes > policy::most_pinned(store.peak_demand) {
-        store.doom_idle(&Class::BOTH, |_| true);
+        store.schedule_release(&Class::BOTH, |_| true);
     } else {
         let local = &mut *miss.cache.lock();
         let outgrown = outgrown(miss, store, local, bytes);
-        store.park(local, Vec::from_iter(outgrown), Fate::Doomed);
+        store.park(local, Vec::from_iter(outgrown), Fate::Release);
     }
     if store.pending_release_bytes() > 0 {
         // Without a thread the memory stays cached, which is safe.

@@ -29,7 +29,7 @@ pub struct Budget {
 
 /// One cache's part of what is idle.
 #[derive(Clone, Copy)]
-struct Part {
+struct CacheShare {
     group: Group,
     /// Whether its idle pages can be joined into one block.
     joins: bool,
@@ -52,7 +52,7 @@ impl Allocator {
         let (is_mapped, mut parts) = (self.mode.is_mapped(), Vec::new());
         if asked.is_none() {
             let group = Group { pool: 0, is_mapped };
-            parts.push(Part {
+            parts.push(CacheShare {
                 group,
                 joins: is_mapped,
                 queue: QueueId::NONE,
@@ -80,7 +80,7 @@ impl Allocator {
                 let largest_hole =
                     local.largest_request(Class::Small).max(local.largest_request(Class::Large));
                 let joins = group.is_mapped && pool.kind == PoolKind::Device;
-                parts.push(Part { group, joins, queue: local.queue_id(), idle_bytes, largest_hole });
+                parts.push(CacheShare { group, joins, queue: local.queue_id(), idle_bytes, largest_hole });
             }
         }
         let (reserved_bytes, releasable_bytes) =
@@ -94,7 +94,7 @@ impl Allocator {
         };
         let (room, most_room) = (room_after(0, 0), room_after(releasable_bytes, releasable[0]));
         let budget = store.mapping_budget();
-        let figures = |part: &Part| {
+        let figures = |part: &CacheShare| {
             // Memory reaches another pool, or a longer segment, by being released. That takes an idle device.
             if is_idle {
                 return (most_room.max(part.largest_hole), releasable_bytes);

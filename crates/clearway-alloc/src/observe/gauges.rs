@@ -2,7 +2,7 @@
 //!
 //! The peak of each figure is split into *shares*, one per stream. While a stream stays within its
 //! share the device cannot be at a new peak, so it updates only its own counters, under the lock that
-//! it holds anyway. One that overdraws has all shares [settled](settle): it takes unused room from
+//! it holds anyway. One that exceeds has all shares [rebalanced](rebalance): it takes unused room from
 //! the others, and if there is too little, the peak has really risen.
 
 use smallvec::SmallVec;
@@ -50,7 +50,7 @@ pub(crate) struct Gauges {
 }
 
 impl Gauges {
-    /// Counts a whole block, and returns whether that overdraws a share.
+    /// Counts a whole block, and returns whether that exceeds a share.
     #[inline(always)]
     pub(crate) fn add(&mut self, class: Class, row: Row) -> bool {
         let mut signs = 0;
@@ -99,7 +99,7 @@ impl Gauges {
         (self.share[row][figure] - self.room(row, figure)) as u64
     }
 
-    /// This stream's part of the peak, once the shares are settled.
+    /// This stream's part of the peak, once the shares are rebalanced.
     pub(crate) fn share(&self, row: usize, figure: usize) -> u64 {
         self.share[row][figure] as u64
     }
@@ -148,9 +148,9 @@ impl Gauges {
     }
 }
 
-/// Leaves no share of a device overdrawn. Half of the room that is left goes to a stream that
+/// Leaves no share of a device exceeded. Half of the room that is left goes to a stream that
 /// overdrew, so an idle stream's room dwindles and a busy one's grows.
-pub(crate) fn settle(all: &mut [&mut Gauges]) {
+pub(crate) fn rebalance(all: &mut [&mut Gauges]) {
     for row in 0..=ALL {
         if all.iter().all(|gauges| gauges.least_room[row].iter().all(|&room| room >= 0)) {
             continue;

@@ -16,7 +16,7 @@ pub use snapshot::{Block, BlockState, Segment};
 pub(crate) use stats::{Accounts, BLOCKED_AFTER};
 pub use stats::{BySize, Stat, Stats};
 
-use crate::cache::{Detour, Local};
+use crate::cache::{CacheState, SlowPath};
 use crate::request::Tag;
 use crate::{Allocator, Class, PoolLabel, Role};
 
@@ -141,7 +141,7 @@ impl Reporter {
     }
 
     /// Tells of a block. The memory of a stitched one is said to move to the block's address, and back at its end.
-    pub(crate) fn block(&self, action: Action, local: &Local, block: Range, tag: Tag) {
+    pub(crate) fn block(&self, action: Action, local: &CacheState, block: Range, tag: Tag) {
         if !self.observer.wants_events() {
             return;
         }
@@ -181,7 +181,7 @@ impl Allocator {
         change();
         for entry in store.caches.iter() {
             let mut local = entry.cache.peek();
-            local.set(Detour::Watched, self.reporter.observer.wants_events());
+            local.set(SlowPath::Watched, self.reporter.observer.wants_events());
             let Some(visit) = &mut visit else { continue };
             let allocated =
                 local.heaps.iter().flat_map(Heap::blocks).filter(|(_, tag)| tag.role.is_allocated());

@@ -23,7 +23,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use crate::observe::{Accounts, Reporter};
-use crate::pool::Source;
+use crate::pool::CustomSource;
 use crate::{Action, Class, Notice, PageChange, Pool};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,7 +64,7 @@ pub(crate) struct Page {
     /// Counts the device's pages in the order of their making.
     pub serial: u64,
     pub pool: Arc<Pool>,
-    _source: Option<Source>,
+    _source: Option<CustomSource>,
     /// Whether another process may have it mapped, so that it never changes heaps.
     pub is_exported: bool,
     /// That of its latest heap.
@@ -110,7 +110,7 @@ pub(crate) struct Pages {
     homes: usize,
     has_exports: bool,
     claimed_bytes: u64,
-    doomed_bytes: u64,
+    bytes_to_release: u64,
     releasing_bytes: u64,
     /// The serial of the oldest batch that the reaper has in hand.
     releasing_from: Option<u64>,
@@ -140,7 +140,7 @@ impl Pages {
             homes: 0,
             has_exports: false,
             claimed_bytes: 0,
-            doomed_bytes: 0,
+            bytes_to_release: 0,
             releasing_bytes: 0,
             releasing_from: None,
             released_bytes: 0,
@@ -177,8 +177,8 @@ impl Pages {
     }
 
     /// What the reaper is releasing, or will once its fences have passed.
-    pub(crate) fn leaving_bytes(&self) -> u64 {
-        self.doomed_bytes + self.releasing_bytes
+    pub(crate) fn unreleased_bytes(&self) -> u64 {
+        self.bytes_to_release + self.releasing_bytes
     }
 
     /// All that has gone back to the driver.
@@ -226,7 +226,7 @@ impl Pages {
     pub(crate) fn add_mapping(&mut self, address: Address, mapping: Mapping) {
         // A segment's addresses are free before the reaper is back from the driver to say so.
         while self.releasing_bytes > 0
-            && let Some((stale, page)) = self.leaving_segment_under(address..address + mapping.bytes)
+            && let Some((stale, page)) = self.unreleased_segment_under(address..address + mapping.bytes)
         {
             self.remove_mapping(page, stale);
         }
@@ -243,7 +243,7 @@ impl Pages {
         }
     }
 
-    fn leaving_segment_under(&self, range: Range) -> Option<(Address, PageId)> {
+    fn unreleased_segment_under(&self, range: Range) -> Option<(Address, PageId)> {
         let last =
             self.sourced.values().chain([&self.mappings]).filter_map(|all| all.last_under(range.clone()));
         last.map(|(at, mapping)| (at, mapping.page))
@@ -297,7 +297,7 @@ impl Pages {
     }
 
     /// Puts a claimed page at one of its addresses, and returns the range that the caller adds to the heap.
-    pub(crate) fn settle(&mut self, id: PageId, home: Home, class: Class) -> Range {
+    pub(crate) fn place(&mut self, id: PageId, home: Home, class: Class) -> Range {
         debug_assert_eq!(self[id].state, State::Claimed);
         let page = &mut self.all[id.0];
         self.accounts.move_page(std::mem::replace(&mut page.class, class), class, page.bytes);
@@ -343,18 +343,18 @@ impl Pages {
             bytes(&|page| page.state == State::InHeap),
             bytes(&|page| matches!(page.state, State::Claimed | State::Releasing)),
             bytes(&|page| matches!(page.state, State::Parked(_))),
-            bytes(&|page| matches!(page.state, State::Parked(id) if self.batches[&id].parking.is_doomed)),
+            bytes(&|page| matches!(page.state, State::Parked(id) if self.batches[&id].parking.is_to_release)),
             self.iter().map(|(_, page)| page.addresses.len() as u64).sum(),
         ];
         let parked = self.batches.values().map(Batch::bytes).sum();
         let mappings = self.mapping_count() as u64;
         let counted =
-            [self.reserved_bytes(), in_heaps, self.moving_bytes(), parked, self.doomed_bytes, mappings];
+            [self.reserved_bytes(), in_heaps, self.moving_bytes(), parked, self.bytes_to_release, mappings];
         if found == counted {
             return Ok(());
         }
         Err(format!(
-            "all, placed, moving, parked and doomed bytes, and mappings, are {found:?}, not {counted:?}"
+            "all, placed, moving, parked and marked bytes, and mappings, are {found:?}, not {counted:?}"
         ))
     }
 }

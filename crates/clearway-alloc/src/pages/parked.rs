@@ -32,7 +32,7 @@ pub(crate) struct Parking {
     pub origin: QueueId,
     pub fence: Arc<Fence>,
     /// Whether the reaper is to release them.
-    pub is_doomed: bool,
+    pub is_to_release: bool,
     /// Whether the device was full when they were parked, so that their own heap takes back only what it needs.
     pub is_contested: bool,
     /// Whether any heap may have them again.
@@ -80,8 +80,8 @@ impl Batch {
 
     /// Whether its pages may go back to the driver now.
     pub(crate) fn is_due(&self) -> bool {
-        let Parking { fence, is_doomed, .. } = &self.parking;
-        *is_doomed && (fence.known_passed() || self.is_plain && fence.known_streams_passed())
+        let Parking { fence, is_to_release, .. } = &self.parking;
+        *is_to_release && (fence.known_passed() || self.is_plain && fence.known_streams_passed())
     }
 }
 
@@ -131,7 +131,7 @@ impl Pages {
             batch.bytes += page.bytes;
             batch.by_size.insert((page.bytes, id));
             batch.by_place.extend(places.into_iter().map(|place| (place, id)));
-            self.doomed_bytes += if parking.is_doomed { page.bytes } else { 0 };
+            self.bytes_to_release += if parking.is_to_release { page.bytes } else { 0 };
             self.set_state(id, State::Parked(batch_id));
         }
     }
@@ -153,19 +153,19 @@ impl Pages {
         if batch.bytes == 0 {
             self.batches.remove(&batch_id);
         }
-        self.doomed_bytes -= if parking.is_doomed { bytes } else { 0 };
+        self.bytes_to_release -= if parking.is_to_release { bytes } else { 0 };
         self.set_state(id, State::Claimed);
         parking
     }
 
     /// Hands the chosen batches to the reaper, or takes them back.
-    pub(crate) fn set_doomed(&mut self, is_doomed: bool, chosen: impl Fn(BatchId, &Batch) -> bool) {
-        self.doomed_bytes = 0;
+    pub(crate) fn set_to_release(&mut self, is_to_release: bool, chosen: impl Fn(BatchId, &Batch) -> bool) {
+        self.bytes_to_release = 0;
         for (&id, batch) in &mut self.batches {
             if chosen(id, batch) {
-                batch.parking.is_doomed = is_doomed;
+                batch.parking.is_to_release = is_to_release;
             }
-            self.doomed_bytes += if batch.parking.is_doomed { batch.bytes } else { 0 };
+            self.bytes_to_release += if batch.parking.is_to_release { batch.bytes } else { 0 };
         }
     }
 
@@ -176,7 +176,7 @@ impl Pages {
         let begin = |(_, batch): (BatchId, Batch)| {
             let pages: Vec<_> = batch.by_size.into_iter().map(|(_, page)| page).collect();
             pages.iter().for_each(|&page| self.set_state(page, State::Releasing));
-            self.doomed_bytes -= batch.bytes;
+            self.bytes_to_release -= batch.bytes;
             (batch.parking, pages)
         };
         due.into_iter().map(begin).collect()
@@ -193,9 +193,9 @@ impl Pages {
     }
 
     /// Whether the reaper has yet to release a page of the batches up to this serial.
-    pub(crate) fn is_leaving(&self, serial: u64) -> bool {
+    pub(crate) fn has_unreleased(&self, serial: u64) -> bool {
         self.releasing_from.is_some_and(|oldest| oldest <= serial)
-            || self.batches.values().any(|batch| batch.parking.is_doomed && batch.since <= serial)
+            || self.batches.values().any(|batch| batch.parking.is_to_release && batch.since <= serial)
     }
 
     /// The fences of the chosen batches that have not been seen to pass.

@@ -13,7 +13,7 @@ use crate::Class;
 pub(super) type Serial = u64;
 
 #[derive(Debug)]
-pub(super) struct Block {
+pub(super) struct PendingBlock {
     pub cache: usize,
     pub class: Class,
     pub address: Address,
@@ -26,7 +26,7 @@ pub(super) struct Block {
     unmarked: usize,
 }
 
-impl Block {
+impl PendingBlock {
     pub(super) fn new(cache: usize, class: Class, address: Address, bytes: u64) -> Self {
         Self { cache, class, address, bytes, is_trimmed: false, markers: Vec::new(), unmarked: 0 }
     }
@@ -41,7 +41,7 @@ struct Line {
 
 #[derive(Debug, Default)]
 pub(super) struct Blocks {
-    all: BTreeMap<Serial, Block>,
+    all: BTreeMap<Serial, PendingBlock>,
     next: Serial,
     lines: BTreeMap<QueueId, Line>,
     /// Streams on which no marker could be recorded at the free. Each poll tries again.
@@ -56,13 +56,13 @@ impl Blocks {
     }
 
     /// Adds a block that will be told of `streams` markers.
-    pub(super) fn add(&mut self, block: Block, streams: usize) -> Serial {
+    pub(super) fn add(&mut self, block: PendingBlock, streams: usize) -> Serial {
         self.next += 1;
-        self.all.insert(self.next, Block { unmarked: streams, ..block });
+        self.all.insert(self.next, PendingBlock { unmarked: streams, ..block });
         self.next
     }
 
-    fn update(&mut self, serial: Serial, change: impl FnOnce(&mut Block)) {
+    fn update(&mut self, serial: Serial, change: impl FnOnce(&mut PendingBlock)) {
         if let Some(block) = self.all.get_mut(&serial) {
             change(block);
             if block.markers.is_empty() && block.unmarked == 0 {
@@ -122,7 +122,8 @@ impl Blocks {
 
     /// The first to be freed in a heap, of those whose markers are all known, and those markers.
     pub(super) fn oldest(&self, cache: usize, class: Class) -> Option<(Serial, Vec<Marker>)> {
-        let is_it = |block: &Block| block.cache == cache && block.class == class && block.unmarked == 0;
+        let is_it =
+            |block: &PendingBlock| block.cache == cache && block.class == class && block.unmarked == 0;
         self.all
             .iter()
             .find(|(_, block)| is_it(block))
@@ -141,7 +142,7 @@ impl Blocks {
         !self.ended.is_empty()
     }
 
-    pub(super) fn take_ended(&mut self, chosen: impl Fn(Serial, &Block) -> bool) -> Vec<Block> {
+    pub(super) fn take_ended(&mut self, chosen: impl Fn(Serial, &PendingBlock) -> bool) -> Vec<PendingBlock> {
         let chosen: Vec<_> = self.ended.extract_if(.., |serial| chosen(*serial, &self.all[serial])).collect();
         chosen.iter().filter_map(|serial| self.all.remove(serial)).collect()
     }

@@ -5,13 +5,13 @@ mod user;
 
 use std::sync::Arc;
 
-use blocks::{Block, Blocks, Serial};
+use blocks::{Blocks, PendingBlock, Serial};
 use clearway_heap::Address;
 use clearway_queue::sync::{AtomicBool, Mutex, Ordering, Rank};
 use clearway_queue::{Cover, Fence, Marker, Need, Queue, QueueId, Queues};
 pub(crate) use user::User;
 
-use crate::cache::Detour;
+use crate::cache::SlowPath;
 use crate::caches::Entry;
 use crate::store::Store;
 use crate::{Allocator, Cache, Class, Error, Result, Role};
@@ -112,11 +112,11 @@ impl Allocator {
         class: Class,
         address: Address,
         role: Role,
-    ) -> Option<(Block, Vec<User>)> {
+    ) -> Option<(PendingBlock, Vec<User>)> {
         let (store, local) = (&mut *self.store.lock(), &mut *cache.peek());
         let bytes = store.retire(local, class, address, role)?;
         Some((
-            Block::new(cache.index, class, address, bytes),
+            PendingBlock::new(cache.index, class, address, bytes),
             local.users.remove(&address).unwrap_or_default(),
         ))
     }
@@ -174,7 +174,7 @@ impl Allocator {
 
     /// Has a cache's pending blocks released when they end, if its pool will not reuse them.
     fn release_if_unwanted(self: &Arc<Self>, cache: &Cache) {
-        if !cache.peek().has(Detour::Pool) {
+        if !cache.peek().has(SlowPath::Pool) {
             return;
         }
         let mut store = self.store.lock();
@@ -221,7 +221,7 @@ impl Allocator {
         is_done
     }
 
-    fn collect_chosen(&self, chosen: impl Fn(&Block) -> bool) -> Result<bool> {
+    fn collect_chosen(&self, chosen: impl Fn(&PendingBlock) -> bool) -> Result<bool> {
         let Some(_pass) = (!self.pending.is_empty()).then(|| self.queues.driver.gate.pass()).flatten() else {
             return Ok(false);
         };
@@ -252,7 +252,7 @@ impl Allocator {
         Ok(true)
     }
 
-    fn return_ended(&self, chosen: impl Fn(Serial, &Block) -> bool) -> bool {
+    fn return_ended(&self, chosen: impl Fn(Serial, &PendingBlock) -> bool) -> bool {
         if !self.pending.blocks.lock().has_ended() {
             return false;
         }
@@ -269,7 +269,7 @@ impl Allocator {
             let local = &mut *cache.lock();
             let freed = store.free(local, block.class, block.address, Role::Pending);
             if block.is_trimmed {
-                freed.inspect(|freed| _ = store.doom_around(local, freed, true));
+                freed.inspect(|freed| _ = store.schedule_release_around(local, freed, true));
                 store.trimmed_bytes -= block.bytes;
             }
         }

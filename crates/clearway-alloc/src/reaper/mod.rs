@@ -1,16 +1,16 @@
-//! The thread that makes a device's blocking calls: frees, unmaps, and other crates' chores.
+//! The thread that makes a device's blocking calls: frees, unmaps, and other crates' background calls.
 //!
 //! Each follows a fence. The device need not be idle, since one in use never is. The reaper only polls fences: the
 //! call that asked for the work has recorded them.
 
-mod chores;
+mod calls;
 mod release;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-pub use chores::Chore;
+pub use calls::BackgroundCall;
 use clearway_queue::Need;
 use clearway_queue::sync::{self, Backoff, Condvar, Mutex, Rank};
 
@@ -46,9 +46,9 @@ struct State {
     busy_since: Option<Instant>,
     /// How often it has given up, and the latest reason.
     failures: (u64, Option<Error>),
-    chores: Vec<Chore>,
+    calls: Vec<BackgroundCall>,
     /// Those that it has taken from the list, and not done yet.
-    chores_in_hand: usize,
+    calls_under_way: usize,
 }
 
 /// Who waits for the reaper. While anyone does, it works even with background calls off.
@@ -189,7 +189,7 @@ impl Reaper {
         }
     }
 
-    /// Returns whether the thread may end. A library's state can outlive the device, and leave a chore when it goes.
+    /// Returns whether the thread may end. A library's state can outlive the device, and leave a background call when it goes.
     fn finish(&self, allocator: &Allocator) -> bool {
         allocator.free_unused_addresses();
         let mut state = self.state.lock();
@@ -212,18 +212,18 @@ impl Reaper {
         if queues.pass_to_release().is_none() {
             return Ok(false);
         }
-        let did_chores = self.do_chores(allocator, is_last_try)?;
+        let made_calls = self.make_calls(allocator, is_last_try)?;
         if allocator.store.lock().trimmed_bytes > 0 {
             allocator.collect_trimmed()?;
         }
         queues.driver.check()?;
-        Ok(release::release_what_is_due(allocator)? || did_chores)
+        Ok(release::release_what_is_due(allocator)? || made_calls)
     }
 
     /// Leaves the memory cached, and tells those who wait why.
     fn give_up(&self, allocator: &Allocator, error: Error) {
         let store = &mut *allocator.store.lock();
-        store.pages.set_doomed(false, |_, _| true);
+        store.pages.set_to_release(false, |_, _| true);
         store.pages.abandon_closed_mappings();
         allocator.pending.untrim();
         store.trimmed_bytes = 0;
@@ -235,6 +235,6 @@ impl Reaper {
 impl Allocator {
     pub(crate) fn has_work_for_the_reaper(&self) -> bool {
         let store = self.store.lock();
-        store.has_unmapping_to_do() || store.trimmed_bytes > 0 || self.reaper.chores_waiting() > 0
+        store.has_unmapping_to_do() || store.trimmed_bytes > 0 || self.reaper.calls_waiting() > 0
     }
 }

@@ -31,7 +31,7 @@ enum Job {
 /// Returns whether anything was due.
 pub(super) fn release_what_is_due(allocator: &Allocator) -> Result<bool> {
     let store = allocator.store.lock();
-    let mut fences = store.pages.open_fences(|batch| batch.parking.is_doomed && !batch.is_due());
+    let mut fences = store.pages.open_fences(|batch| batch.parking.is_to_release && !batch.is_due());
     fences.extend(store.pages.mappings().closed().iter().map(|(fence, _)| fence.clone()));
     drop(store);
     allocator.poll(&fences, Duration::ZERO)?;

@@ -9,8 +9,8 @@ use clearway_queue::sync::Backoff;
 use clearway_queue::{Call, Cover, Fence, Marker, Need, WaitKind, twice};
 
 use super::MAGIC;
-use super::courier::{Connection, Ticket};
-use crate::{Allocator, Chore, Error, Result};
+use super::page_server::{Connection, ServerAddress};
+use crate::{Allocator, BackgroundCall, Error, Result};
 
 /// With this many imports still to close, a new one first gives the reaper so long to catch up.
 const BACKLOG: usize = 32;
@@ -30,12 +30,12 @@ pub struct Import {
     last_uses: OnceLock<Vec<Marker>>,
 }
 
-fn parse(handle: &[u8]) -> Option<(&Ticket, Vec<[u64; 2]>)> {
-    let (ticket, rest) = handle.strip_prefix(&MAGIC)?.split_first_chunk()?;
+fn parse(handle: &[u8]) -> Option<(&ServerAddress, Vec<[u64; 2]>)> {
+    let (server, rest) = handle.strip_prefix(&MAGIC)?.split_first_chunk()?;
     let numbers: Vec<_> = rest.as_chunks().0.iter().map(|&number| u64::from_le_bytes(number)).collect();
     let pages = numbers.as_chunks::<2>().0.to_vec();
     let is_sound = pages.iter().all(|&[_, bytes]| (1..1 << 32).contains(&bytes));
-    (is_sound && !pages.is_empty() && rest.len().is_multiple_of(16)).then_some((ticket, pages))
+    (is_sound && !pages.is_empty() && rest.len().is_multiple_of(16)).then_some((server, pages))
 }
 
 impl Import {
@@ -55,7 +55,7 @@ impl Import {
     pub fn open(allocator: &Arc<Allocator>, handle: &[u8]) -> Result<Self> {
         let (driver, start, mut backoff) = (&allocator.queues.driver, Instant::now(), Backoff::new());
         let mut wait = None;
-        while allocator.reaper.chores_waiting() >= BACKLOG && start.elapsed() < BACKLOG_WAIT {
+        while allocator.reaper.calls_waiting() >= BACKLOG && start.elapsed() < BACKLOG_WAIT {
             wait.get_or_insert_with(|| {
                 driver.begin_wait(WaitKind::Memory, Call::here("import"), Some(BACKLOG_WAIT))
             });
@@ -66,7 +66,7 @@ impl Import {
             let address = driver.call(|device| device.import_memory(&IpcHandle(segment)))?;
             return Ok(Self::at(allocator, address, 0));
         }
-        let (ticket, pages) = parse(handle).ok_or_else(|| {
+        let (server, pages) = parse(handle).ok_or_else(|| {
         Error::invalid(format!(
             "these {} bytes name no shared memory that Clearway knows: run the sender under the same Clearway, or \
              without expandable segments",
@@ -79,7 +79,7 @@ impl Import {
              user and in the same network namespace; otherwise give it CLEARWAY_MEMORY_MODE=segment"
             ))
         };
-        let mut connection = Connection::open(ticket).map_err(unreachable)?;
+        let mut connection = Connection::open(server).map_err(unreachable)?;
         let reserved_bytes = pages.iter().map(|[_, bytes]| bytes).sum();
         let address = driver.call(|device| device.reserve_addresses(reserved_bytes))?;
         let (mut import, mut at) = (Self::at(allocator, address, reserved_bytes), address);
@@ -108,7 +108,7 @@ impl Drop for Import {
         let no_new_peer = allocator.mappings.read();
         allocator.store.lock().layout.imports.retain(|range| range.start != address);
         drop(no_new_peer);
-        // SAFETY: all of these are the import's alone, and the chore follows all work that could use them.
+        // SAFETY: all of these are the import's alone, and the background call follows all work that could use them.
         let run = Box::new(move |device: &dyn clearway_driver::Device| unsafe {
             if reserved_bytes == 0 {
                 return device.close_import(address);
@@ -132,6 +132,6 @@ impl Drop for Import {
         let is_free = reserved_bytes == 0 && !allocator.queues.may_record_device_event(Need::Optional);
         let cover = if is_free { Cover::KnownStreams } else { Cover::Device };
         let after = self.last_uses.take().map_or_else(|| Fence::over(cover, Vec::new()), Fence::after);
-        allocator.add_chore(Chore { after, run });
+        allocator.call_in_background(BackgroundCall { after, run });
     }
 }

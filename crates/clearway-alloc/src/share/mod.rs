@@ -1,17 +1,17 @@
 //! Sharing any raw block with another process, in either memory mode.
 //!
 //! The handle of a segment is the vendor's own 64 bytes. That of mapped pages is [`MAGIC`], a
-//! [courier's](courier) ticket, and each page's serial and length.
+//! [page server's](page_server) address, and each page's serial and length.
 
-mod courier;
 mod import;
+mod page_server;
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use clearway_heap::{Address, Range};
-use courier::Ticket;
 pub use import::Import;
+use page_server::ServerAddress;
 
 use crate::pages::{Handle, PageId};
 use crate::store::Store;
@@ -58,22 +58,22 @@ impl Allocator {
         // A device that cannot export says so here, and not in the importer.
         // SAFETY: the caller's block keeps the page.
         self.queues.driver.call(|device| unsafe { device.export_page(first) })?;
-        let mut handle = [&MAGIC[..], &self.ticket()?].concat();
+        let mut handle = [&MAGIC[..], &self.server()?].concat();
         handle.extend(numbers.into_iter().flat_map(u64::to_le_bytes));
         Ok((handle, address - range.start))
     }
 
-    fn ticket(self: &Arc<Self>) -> Result<Ticket> {
-        static COURIERS: Mutex<Vec<(Weak<Allocator>, Ticket)>> = Mutex::new(Vec::new());
-        let mut couriers = COURIERS.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, ticket)) = couriers.iter().find(|(served, _)| served.as_ptr() == Arc::as_ptr(self)) {
-            return Ok(*ticket);
+    fn server(self: &Arc<Self>) -> Result<ServerAddress> {
+        static SERVERS: Mutex<Vec<(Weak<Allocator>, ServerAddress)>> = Mutex::new(Vec::new());
+        let mut servers = SERVERS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, server)) = servers.iter().find(|(served, _)| served.as_ptr() == Arc::as_ptr(self)) {
+            return Ok(*server);
         }
-        let ticket = courier::start(Arc::downgrade(self)).map_err(|error| {
+        let server = page_server::start(Arc::downgrade(self)).map_err(|error| {
             Error::system(format!("cannot listen for importers ({error}): set CLEARWAY_MEMORY_MODE=segment"))
         })?;
-        couriers.push((Arc::downgrade(self), ticket));
-        Ok(ticket)
+        servers.push((Arc::downgrade(self), server));
+        Ok(server)
     }
 
     /// A descriptor of a page that has been exported.

@@ -9,7 +9,7 @@ use clearway_trace::check::{Diagnosis, Verdict, check};
 use clearway_trace::printable;
 use serde::Serialize;
 
-use crate::progress::Progress;
+use crate::progress::Meter;
 use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, html, output};
 
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ struct Report<'a> {
 
 pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
     html::check_target(args.html.as_deref(), &args.paths)?;
-    let mut progress = Progress::new();
+    let mut progress = Meter::new();
     let diagnosis =
         check(&args.paths, move |read_bytes, total_bytes| progress.update(read_bytes, total_bytes))
             .map_err(|error| Failure(printable(&error.to_string()).into()))?;

@@ -21,7 +21,7 @@ const DEADLINE: Duration = Duration::from_secs(20);
 /// Tests one device on a runtime of its own. A failure says in which step it came.
 pub(super) fn run(settings: Builder, ordinal: usize) -> Result<Evidence, String> {
     let mut test = Test::open(settings, ordinal).map_err(|Fault(cause)| format!("at the start, {cause}"))?;
-    let steps: [(&str, Step); 6] = [
+    let steps: [(&str, Check); 6] = [
         ("in new memory", Test::lay_out),
         ("after memory went to another stream", |test| test.pass_gaps_to(1)),
         ("after memory came back to its first stream", |test| test.pass_gaps_to(0)),
@@ -35,7 +35,7 @@ pub(super) fn run(settings: Builder, ordinal: usize) -> Result<Evidence, String>
     Ok(test.evidence)
 }
 
-type Step = fn(&mut Test) -> Result<(), Fault>;
+type Check = fn(&mut Test) -> Result<(), Fault>;
 
 struct Fault(String);
 
@@ -46,7 +46,7 @@ impl From<clearway::Error> for Fault {
 }
 
 /// A buffer in which each word holds the block's tag and its own index. No tag is 0.
-struct Block {
+struct TaggedBuffer {
     buffer: Buffer<u64>,
     tag: u64,
     /// The stream that did not write it.
@@ -60,8 +60,8 @@ fn word(tag: u64, index: usize) -> u64 {
 struct Test {
     device: Device,
     streams: [Stream; 2],
-    kept: Vec<Block>,
-    gaps: Vec<Block>,
+    kept: Vec<TaggedBuffer>,
+    gaps: Vec<TaggedBuffer>,
     last_tag: u64,
     evidence: Evidence,
 }
@@ -148,17 +148,17 @@ impl Test {
         Ok(())
     }
 
-    fn write(&mut self, stream: usize, mut buffer: Buffer<u64>) -> Result<Block, Fault> {
+    fn write(&mut self, stream: usize, mut buffer: Buffer<u64>) -> Result<TaggedBuffer, Fault> {
         self.last_tag += 1;
         let tag = self.last_tag;
         let words: Vec<_> = (0..buffer.len()).map(|index| word(tag, index)).collect();
         self.streams[stream].write(&mut buffer, &words)?;
-        Ok(Block { buffer, tag, reader: self.streams[1 - stream].clone() })
+        Ok(TaggedBuffer { buffer, tag, reader: self.streams[1 - stream].clone() })
     }
 
     /// Reads every live block, the newest first, so that a read can overtake a write that it fails to wait for.
     fn verify(&mut self) -> Result<(), Fault> {
-        for Block { buffer, tag, reader } in self.gaps.iter().rev().chain(&self.kept) {
+        for TaggedBuffer { buffer, tag, reader } in self.gaps.iter().rev().chain(&self.kept) {
             let words = reader.download_timeout(buffer, DEADLINE)?;
             compare(buffer, &words, "what was written", |index, found| found == word(*tag, index))?;
             self.evidence.verified_bytes += size_of_val(&words[..]) as u64;

@@ -10,8 +10,8 @@ use clearway_trace::{
 };
 
 use super::report::{
-    Allocator, Callers, Device, Fit, Growth, Holder, Label, Model, OutOfMemory, Parts, Pinned, Pool, Refusal,
-    Replayed, Report, Steps, Stranded,
+    Allocator, Callers, Device, Fit, Growth, Holder, LabelTotal, Model, OutOfMemory, Parts, Pinned, Pool,
+    Refusal, Replayed, Report, Steps, Stranded,
 };
 use super::words::NO_STACK;
 use super::{notes, verdict};
@@ -105,7 +105,7 @@ fn holder(timeline: &Timeline, holder: clearway_trace::Holder) -> Holder {
         requested_bytes: holder.requested_bytes,
         largest_bytes: holder.largest_bytes,
         labels: labels
-            .map(|(label, bytes)| Label { label: label.to_string(), requested_bytes: *bytes })
+            .map(|(label, bytes)| LabelTotal { label: label.to_string(), requested_bytes: *bytes })
             .collect(),
         callers: callers.collect(),
         origin: holder.origin,

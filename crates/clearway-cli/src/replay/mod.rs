@@ -21,7 +21,7 @@ pub(crate) use self::analysis::Question;
 use self::compare::Comparison;
 pub(crate) use self::page::data as page_data;
 pub(crate) use self::report::Report;
-use crate::progress::Progress;
+use crate::progress::Meter;
 use crate::{EXIT_FINE, EXIT_PROBLEMS, Failure, html, output};
 
 /// No allocator takes less from a driver.
@@ -102,7 +102,7 @@ pub(crate) fn run(args: &Args) -> Result<u8, Failure> {
 }
 
 fn read(file: &File) -> Result<Snapshot, ReadError> {
-    let mut progress = Progress::new();
+    let mut progress = Meter::new();
     Snapshot::read(file.open(|read_bytes| progress.update(read_bytes, file.size_bytes))?)
 }
 

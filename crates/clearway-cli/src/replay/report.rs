@@ -216,14 +216,14 @@ pub(crate) struct Holder {
     pub(crate) count: u64,
     pub(crate) requested_bytes: u64,
     pub(crate) largest_bytes: u64,
-    pub(crate) labels: Vec<Label>,
+    pub(crate) labels: Vec<LabelTotal>,
     pub(crate) callers: Vec<Callers>,
     #[serde(skip)]
     pub(crate) origin: Option<OriginId>,
 }
 
 #[derive(Clone, Serialize)]
-pub(crate) struct Label {
+pub(crate) struct LabelTotal {
     pub(crate) label: String,
     pub(crate) requested_bytes: u64,
 }

@@ -18,7 +18,7 @@ const SHOWN_FILES: usize = 16;
 const MAX_SITE_CHARS: usize = 60;
 
 /// Reads one figure of a breakdown.
-type Part = fn(&Parts) -> u64;
+type Figure = fn(&Parts) -> u64;
 
 pub(super) fn render(report: &Report) -> String {
     let mut parts = vec![judgement(&report.judgement)];
@@ -115,7 +115,7 @@ fn policies(report: &Report, device: &Device) -> String {
 
     let any_refusal = device.policies.iter().any(|policy| policy.refusal.is_some());
     rows.push(vec![if any_refusal { "At the peak, or the failure:" } else { "At the peak:" }.into()]);
-    let parts: [(&str, Part, bool); 6] = [
+    let parts: [(&str, Figure, bool); 6] = [
         ("  in use", |parts| parts.in_use_bytes, true),
         ("  waiting for a stream", |parts| parts.waiting_bytes, true),
         ("  rounding", |parts| parts.rounding_bytes, true),

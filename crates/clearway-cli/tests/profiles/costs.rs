@@ -3,7 +3,7 @@
 use clearway_trace::check::check;
 use serde_json::{Value, json};
 
-use crate::rig::{MS, Report, Trace, check_bytes, clearway, folder_of, sample};
+use crate::profiler::{MS, Report, Trace, check_bytes, clearway, folder_of, sample};
 
 /// Ten steps of 20 ms of kernels. After each the host spends `host_us` before it launches the next.
 fn steps(host_us: i64, wait: impl Fn(&mut Trace, i64, i64)) -> Trace {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{Report, Trace, clearway, folder_of};
+use crate::profiler::{Report, Trace, clearway, folder_of};
 
 fn check_rank_0(dump: &Value) -> Report {
     let folder = tempfile::tempdir().unwrap();

@@ -3,7 +3,7 @@
 use clearway_trace::check::check;
 use serde_json::{Value, json};
 
-use crate::rig::{MS, Report, Trace, check_bytes, clearway, folder_of, gzip};
+use crate::profiler::{MS, Report, Trace, check_bytes, clearway, folder_of, gzip};
 
 fn faulty(operator: &str) -> Trace {
     let mut trace = Trace::new();

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::rig::{MS, Report, Trace, check_job, sample};
+use crate::profiler::{MS, Report, Trace, check_job, sample};
 
 /// Ten steps of 100 ms. A rank computes for as long as `arrival` says, and the all-reduce ends 1 ms after
 /// the last has come. Each rank's clock is `skew` ahead of the one before.

@@ -5,6 +5,6 @@ mod dumps;
 mod files;
 mod lateness;
 mod order;
+mod profiler;
 mod public;
-mod rig;
 mod stalls;

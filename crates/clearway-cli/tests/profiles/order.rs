@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{MS, Trace, check_bytes, check_job};
+use crate::profiler::{MS, Trace, check_bytes, check_job};
 
 /// A rank that issues these groups a millisecond apart, from the slot `first` on. The kernels outlast a
 /// slot, so two that were swapped still overlap their peers'.

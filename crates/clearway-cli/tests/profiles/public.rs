@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::rig::Report;
+use crate::profiler::Report;
 
 /// The rows of the Markdown table whose header starts with `header`.
 fn table<'a>(page: &'a str, header: &str) -> Vec<Vec<&'a str>> {

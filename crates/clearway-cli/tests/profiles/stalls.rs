@@ -3,7 +3,7 @@
 use clearway_trace::check::{StallKind, check};
 use serde_json::json;
 
-use crate::rig::{MS, Trace, check_job, folder_of};
+use crate::profiler::{MS, Trace, check_job, folder_of};
 
 /// A call in the middle of the run that returns when a kernel of `duration` ends.
 fn wait(trace: &mut Trace, call: &str, start: i64, duration: i64) {
@@ -87,7 +87,7 @@ fn format_of_2021_gives_its_operator_and_line() {
         "/env/torch/nn/conv.py(395): forward;net.py(7): forward;main.py(1): <module>".into();
     wait(&mut trace, "cudaFree", 100 * MS, 50 * MS);
     let text = trace.text().replace("\"cuda_runtime\"", "\"Runtime\"").replace("\"kernel\"", "\"Kernel\"");
-    let report = crate::rig::check_bytes(text.replace("\"tid\": 1,", "\"tid\": \"1\","));
+    let report = crate::profiler::check_bytes(text.replace("\"tid\": 1,", "\"tid\": \"1\","));
     report.assert_finds(&["free"], &["in aten::cudnn_convolution at net.py(7): forward"]);
 }
 

@@ -4,7 +4,7 @@
 //! 1. Every call on the handle is made under its lock, so by one thread at a time. None of them blocks.
 //! 2. Whoever ends the communicator takes the handle out first, so no thread is inside the library with it, and
 //!    none gets there later.
-//! 3. Operations are issued only during the station's turn, and each has settled before that turn ends.
+//! 3. Operations are issued only during the device's turn, and each has settled before that turn ends.
 //! 4. A thread that begins something stays, and begins nothing else, until it has seen the communicator ready or
 //!    has waited for its abort. Before 2.27 the library keeps that job in the thread's own storage.
 
@@ -177,7 +177,7 @@ impl Link {
     /// the library must first connect to other ranks. `look` is told how long that has taken, and may end it.
     ///
     /// # Safety
-    /// It is the station's turn. The stream is live, and the addresses are those of buffers of the device that fit
+    /// It is the device's turn. The stream is live, and the addresses are those of buffers of the device that fit
     /// their movements, and stay valid until the stream has passed this point.
     pub(super) unsafe fn issue(
         &self,

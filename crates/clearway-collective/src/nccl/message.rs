@@ -111,7 +111,7 @@ impl Message {
             Movement { pattern, element: Type::U64, count, input: input + offset, output: output + offset }
         };
         let movements: Vec<_> = channels.iter().enumerate().map(movement).collect();
-        // SAFETY: it is the station's turn, and the movements stay within the two buffers that are declared.
+        // SAFETY: it is the device's turn, and the movements stay within the two buffers that are declared.
         unsafe {
             stream.launch((&ours, &mut theirs), |handle, _| {
                 communicator.issue(operation, &movements, handle, watch)

@@ -29,10 +29,10 @@ use symbols::{Config, Handle, RawId, RawStream};
 use watchdog::{Flight, Watchdog};
 
 use crate::call::Pattern;
+use crate::device_groups::{DeviceGroups, Latest};
 use crate::element::Type;
 use crate::fault::{Fault, Roster, Watch};
 use crate::rank::{Buffers, Operation};
-use crate::station::{Latest, Station};
 use crate::{Element, Reduction, lock};
 
 pub(crate) type UniqueId = [u8; 128];
@@ -65,7 +65,7 @@ pub(crate) struct Communicator {
 /// What a communicator, and each that is split from it, is set up with.
 #[derive(Clone)]
 pub(crate) struct Terms {
-    pub station: Arc<Station>,
+    pub device_groups: Arc<DeviceGroups>,
     /// Whether its ranks are the processes of a job.
     pub is_of_job: bool,
     /// Whether this rank would do without [`Guard::Messages`].
@@ -109,7 +109,7 @@ impl Comparison<'_> {
 }
 
 impl Communicator {
-    /// **Blocks** until every rank has joined. It is the station's turn, and `stream` follows its work.
+    /// **Blocks** until every rank has joined. It is the device's turn, and `stream` follows its work.
     pub(crate) fn join(
         vendor: Vendor,
         id: &UniqueId,
@@ -178,7 +178,7 @@ impl Communicator {
         let stream = stream.in_category(Category::Collective);
         let wants_messages = !terms.is_unverified || device.checker().is_on();
         let mut flag = stream.upload(&[u8::from(wants_messages)])?;
-        let neighbours = Neighbours::enter(roster, device, &terms.station, terms.is_of_job);
+        let neighbours = Neighbours::enter(roster, device, &terms.device_groups, terms.is_of_job);
         let outside = || {
             api.statistics
                 .is_none()
@@ -207,7 +207,7 @@ impl Communicator {
         let warmed_up = ready.inspect_err(give_up).and_then(|()| {
             let (pattern, output) = (Pattern::AllReduce(Reduction::Max), flag.address());
             let movement = Movement { pattern, element: Type::U8, count: 1, input: 0, output };
-            // SAFETY: it is the station's turn, and the one byte is declared.
+            // SAFETY: it is the device's turn, and the one byte is declared.
             unsafe {
                 stream.launch(&mut flag, |handle, _| {
                     link.issue(&[movement], handle, watch, |_| Ok(())).inspect_err(give_up)
@@ -332,7 +332,7 @@ impl Communicator {
     }
 
     /// Announces a call after `latest`, if it may not be launched before the ranks have compared it. It is the
-    /// station's turn, and [`Self::queue`] follows.
+    /// device's turn, and [`Self::queue`] follows.
     #[track_caller]
     pub(crate) fn announce<'a>(
         &'a self,
@@ -360,7 +360,7 @@ impl Communicator {
         Ok(Some(Comparison { operation, side }))
     }
 
-    /// Puts an operation on the stream. It is the station's turn.
+    /// Puts an operation on the stream. It is the device's turn.
     #[track_caller]
     pub(crate) fn queue<T: Element>(
         &self,
@@ -380,7 +380,7 @@ impl Communicator {
         let enqueue = |handle, watch: Watch<'_>| {
             self.admit(operation, stream)?;
             announcement.map_or(Ok(()), |message| message.queue(self, operation, stream, watch))?;
-            // SAFETY: it is the station's turn, and the launch below declares the buffers, which fit the call. The
+            // SAFETY: it is the device's turn, and the launch below declares the buffers, which fit the call. The
             // guard lets no rank launch another call, or else the user has vouched for that.
             unsafe { self.issue(operation, &[movement], handle, watch) }?;
             voucher.map_or(Ok(()), |message| message.queue(self, operation, stream, watch))

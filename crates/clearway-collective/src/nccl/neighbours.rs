@@ -10,22 +10,22 @@ use std::thread::ThreadId;
 use clearway::Device;
 
 use crate::call::{Call, Header};
+use crate::device_groups::DeviceGroups;
 use crate::fault::{Fault, Roster};
 use crate::lock;
-use crate::station::Station;
 
 static BY_GROUP: Mutex<BTreeMap<u128, Weak<Mutex<State>>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
 struct State {
-    places: BTreeMap<usize, Place>,
+    places: BTreeMap<usize, Neighbour>,
     /// For a rank and a partner, the calls of the first that the second has yet to make.
     unmatched: BTreeMap<(usize, usize), VecDeque<Header>>,
 }
 
-struct Place {
+struct Neighbour {
     device: Device,
-    station: Weak<Station>,
+    device_groups: Weak<DeviceGroups>,
     /// The thread of its latest call.
     thread: Option<ThreadId>,
 }
@@ -39,7 +39,12 @@ pub(crate) struct Neighbours {
 impl Neighbours {
     /// A rank enters before it calls the library, so all are known once the communicator is ready. One that is a
     /// process of a job has no neighbour.
-    pub(super) fn enter(roster: &Roster, device: &Device, station: &Arc<Station>, is_of_job: bool) -> Self {
+    pub(super) fn enter(
+        roster: &Roster,
+        device: &Device,
+        device_groups: &Arc<DeviceGroups>,
+        is_of_job: bool,
+    ) -> Self {
         let mut state = Arc::<Mutex<State>>::default();
         if !is_of_job {
             let mut groups = lock(&BY_GROUP);
@@ -47,7 +52,8 @@ impl Neighbours {
             state = groups.get(&roster.id).and_then(Weak::upgrade).unwrap_or(state);
             groups.insert(roster.id, Arc::downgrade(&state));
         }
-        let place = Place { device: device.clone(), station: Arc::downgrade(station), thread: None };
+        let place =
+            Neighbour { device: device.clone(), device_groups: Arc::downgrade(device_groups), thread: None };
         lock(&state).places.entry(roster.rank).or_insert(place);
         Self { state, rank: roster.rank, size: roster.size() }
     }
@@ -60,8 +66,8 @@ impl Neighbours {
         lock(&self.state).places.values().map(|place| place.device.clone()).collect()
     }
 
-    pub(crate) fn stations(&self) -> Vec<Arc<Station>> {
-        lock(&self.state).places.values().filter_map(|place| place.station.upgrade()).collect()
+    pub(crate) fn stations(&self) -> Vec<Arc<DeviceGroups>> {
+        lock(&self.state).places.values().filter_map(|place| place.device_groups.upgrade()).collect()
     }
 
     /// Fails unless the call fits that of each partner who has made its own, and else leaves it for the rest.

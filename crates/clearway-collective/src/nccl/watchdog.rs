@@ -10,10 +10,10 @@ use clearway::check::allow_device_waits;
 use clearway::interop::Progress;
 
 use super::link::Link;
+use crate::device_groups::DeviceGroups;
 use crate::fault::{Fault, Watch};
 use crate::lock;
 use crate::rank::Operation;
-use crate::station::Station;
 
 const PERIOD: Duration = Duration::from_millis(10);
 
@@ -154,8 +154,8 @@ impl Watchdog {
             // SAFETY: the handle is live, and is finalized once, since only this thread ends it.
             link.api.outcome(functions.finalize.name, unsafe { (functions.finalize.pointer)(handle) })
         });
-        let finalized =
-            begun.and_then(|_| Watch::start(self.timeout, &Station::default()).until(|| link.is_ready()));
+        let finalized = begun
+            .and_then(|_| Watch::start(self.timeout, &DeviceGroups::default()).until(|| link.is_ready()));
         let end = if finalized.is_ok() { functions.destroy } else { functions.abort };
         let (Some(handle), interop, mut has_ended) = (link.take(), link.device.interop(), false) else {
             return;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clearway::{Backend, Builder, CollectiveError, CollectiveErrorKind, Device, Error, Result, Runtime};
 use clearway_collective::{Group, GroupOptions, Job};
-use clearway_testkit::{NcclStandIn, PATIENCE, StandIn, Switches};
+use clearway_testkit::{NcclStandIn, PATIENCE, StandIn, StandsIn, driver_for};
 
 /// The timeout of an operation that a test lets run out.
 pub(crate) const BRIEF: Duration = Duration::from_millis(200);
@@ -37,12 +37,12 @@ impl Rig {
     }
 
     pub(crate) fn with(kind: Kind, ranks: usize, builder: Builder) -> Self {
-        let switches = Switches { devices: ranks, shared_queues: false, ..Switches::default() };
-        let driver = match kind {
-            Kind::Host => None,
-            Kind::Nccl => Some(StandIn::with(switches)),
-            Kind::Rccl => Some(StandIn::hip_with(switches)),
+        let backend = match kind {
+            Kind::Host => Backend::Host,
+            Kind::Nccl => Backend::Cuda,
+            Kind::Rccl => Backend::Hip,
         };
+        let driver = driver_for(backend, ranks);
         let builder = match &driver {
             Some(driver) => builder.driver(driver.backend()),
             None => builder.host_devices(ranks),
@@ -52,10 +52,7 @@ impl Rig {
         let vendor = driver.map(|driver| {
             let library =
                 if kind == Kind::Nccl { NcclStandIn::new(&driver) } else { NcclStandIn::rccl(&driver) };
-            for device in &devices {
-                // SAFETY: the stand-in has the vendor's interface.
-                unsafe { device.interop().use_library_file(library_name(kind), library.path()) };
-            }
+            devices.iter().for_each(|device| library.serve(device));
             (driver, library)
         });
         Self { devices, vendor, is_job: false }

@@ -3,17 +3,11 @@
 use clearway::CollectiveErrorKind::{Aborted, Mismatch, Timeout};
 use clearway::{Buffer, Error, Stream};
 use clearway_collective::{Group, GroupOptions, LaunchOrder, Reduction};
-use clearway_testkit::{Gate, eventually};
+use clearway_testkit::eventually;
+use clearway_testkit::hold;
 
 use crate::failures::sum;
 use crate::rig::{BRIEF, GPUS, Kind, Rig, builder, each, failure};
-
-fn hold(stream: &Stream) -> Gate {
-    let gate = Gate::new();
-    let wait = gate.host_function();
-    stream.run((), |()| wait()).unwrap();
-    gate
-}
 
 /// Each rank's stream, after sums that have made the next one a call which waits for nobody.
 fn warm_up(ranks: &[Group]) -> Vec<Stream> {

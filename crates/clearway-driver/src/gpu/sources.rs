@@ -10,12 +10,12 @@ use super::symbols::{Event, Stream};
 
 /// A stream, as its events see it.
 #[derive(Default)]
-pub(super) struct Source {
+pub(super) struct EventSource {
     /// It is read for the length of each driver call that follows the pointer.
     is_retired: RwLock<bool>,
 }
 
-impl Source {
+impl EventSource {
     /// Notes that all of the stream's work has ended. Once it returns, no call follows a pointer to it.
     pub(super) fn retire(&self) {
         *self.is_retired.write().unwrap_or_else(PoisonError::into_inner) = true;
@@ -27,8 +27,8 @@ pub(super) struct Sources(Option<Mutex<Tables>>);
 
 #[derive(Default)]
 struct Tables {
-    streams: HashMap<Stream, Arc<Source>>,
-    events: HashMap<Event, Arc<Source>>,
+    streams: HashMap<Stream, Arc<EventSource>>,
+    events: HashMap<Event, Arc<EventSource>>,
 }
 
 impl Sources {
@@ -45,7 +45,7 @@ impl Sources {
     }
 
     /// Forgets a stream's handle, and gives the stream if any event still points to it.
-    pub(super) fn remove_stream(&self, stream: Stream) -> Option<Arc<Source>> {
+    pub(super) fn remove_stream(&self, stream: Stream) -> Option<Arc<EventSource>> {
         self.tables()?.streams.remove(&stream).filter(|source| Arc::strong_count(source) > 1)
     }
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use slab::Slab;
 
-use super::graph::{Lane, OpId, Stream};
+use super::graph::{OpId, Stream, StreamId};
 use super::{invalid, lock};
 use crate::{Error, ErrorKind, RawGraph, Result, StreamOrdering};
 
@@ -36,10 +36,10 @@ pub(super) struct Point {
     after: Vec<usize>,
 }
 
-type Key = (usize, Lane);
+type Key = (usize, StreamId);
 
 fn key(stream: &Stream) -> Key {
-    (stream.device, stream.lane)
+    (stream.device, stream.stream_id)
 }
 
 struct Member {
@@ -116,7 +116,7 @@ impl Tables {
 
     /// Checks that a stream may be used, and gives its capture if it has one.
     fn using(&mut self, call: &'static str, stream: &Stream) -> Result<Option<(u64, &mut Capture)>> {
-        if stream.lane == Lane::Default {
+        if stream.stream_id == StreamId::Default {
             let breach = "used the default stream while a blocking stream was capturing";
             self.disturb(call, stream.device, breach, |member| member.ordering == StreamOrdering::Blocking)?;
         }
@@ -203,7 +203,7 @@ impl Captures {
         }
         let capture = tables.open.get_mut(&point.capture).ok_or_else(|| stale_event(call))?;
         capture.check(call)?;
-        if stream.lane == Lane::Default {
+        if stream.stream_id == StreamId::Default {
             return Err(capture.invalidate(call, "made the default stream wait for a captured event"));
         }
         let joining = Member { ordering: stream.ordering, tails: Vec::new() };

@@ -9,7 +9,7 @@ use std::{fmt, ptr};
 use super::capture::Work;
 use super::graph::{Stamp, Stream};
 use super::handles::Event;
-use super::memory::{GRANULE, Place, Purpose};
+use super::memory::{Accessible, GRANULE, Purpose};
 use super::status::{Counters, Status};
 use super::{Machine, invalid, no_such_device};
 use crate::{
@@ -151,7 +151,7 @@ impl HostDevice {
         &self,
         call: &'static str,
         stream: &Stream,
-        ranges: [(Address, Place); N],
+        ranges: [(Address, Accessible); N],
         bytes: u64,
         access: impl Fn() + Send + Sync + 'static,
     ) -> Result<()> {
@@ -394,17 +394,17 @@ impl Device for HostDevice {
     ) -> Result<()> {
         let copy = |call| {
             let stream = self.stream(call, stream)?;
-            let here = Place::UsableBy(self.info.ordinal);
+            let here = Accessible::UsableBy(self.info.ordinal);
             let (destination, source, on_host) = match transfer {
-                Transfer::ToDevice => (here, Place::Host, Some(from)),
-                Transfer::ToHost => (Place::Host, here, Some(to)),
+                Transfer::ToDevice => (here, Accessible::Host, Some(from)),
+                Transfer::ToHost => (Accessible::Host, here, Some(to)),
                 Transfer::Within => (here, here, None),
                 Transfer::Peer { from, to } => {
                     for ordinal in [from, to] {
                         self.check_open(call, ordinal)?;
                         self.check_sound(call, ordinal)?;
                     }
-                    (Place::OwnedBy(to), Place::OwnedBy(from), None)
+                    (Accessible::OwnedBy(to), Accessible::OwnedBy(from), None)
                 }
             };
             if to.abs_diff(from) < bytes {
@@ -427,7 +427,7 @@ impl Device for HostDevice {
     unsafe fn memset(&self, stream: RawStream, to: Address, value: u8, bytes: u64) -> Result<()> {
         // SAFETY: the caller keeps the range valid and unused by others until the fill ends.
         let access = move || unsafe { pointer(to).write_bytes(value, bytes as usize) };
-        let range = [(to, Place::UsableBy(self.info.ordinal))];
+        let range = [(to, Accessible::UsableBy(self.info.ordinal))];
         let fill = |call| self.enqueue_access(call, &self.stream(call, stream)?, range, bytes, access);
         self.call("memset", |n| n.memsets += 1, fill)
     }

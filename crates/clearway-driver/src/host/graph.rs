@@ -20,7 +20,7 @@ pub(super) type Stamp = Arc<OnceLock<Instant>>;
 
 /// A stream's identity within its device. Unlike a handle, it is never reused.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Lane {
+pub(super) enum StreamId {
     Default,
     Thread(ThreadId),
     Created(u64),
@@ -30,7 +30,7 @@ pub(super) enum Lane {
 #[derive(Clone, Copy)]
 pub(super) struct Stream {
     pub(super) device: usize,
-    pub(super) lane: Lane,
+    pub(super) stream_id: StreamId,
     pub(super) ordering: StreamOrdering,
     pub(super) priority: i32,
     /// The hardware queue that it shares, if queues are shared.
@@ -46,7 +46,7 @@ enum Body {
 
 struct Op {
     device: usize,
-    lane: Option<Lane>,
+    stream_id: Option<StreamId>,
     waits_for: Vec<OpId>,
     unmet: usize,
     dependents: Vec<OpId>,
@@ -57,7 +57,7 @@ struct Op {
 #[derive(Default)]
 struct Tails {
     /// Only busy streams appear, destroyed ones included.
-    streams: HashMap<Lane, (OpId, StreamOrdering)>,
+    streams: HashMap<StreamId, (OpId, StreamOrdering)>,
     queues: HashMap<usize, OpId>,
 }
 
@@ -91,14 +91,16 @@ impl Graph {
     /// What new work on the stream must follow, queues aside.
     pub(super) fn stream_frontier(&self, stream: &Stream) -> Vec<OpId> {
         let streams = &self.tails[stream.device].streams;
-        let tail = |lane| streams.get(&lane).map(|&(id, _)| id);
-        match (stream.lane, stream.ordering) {
-            (Lane::Default, _) => streams
+        let tail = |stream_id| streams.get(&stream_id).map(|&(id, _)| id);
+        match (stream.stream_id, stream.ordering) {
+            (StreamId::Default, _) => streams
                 .values()
                 .filter_map(|&(id, ordering)| (ordering == StreamOrdering::Blocking).then_some(id))
                 .collect(),
-            (lane, StreamOrdering::Blocking) => tail(lane).into_iter().chain(tail(Lane::Default)).collect(),
-            (lane, StreamOrdering::NonBlocking) => tail(lane).into_iter().collect(),
+            (stream_id, StreamOrdering::Blocking) => {
+                tail(stream_id).into_iter().chain(tail(StreamId::Default)).collect()
+            }
+            (stream_id, StreamOrdering::NonBlocking) => tail(stream_id).into_iter().collect(),
         }
     }
 
@@ -113,10 +115,10 @@ impl Graph {
 
     /// Adds work that has started, on a stream of its own.
     pub(super) fn add_started(&mut self, device: usize) -> OpId {
-        let (lane, ordering) = (Lane::Held(self.next_id), StreamOrdering::NonBlocking);
+        let (stream_id, ordering) = (StreamId::Held(self.next_id), StreamOrdering::NonBlocking);
         self.add(
             device,
-            Some(&Stream { device, lane, ordering, priority: 0, queue: None }),
+            Some(&Stream { device, stream_id, ordering, priority: 0, queue: None }),
             Vec::new(),
             Body::Work(None),
         )
@@ -190,11 +192,13 @@ impl Graph {
             self.ops.entry(*earlier).and_modify(|op| op.dependents.push(id));
         }
         if let Some(stream) = stream {
-            self.tails[device].streams.insert(stream.lane, (id, stream.ordering));
+            self.tails[device].streams.insert(stream.stream_id, (id, stream.ordering));
         }
-        let lane = stream.map(|stream| stream.lane);
-        self.ops
-            .insert(id, Op { device, lane, unmet: waits_for.len(), waits_for, dependents: Vec::new(), body });
+        let stream_id = stream.map(|stream| stream.stream_id);
+        self.ops.insert(
+            id,
+            Op { device, stream_id, unmet: waits_for.len(), waits_for, dependents: Vec::new(), body },
+        );
         id
     }
 
@@ -225,8 +229,10 @@ impl Graph {
                 set_to_now(stamp);
             }
             let streams = &mut self.tails[op.device].streams;
-            if let Some(lane) = op.lane.filter(|lane| streams.get(lane).is_some_and(|tail| tail.0 == id)) {
-                streams.remove(&lane);
+            if let Some(stream_id) =
+                op.stream_id.filter(|stream_id| streams.get(stream_id).is_some_and(|tail| tail.0 == id))
+            {
+                streams.remove(&stream_id);
             }
             for later in op.dependents {
                 let Some(dependent) = self.ops.get_mut(&later) else { continue };
@@ -245,9 +251,9 @@ impl Graph {
     }
 
     /// Work that has not started, oldest first, each with its device and stream.
-    pub(super) fn unstarted(&self) -> impl Iterator<Item = (OpId, (usize, Option<Lane>))> {
+    pub(super) fn unstarted(&self) -> impl Iterator<Item = (OpId, (usize, Option<StreamId>))> {
         let unstarted = self.ops.iter().filter(|(_, op)| matches!(op.body, Body::Work(Some(_))));
-        unstarted.map(|(&id, op)| (id, (op.device, op.lane)))
+        unstarted.map(|(&id, op)| (id, (op.device, op.stream_id)))
     }
 
     /// What an operation waited for when it was queued, oldest first. Some of it may have ended.

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use slab::Slab;
 
 use super::capture::Point;
-use super::graph::{Lane, OpId, Stamp, Stream};
+use super::graph::{OpId, Stamp, Stream, StreamId};
 use super::{invalid, lock};
 use crate::{Error, RawEvent, RawStream, Result, StreamOrdering};
 
@@ -48,12 +48,12 @@ impl Handles {
         tables.created[device] += 1;
         let number = tables.created[device];
         let queue = self.queues.map(|queues| number as usize % queues);
-        let stream = Stream { device, lane: Lane::Created(number), ordering, priority, queue };
+        let stream = Stream { device, stream_id: StreamId::Created(number), ordering, priority, queue };
         RawStream(FIRST_HANDLE + tables.streams.insert(stream))
     }
 
     pub(super) fn destroy_stream(&self, call: &'static str, device: usize, handle: RawStream) -> Result<()> {
-        if !matches!(self.stream(call, device, handle)?.lane, Lane::Created(_)) {
+        if !matches!(self.stream(call, device, handle)?.stream_id, StreamId::Created(_)) {
             let message = format!("stream {} is built in. Destroy only streams that you created", handle.0);
             return Err(invalid(call, message));
         }
@@ -63,9 +63,9 @@ impl Handles {
 
     /// The stream that a handle names for this thread, which must belong to `device`.
     pub(super) fn stream(&self, call: &'static str, device: usize, handle: RawStream) -> Result<Stream> {
-        let lane = match handle {
-            RawStream::DEFAULT | RawStream::LEGACY => Lane::Default,
-            RawStream::PER_THREAD => Lane::Thread(std::thread::current().id()),
+        let stream_id = match handle {
+            RawStream::DEFAULT | RawStream::LEGACY => StreamId::Default,
+            RawStream::PER_THREAD => StreamId::Thread(std::thread::current().id()),
             RawStream(value) => {
                 let found = lock(&self.tables).streams.get(index(value)).copied();
                 let stream = found.ok_or_else(|| dead(call, "stream", value))?;
@@ -74,7 +74,7 @@ impl Handles {
         };
         Ok(Stream {
             device,
-            lane,
+            stream_id,
             ordering: StreamOrdering::Blocking,
             priority: 0,
             queue: self.queues.map(|_| 0),

@@ -55,7 +55,7 @@ struct Mapping {
 
 /// Whose memory a range must be, for a copy or a fill.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum Accessible {
     Host,
     UsableBy(usize),
     OwnedBy(usize),
@@ -308,7 +308,13 @@ impl Memory {
 
     /// Checks that all of a range is memory of the given place. Host memory that is not pinned is
     /// beyond checking.
-    pub(super) fn check(&self, call: &'static str, address: Address, bytes: u64, place: Place) -> Result<()> {
+    pub(super) fn check(
+        &self,
+        call: &'static str,
+        address: Address,
+        bytes: u64,
+        place: Accessible,
+    ) -> Result<()> {
         let problem = lock(&self.tables).find_problem(address, bytes, place);
         problem.map_or(Ok(()), |problem| {
             Err(invalid(call, format!("the range of {bytes} bytes at {address:#x} {problem}")))
@@ -399,7 +405,7 @@ impl Tables {
         }
     }
 
-    fn find_problem(&self, address: Address, bytes: u64, place: Place) -> Option<String> {
+    fn find_problem(&self, address: Address, bytes: u64, place: Accessible) -> Option<String> {
         let Some(end) = address.checked_add(bytes).filter(|_| address != 0) else {
             return Some("is null or wraps around. Check the address and the length".into());
         };
@@ -411,15 +417,17 @@ impl Tables {
         }
         let on_device = space.map(|(_, space)| space).filter(|space| space.purpose != Purpose::Pinned);
         let (device, space) = match (place, on_device) {
-            (Place::Host, None) => return None,
-            (Place::Host, Some(_)) => return Some("is device memory. Check the copy's direction".into()),
+            (Accessible::Host, None) => return None,
+            (Accessible::Host, Some(_)) => {
+                return Some("is device memory. Check the copy's direction".into());
+            }
             (_, None) => {
                 return Some("is not device memory. Check the direction, and that it was not freed".into());
             }
-            (Place::UsableBy(device) | Place::OwnedBy(device), Some(space)) => (device, space),
+            (Accessible::UsableBy(device) | Accessible::OwnedBy(device), Some(space)) => (device, space),
         };
         let check_owner = |owner: usize, granted: bool| match place {
-            Place::OwnedBy(_) if owner != device => {
+            Accessible::OwnedBy(_) if owner != device => {
                 Some(format!("belongs to host:{owner}, not host:{device}. Name the device that owns it"))
             }
             _ if !granted => {

@@ -277,9 +277,9 @@ impl Scheduler {
 
     fn fail(self: &Arc<Self>, state: &mut State, device: usize, cause: &str) {
         if self.statuses[device].fail(cause) {
-            let doomed: Vec<OpId> =
+            let cancelled: Vec<OpId> =
                 state.graph.unstarted().filter(|(_, on)| on.0 == device).map(|(id, _)| id).collect();
-            doomed.into_iter().for_each(|id| self.start(state, id));
+            cancelled.into_iter().for_each(|id| self.start(state, id));
             self.work_ended.notify_all();
         }
     }

@@ -3,7 +3,7 @@
 use std::thread;
 
 use clearway::PoolOptions;
-use clearway_testkit::{BlasRelease, PATIENCE, eventually};
+use clearway_testkit::{BlasRelease, PATIENCE, eventually, workspace_bytes};
 
 use crate::rig::{MIB, PROVIDERS, Rig, Square, everywhere, hold, on_gpus};
 
@@ -22,7 +22,7 @@ fn hundred_graphs_leave_no_memory_behind() {
             let mut both =
                 |stream: &_| PROVIDERS.into_iter().try_for_each(|it| square.queue(&rig.through(it), stream));
             let (graph, ()) = rig.device.capture(|stream| Ok(both(stream)?)).unwrap();
-            assert_eq!(rig.workspace_bytes(), bytes);
+            assert_eq!(workspace_bytes(&rig.device), bytes);
             graph.launch(&stream).unwrap();
             square.check(&stream);
             drop(graph);
@@ -54,7 +54,7 @@ fn graph_keeps_its_workspace_when_its_sibling_and_its_thread_are_gone() {
         drop(sibling);
         assert_eq!(rig.device.clear_workspaces(), 0);
         rig.device.trim_timeout(PATIENCE).unwrap();
-        assert_eq!(rig.workspace_bytes(), bytes);
+        assert_eq!(workspace_bytes(&rig.device), bytes);
 
         let words = bytes as usize / 8;
         let (filler, neighbours) =

@@ -2,11 +2,11 @@
 
 use clearway::{Backend, Runtime, Stream};
 use clearway_math::{Activation, Blas, BlasProvider, Element, Epilogue, Error, Gemm, bf16, f16};
-use clearway_testkit::BlasRelease;
+use clearway_testkit::{BlasRelease, workspace_bytes};
 
 use crate::rig::{PROVIDERS, Rig, Square, everywhere, on_gpus};
 
-/// The same as in `scripts/blas/expected.py`.
+/// The same as in `dev/generators/blas_cases.py`.
 fn contents(length: usize, salt: usize) -> impl Iterator<Item = f64> {
     (salt..length + salt).map(|index| (((index * index * 7 + index * 3) % 23) as f64 - 11.0) / 8.0)
 }
@@ -144,7 +144,7 @@ fn product_that_does_not_fit_its_buffers_is_refused_before_any_call() {
         let error = rig.blas.gemm(&stream, &gemm, &a, &zeros(&elsewhere, 12), &mut c).unwrap_err();
         assert!(error.to_string().contains("B is on host:0, but the product is on cuda:1"), "{error}");
         assert!(rig.blas.gemm(&elsewhere, &gemm, &a, &b, &mut c).is_err());
-        assert_eq!((rig.counter("creates"), rig.workspace_bytes()), (0, 0));
+        assert_eq!((rig.counter("creates"), workspace_bytes(&rig.device)), (0, 0));
     });
 }
 

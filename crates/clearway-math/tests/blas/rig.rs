@@ -1,8 +1,9 @@
 //! A device with its BLAS, and the libraries' own view of it.
 
-use clearway::{Buffer, Builder, Category, Device, Runtime, Stream};
+use clearway::{Backend, Buffer, Builder, Device, Stream};
 use clearway_math::{Blas, BlasProvider, Gemm};
-use clearway_testkit::{BlasRelease, BlasStandIn, Gate, PATIENCE, StandIn, Switches};
+pub(crate) use clearway_testkit::hold;
+use clearway_testkit::{BlasRelease, BlasStandIn, PATIENCE, StandIn, StandsIn, builder_on, driver_for};
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const PROVIDERS: [BlasProvider; 2] = [BlasProvider::Blas, BlasProvider::Lt];
@@ -26,32 +27,13 @@ impl Rig {
     pub(crate) fn new(release: Option<BlasRelease>, set_up: impl Fn(Builder) -> Builder) -> Self {
         println!("on {release:?}");
         let vendor = release.map(|release| {
-            // A gate then holds only the stream that it is on.
-            let switches = Switches { shared_queues: false, ..Switches::default() };
-            let driver = if release == BlasRelease::Cuda {
-                StandIn::with(switches)
-            } else {
-                StandIn::hip_with(switches)
-            };
+            let backend = if release == BlasRelease::Cuda { Backend::Cuda } else { Backend::Hip };
+            let driver = driver_for(backend, 2).unwrap();
             Vendor { release, library: BlasStandIn::new(&driver, release), driver }
         });
-        let builder = match &vendor {
-            Some(vendor) => Runtime::builder().driver(vendor.driver.backend()),
-            None => {
-                Runtime::builder().backend(clearway::Backend::Host).host_devices(2).host_capacity(8 << 30)
-            }
-        };
-        let device = set_up(builder.oom_wait(PATIENCE).tuning_time(PATIENCE).tuning_file(None))
-            .build()
-            .unwrap()
-            .device(1)
-            .unwrap();
-        for (vendor, name) in
-            vendor.iter().flat_map(|it| ["cuBLAS", "cuBLASLt", "hipBLAS", "hipBLASLt"].map(|name| (it, name)))
-        {
-            // SAFETY: the stand-in has the interface of both of its vendor's libraries.
-            unsafe { device.interop().use_library_file(name, vendor.library.path()) };
-        }
+        let builder = builder_on(vendor.as_ref().map(|vendor| &vendor.driver)).host_capacity(8 << 30);
+        let device = set_up(builder).build().unwrap().device(1).unwrap();
+        vendor.iter().for_each(|vendor| vendor.library.serve(&device));
         Self { blas: Blas::new(&device), device, vendor }
     }
 
@@ -91,11 +73,6 @@ impl Rig {
     pub(crate) fn through(&self, provider: BlasProvider) -> Blas {
         self.blas.clone().prefer(provider)
     }
-
-    /// What the ledger has under workspaces.
-    pub(crate) fn workspace_bytes(&self) -> u64 {
-        self.device.ledger().unwrap().categories.get(&Category::Workspace).copied().unwrap_or(0)
-    }
 }
 
 pub(crate) fn everywhere_with(set_up: impl Fn(Builder) -> Builder, test: impl Fn(&Rig)) {
@@ -110,14 +87,6 @@ pub(crate) fn everywhere(test: impl Fn(&Rig)) {
 
 pub(crate) fn on_gpus(test: impl Fn(&Rig)) {
     RELEASES.into_iter().for_each(|release| Rig::on(release).run(&test));
-}
-
-/// Holds all later work on the stream until the gate opens.
-pub(crate) fn hold(stream: &Stream) -> Gate {
-    let gate = Gate::new();
-    let wait = gate.host_function();
-    stream.run((), move |()| wait()).unwrap();
-    gate
 }
 
 /// A small product in `bf16`, which uses the workspace on every backend.

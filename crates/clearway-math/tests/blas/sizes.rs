@@ -4,7 +4,7 @@ use std::process::Command;
 
 use clearway::interop::BlasWorkspace;
 use clearway::{Device, Runtime};
-use clearway_testkit::{BlasRelease, StandIn};
+use clearway_testkit::{BlasRelease, StandIn, workspace_bytes};
 
 use crate::rig::{MIB, PROVIDERS, Rig, Square};
 
@@ -106,7 +106,7 @@ fn variables_reach_each_library_and_the_setter_overrides_them() {
         let mut told = || {
             PROVIDERS.map(|provider| {
                 square.queue(&clearway_math::Blas::new(&rig.device).prefer(provider), &stream).unwrap();
-                (rig.counter("workspace_bytes"), rig.workspace_bytes())
+                (rig.counter("workspace_bytes"), workspace_bytes(&rig.device))
             })
         };
         assert_eq!(told(), [(32 * MIB, 32 * MIB), (2 * MIB, 32 * MIB)]);

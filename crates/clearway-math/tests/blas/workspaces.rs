@@ -4,7 +4,7 @@ use std::thread;
 
 use clearway::Category;
 use clearway_math::BlasProvider;
-use clearway_testkit::{BlasRelease, PATIENCE};
+use clearway_testkit::{BlasRelease, PATIENCE, workspace_bytes};
 
 use crate::rig::{MIB, PROVIDERS, Rig, Square, everywhere, everywhere_with, hold};
 
@@ -35,7 +35,7 @@ fn first_product_on_a_stream_adds_exactly_the_workspace_and_tracker_and_allocato
             }
             let tracked =
                 tracker.report().categories.get(&Category::Workspace).map_or(0, |usage| usage.current_bytes);
-            assert_eq!((tracked, rig.workspace_bytes()), (3 * bytes, 3 * bytes));
+            assert_eq!((tracked, workspace_bytes(&rig.device)), (3 * bytes, 3 * bytes));
             if rig.vendor.is_some() {
                 assert_eq!(rig.counter("workspace_bytes"), bytes);
                 assert_eq!(rig.counter("products_in_own_memory") > 0, rig.is_rocm() && bytes == 0);
@@ -57,11 +57,11 @@ fn workspaces_are_labelled_bounded_by_the_streams_in_use_and_releasable() {
             let brief = rig.stream();
             square.queue(&rig.blas, &brief).unwrap();
             square.check(&brief);
-            assert_eq!(rig.workspace_bytes(), 2 * bytes);
+            assert_eq!(workspace_bytes(&rig.device), 2 * bytes);
         }
         assert!(rig.device.stats().reserved_bytes.all.peak < 4 * bytes + 8 * MIB);
         assert!(rig.vendor.is_none() || rig.counter("creates") == 1);
-        assert_eq!((rig.device.clear_workspaces(), rig.workspace_bytes()), (bytes, 0));
+        assert_eq!((rig.device.clear_workspaces(), workspace_bytes(&rig.device)), (bytes, 0));
         rig.device.trim_timeout(PATIENCE).unwrap();
         assert!(rig.device.stats().reserved_bytes.all.current <= 2 * MIB);
         square.queue(&rig.blas, &stream).unwrap();
@@ -83,7 +83,7 @@ fn threads_on_one_stream_do_not_trample_its_workspace() {
                 });
             }
         });
-        assert_eq!(rig.workspace_bytes(), rig.blas.workspace().bytes());
+        assert_eq!(workspace_bytes(&rig.device), rig.blas.workspace().bytes());
     });
 }
 
@@ -98,7 +98,7 @@ fn freed_workspace_serves_nobody_else_before_its_queued_product_has_ended() {
             square.queue(&rig.blas, &busy).unwrap();
             let _open = is_cleared.then(|| (assert_eq!(rig.device.clear_workspaces(), bytes), busy.clone()));
             drop(busy);
-            assert_eq!(rig.workspace_bytes(), 0);
+            assert_eq!(workspace_bytes(&rig.device), 0);
             let bystander = other.zeros::<u64>(bytes as usize / 8).unwrap();
             other.synchronize_timeout(PATIENCE).unwrap();
             assert_eq!(rig.device.trim().unwrap().released_bytes, 0);
@@ -118,10 +118,10 @@ fn full_device_takes_the_workspaces_back() {
             let streams = [rig.stream(), rig.stream()];
             let mut square = Square::new(&streams[0], 2);
             streams.iter().for_each(|stream| square.queue(&rig.blas, stream).unwrap());
-            assert_eq!(rig.workspace_bytes(), 64 * MIB);
+            assert_eq!(workspace_bytes(&rig.device), 64 * MIB);
             let large = streams[0].alloc_raw(80 * MIB);
             assert_eq!(
-                (large.map(drop).map_err(|error| error.to_string()), rig.workspace_bytes()),
+                (large.map(drop).map_err(|error| error.to_string()), workspace_bytes(&rig.device)),
                 (Ok(()), 0)
             );
             square.check(&streams[1]);
@@ -138,8 +138,9 @@ fn full_device_takes_the_workspaces_back() {
 fn workspace_in_use_is_neither_cleared_nor_taken_by_its_own_allocation() {
     Rig::new(None, |builder| builder.memory_limit(40 * MIB)).run(|rig| {
         let stream = rig.stream();
-        let inside =
-            |_| (rig.device.clear_workspaces(), stream.alloc_raw(32 * MIB).is_ok(), rig.workspace_bytes());
+        let inside = |_| {
+            (rig.device.clear_workspaces(), stream.alloc_raw(32 * MIB).is_ok(), workspace_bytes(&rig.device))
+        };
         assert_eq!(stream.with_workspace(32 * MIB, inside).unwrap(), (0, false, 32 * MIB));
     });
 }
@@ -156,7 +157,7 @@ fn memory_that_hipblas_takes_for_itself_is_warned_of_and_counts_as_outside() {
             assert!(rig.blas.workspace().warnings[0].contains("hipBLAS allocates for itself on hip:1"));
             square.queue(&rig.blas, &stream).unwrap();
             square.check(&stream);
-            assert_eq!((outside(), rig.workspace_bytes()), (32 * MIB, 0));
+            assert_eq!((outside(), workspace_bytes(&rig.device)), (32 * MIB, 0));
             assert!(
                 rig.device.library_waits().iter().any(|wait| (wait.call, wait.count) == ("hipblasGemmEx", 1))
             );

@@ -6,7 +6,7 @@ use clearway::check::Use;
 use clearway::tune::Mode;
 use clearway::{Backend, Builder};
 use clearway_math::conv::{Algorithm, Pass};
-use clearway_testkit::eventually;
+use clearway_testkit::{eventually, library_waits, workspace_bytes};
 
 use crate::rig::{BACKENDS, GPUS, Layer, Rig, hold, on, on_with};
 
@@ -24,7 +24,7 @@ fn each_algorithm_takes_the_workspace_that_it_declares_and_nothing_else() {
             let before = rig.device.stats().requested_bytes.all.added;
             layer.run(rig, &rig.stream, algorithm).unwrap();
             assert_eq!(rig.device.stats().requested_bytes.all.added - before, algorithm.workspace_bytes());
-            assert!(rig.workspace_bytes() >= algorithm.workspace_bytes());
+            assert!(workspace_bytes(&rig.device) >= algorithm.workspace_bytes());
             layer.check(&rig.stream);
         }
     });
@@ -37,12 +37,12 @@ fn warmed_up_convolution_waits_for_nothing_and_runs_in_stream_order() {
         layer.forward(rig, &rig.stream).unwrap();
         layer.check(&rig.stream);
         rig.convolver.warm_up(1).unwrap();
-        let (waits, threes) = (rig.waits(), other.upload(&[3.0f32; 384]).unwrap());
+        let (waits, threes) = (library_waits(&rig.device), other.upload(&[3.0f32; 384]).unwrap());
         other.fill_bytes(&mut layer.input, 0).unwrap();
         let gate = hold(&other);
         other.copy(&threes, &mut layer.input).unwrap();
         layer.forward(rig, &rig.stream).unwrap();
-        assert_eq!(rig.waits(), waits);
+        assert_eq!(library_waits(&rig.device), waits);
         gate.open();
         layer.check(&rig.stream);
     });
@@ -60,7 +60,7 @@ fn creating_a_handle_and_compiling_are_counted_and_only_the_reaper_destroys() {
             Backend::Cuda => &[("cudnnCreate", 1)],
             _ => &[("miopenCreate", 1), ("miopenConvolutionForwardCompileSolution", 1)],
         };
-        assert_eq!(rig.waits(), expected);
+        assert_eq!(library_waits(&rig.device), expected);
         rig.convolver.warm_up(2).unwrap();
         assert_eq!((rig.counter("creates"), rig.convolver.release_handles()), (3, 3));
         eventually("the handles are destroyed", || rig.counter("destroys") == 3);
@@ -100,7 +100,7 @@ fn each_graph_owns_its_workspace_and_can_be_launched_again() {
             rig.device.capture(|stream| Ok(layer.run(rig, stream, &algorithm)?)).unwrap().0
         });
         rig.device.clear_workspaces();
-        assert_eq!(rig.workspace_bytes() / algorithm.workspace_bytes(), 3);
+        assert_eq!(workspace_bytes(&rig.device) / algorithm.workspace_bytes(), 3);
         for graph in graphs.iter().chain(&graphs) {
             graph.launch(&rig.stream).unwrap();
             layer.check(&rig.stream);

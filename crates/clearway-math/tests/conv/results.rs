@@ -1,4 +1,4 @@
-//! Every algorithm against PyTorch's CPU results, which `scripts/conv/digests.py` recorded as digests.
+//! Every algorithm against PyTorch's CPU results, which `dev/generators/conv_cases.py` recorded as digests.
 
 use std::collections::BTreeSet;
 

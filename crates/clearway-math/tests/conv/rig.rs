@@ -1,10 +1,11 @@
 //! A device with its convolutions, and the library's own view of it.
 
 use clearway::tune::Mode;
-use clearway::{Backend, Buffer, Builder, Category, Device, Runtime, Stream};
+use clearway::{Backend, Buffer, Builder, Device, Stream};
 use clearway_math::Result;
 use clearway_math::conv::{Algorithm, Conv2d, Convolver, Key, Pass};
-use clearway_testkit::{DnnStandIn, Gate, PATIENCE, StandIn, Switches};
+pub(crate) use clearway_testkit::hold;
+use clearway_testkit::{DnnStandIn, PATIENCE, StandIn, StandsIn, builder_on, driver_for};
 
 pub(crate) const GPUS: [Backend; 2] = [Backend::Cuda, Backend::Hip];
 pub(crate) const BACKENDS: [Backend; 3] = [Backend::Host, Backend::Cuda, Backend::Hip];
@@ -26,15 +27,6 @@ impl Rig {
     pub(crate) fn counter(&self, name: &str) -> u64 {
         self.library().counter(name)
     }
-
-    pub(crate) fn workspace_bytes(&self) -> u64 {
-        self.device.ledger().unwrap().categories.get(&Category::Workspace).copied().unwrap_or(0)
-    }
-
-    /// The calls that were counted as waits, with their counts.
-    pub(crate) fn waits(&self) -> Vec<(&'static str, u64)> {
-        self.device.library_waits().iter().map(|wait| (wait.call, wait.count)).collect()
-    }
 }
 
 /// Runs a test on each backend, and then checks what must hold after any. It takes the second device, so
@@ -42,26 +34,13 @@ impl Rig {
 pub(crate) fn on_with(backends: &[Backend], set_up: impl Fn(Builder) -> Builder, test: impl Fn(&Rig)) {
     for &backend in backends {
         println!("on {backend:?}");
-        // A gate then holds only the stream that it is on.
-        let switches = Switches { shared_queues: false, ..Switches::default() };
-        let vendor = (backend != Backend::Host).then(|| {
-            let driver =
-                if backend == Backend::Cuda { StandIn::with(switches) } else { StandIn::hip_with(switches) };
+        let driver = driver_for(backend, 2);
+        let device = set_up(builder_on(driver.as_ref())).build().unwrap().device(1).unwrap();
+        let vendor = driver.map(|driver| {
             let library = DnnStandIn::new(&driver);
+            library.serve(&device);
             (driver, library)
         });
-        let builder = match &vendor {
-            Some((driver, _)) => Runtime::builder().driver(driver.backend()),
-            None => Runtime::builder().backend(Backend::Host).host_devices(2),
-        };
-        let builder = builder.oom_wait(PATIENCE).tuning_file(None).tuning_time(PATIENCE);
-        let device = set_up(builder).build().unwrap().device(1).unwrap();
-        if let Some((_, library)) = &vendor {
-            // SAFETY: the stand-in has the interface of its vendor's library, and the other is never loaded.
-            ["cuDNN", "MIOpen"]
-                .into_iter()
-                .for_each(|name| unsafe { device.interop().use_library_file(name, library.path()) });
-        }
         let (stream, convolver) = (device.new_stream().unwrap(), Convolver::new(&device));
         let rig = Rig { backend, device, stream, convolver, vendor };
         test(&rig);
@@ -84,14 +63,6 @@ pub(crate) fn searching(backends: &[Backend], test: impl Fn(&Rig)) {
 /// With no search.
 pub(crate) fn on(backends: &[Backend], test: impl Fn(&Rig)) {
     on_with(backends, |builder| builder.tuning(Mode::Heuristic), test);
-}
-
-/// Holds all later work on the stream until the gate opens.
-pub(crate) fn hold(stream: &Stream) -> Gate {
-    let gate = Gate::new();
-    let wait = gate.host_function();
-    stream.run((), move |()| wait()).unwrap();
-    gate
 }
 
 /// A small forward pass whose operands all hold one value.

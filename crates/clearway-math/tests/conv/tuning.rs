@@ -4,6 +4,7 @@ use clearway::Backend;
 use clearway::tune::{self, Mode, Source};
 use clearway_math::conv::{Conv2d, Key, Layout, Pass};
 use clearway_math::f16;
+use clearway_testkit::library_waits;
 
 use crate::rig::{BACKENDS, GPUS, Layer, hold, on, on_with, searching};
 
@@ -32,11 +33,11 @@ fn first_call_searches_and_releases_nothing_and_the_second_makes_no_trial() {
 fn search_does_not_wait_for_the_callers_queued_work() {
     searching(&BACKENDS, |rig| {
         rig.convolver.warm_up(1).unwrap();
-        let (waits, _gate) = (rig.waits(), hold(&rig.stream));
+        let (waits, _gate) = (library_waits(&rig.device), hold(&rig.stream));
         let source = rig.stream.tune(&key(Pass::BackwardFilter)).unwrap().source();
         // MIOpen would have to load kernels, and that waits for the device.
         assert_eq!(source, if rig.backend == Backend::Hip { Source::Provisional } else { Source::Search });
-        assert_eq!(rig.waits(), waits);
+        assert_eq!(library_waits(&rig.device), waits);
     });
 }
 

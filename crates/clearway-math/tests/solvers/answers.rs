@@ -185,12 +185,13 @@ mod tall {
 
     #[test]
     fn the_hosts_qr_multiplies_back_in_single_precision() {
-        Rig::host(Provider::Native).run(|rig| matrices().iter().for_each(|a| drop(qr::<f32>(rig, a))));
+        Rig::on(clearway::Backend::Host, Provider::Native)
+            .run(|rig| matrices().iter().for_each(|a| drop(qr::<f32>(rig, a))));
     }
 
     #[test]
     fn the_hosts_svd_multiplies_back_in_single_precision_with_a_workspace_like_its_matrix() {
-        Rig::host(Provider::Native).run(|rig| {
+        Rig::on(clearway::Backend::Host, Provider::Native).run(|rig| {
             for a in matrices() {
                 let tracker = rig.device.track();
                 svd::<f32>(rig, &a);

@@ -6,6 +6,7 @@ use std::fmt::Debug;
 use clearway::Backend;
 use clearway_math::Error;
 use clearway_math::solver::Provider;
+use clearway_testkit::library_waits;
 
 use crate::matrix::Matrix;
 use crate::rig::{GPUS, Rig, everywhere, on_gpus};
@@ -106,7 +107,7 @@ fn bad_shapes_other_devices_and_captures_are_refused_before_any_call() {
         assert_says(solver.solve(&elsewhere, &lu, &none, 1), "the factors are on");
         let (_graph, result) = device.capture(|captured| Ok(solver.qr(captured, &six, 3, 2))).unwrap();
         assert_says(result, "cannot be captured");
-        assert_eq!(rig.waits(), []);
+        assert_eq!(library_waits(&rig.device), []);
     });
 }
 
@@ -150,11 +151,11 @@ fn a_library_that_cannot_allocate_for_itself_says_so_and_can_be_retried() {
 #[test]
 fn a_missing_or_unfit_provider_is_an_error_that_says_what_to_do() {
     let warm_up = |rig: &Rig| rig.solver.warm_up(&rig.stream);
-    assert_says(warm_up(&Rig::host(Provider::Magma)), "MAGMA needs a GPU");
+    assert_says(warm_up(&Rig::on(Backend::Host, Provider::Magma)), "MAGMA needs a GPU");
     if !cfg!(feature = "faer") {
-        assert_says(warm_up(&Rig::host(Provider::Native)), "the `faer` feature");
+        assert_says(warm_up(&Rig::on(Backend::Host, Provider::Native)), "the `faer` feature");
     }
-    let [cuda, hip] = GPUS.map(|backend| Rig::gpu(backend, Provider::Magma));
+    let [cuda, hip] = GPUS.map(|backend| Rig::on(backend, Provider::Magma));
     // SAFETY: that is its signature. The other stand-in has MAGMA's interface too.
     unsafe {
         cuda.stand_in().symbol::<unsafe extern "C" fn()>("nullgpu_widen_magma_integers")();
@@ -163,7 +164,7 @@ fn a_missing_or_unfit_provider_is_an_error_that_says_what_to_do() {
     assert_says(warm_up(&cuda), "with 64-bit integers");
     assert_says(warm_up(&hip), "another vendor");
 
-    let rig = Rig::gpu(Backend::Cuda, Provider::Native);
+    let rig = Rig::on(Backend::Cuda, Provider::Native);
     // SAFETY: there is no such file to load.
     unsafe { rig.device.interop().use_library_file("cuSOLVER", &rig.stand_in().path().join("absent")) };
     assert_says(warm_up(&rig), "cannot load cuSOLVER");

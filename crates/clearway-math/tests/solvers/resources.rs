@@ -5,7 +5,7 @@ use std::time::Duration;
 use clearway::{Backend, Buffer, Category, Stream};
 use clearway_math::Error;
 use clearway_math::solver::{Provider, Solver};
-use clearway_testkit::{PATIENCE, eventually};
+use clearway_testkit::{PATIENCE, eventually, library_waits};
 
 use crate::matrix::Matrix;
 use crate::rig::{Rig, hold, natively, on_gpus};
@@ -52,7 +52,7 @@ fn is_timeout<T>(result: Result<T, Error>) -> bool {
 fn after_a_warm_up_no_queuing_call_waits_and_the_verdict_waits_for_its_own_work_alone() {
     natively(|rig @ Rig { stream, solver, device, .. }| {
         solver.warm_up(stream).unwrap();
-        let (paid, third) = (rig.waits(), device.new_stream().unwrap());
+        let (paid, third) = (library_waits(&rig.device), device.new_stream().unwrap());
         assert_eq!(paid.is_empty(), device.name().starts_with("host"));
         let (_busy, gate) = (hold(&third), hold(stream));
         let a = positive_definite(stream);
@@ -66,7 +66,7 @@ fn after_a_warm_up_no_queuing_call_waits_and_the_verdict_waits_for_its_own_work_
         gate.open();
         let factor = pending.wait_timeout(PATIENCE).unwrap();
         assert_eq!(device.new_stream().unwrap().download(&factor.lower).unwrap()[0], 3.0);
-        assert_eq!(rig.waits(), paid);
+        assert_eq!(library_waits(&rig.device), paid);
     });
 }
 
@@ -92,7 +92,7 @@ fn workspaces_stand_in_the_ledger_and_nothing_is_left_behind() {
 fn a_workspace_that_rocm_6_counts_in_bytes_is_no_larger_than_one_counted_in_elements() {
     let peaks = [6, 7].map(|release| {
         let mut peak_bytes = 0;
-        Rig::gpu(Backend::Hip, Provider::Native).run(|rig @ Rig { stream, solver, device, .. }| {
+        Rig::on(Backend::Hip, Provider::Native).run(|rig @ Rig { stream, solver, device, .. }| {
             // SAFETY: that is its signature.
             unsafe { rig.stand_in().symbol::<unsafe extern "C" fn(i32)>("nullsolver_set_rocm")(release) };
             let (a, tracker) = (positive_definite(stream), device.track());
@@ -137,7 +137,7 @@ fn a_handle_never_serves_two_busy_streams() {
             // A new handle's first routine can wait for the device, and so for the gate.
             scope.spawn(|| factor(&second));
             eventually("a second handle", || {
-                matches!(rig.waits()[0], ("cusolverDnCreate" | "hipsolverCreate", 2))
+                matches!(library_waits(&rig.device)[0], ("cusolverDnCreate" | "hipsolverCreate", 2))
             });
         });
     });
@@ -148,13 +148,13 @@ fn on_a_gpu_the_svd_and_eigenvalues_give_up_at_the_deadline_and_are_counted() {
     on_gpus(Provider::Native, |rig @ Rig { stream, solver, device, .. }| {
         solver.warm_up(stream).unwrap();
         let (hasty, producer) = (solver.timeout(Duration::ZERO), device.new_stream().unwrap());
-        let (paid, gate) = (rig.waits(), hold(&producer));
+        let (paid, gate) = (library_waits(&rig.device), hold(&producer));
         let a = positive_definite(&producer);
         assert!(is_timeout(hasty.svd(stream, &a, N, N)) && is_timeout(hasty.symmetric_eigen(stream, &a, N)));
-        assert_eq!(rig.waits(), paid);
+        assert_eq!(library_waits(&rig.device), paid);
         gate.open();
         iterate_all(&solver.timeout(PATIENCE), stream, &a);
-        let waits = rig.waits();
+        let waits = library_waits(&rig.device);
         assert!(
             matches!(waits[paid.len()..], [(eigen, 1), (svd, 2)] if eigen.ends_with("Dsyevd") && svd.ends_with("Dgesvd")),
             "{waits:?}"
@@ -173,7 +173,7 @@ fn each_of_magmas_device_waits_is_counted_under_its_routine() {
         solver.svd(stream, &a, N, N).unwrap().wait().unwrap();
         let routines =
             [("magma_dgetrf_gpu", 1), ("magma_dgetrs_gpu", 1), ("magma_dpotrf_gpu", 2), ("magma_dgesvd", 1)];
-        assert_eq!(rig.waits(), [&[("magma_init", 1)], &routines[..]].concat());
+        assert_eq!(library_waits(&rig.device), [&[("magma_init", 1)], &routines[..]].concat());
         assert_eq!(rig.stand_in().counter(1, "frees"), 5);
     });
 }
@@ -183,11 +183,11 @@ fn magma_is_not_called_before_its_input_is_ready_and_gives_up_at_the_deadline() 
     on_gpus(Provider::Magma, |rig @ Rig { stream, solver, device, .. }| {
         let (hasty, producer) = (solver.timeout(Duration::ZERO), device.new_stream().unwrap());
         let lu = solver.lu(stream, &positive_definite(stream), N).unwrap().wait().unwrap();
-        let (paid, gate) = (rig.waits(), hold(&producer));
+        let (paid, gate) = (library_waits(&rig.device), hold(&producer));
         let a = positive_definite(&producer);
         assert!(is_timeout(hasty.lu(stream, &a, N)) && is_timeout(hasty.solve(stream, &lu, &a, N)));
         assert!(is_timeout(hasty.cholesky(stream, &a, N)) && is_timeout(hasty.svd(stream, &a, N, N)));
-        assert_eq!(rig.waits(), paid);
+        assert_eq!(library_waits(&rig.device), paid);
         gate.open();
         let factor = solver.timeout(PATIENCE).cholesky(stream, &a, N).unwrap().wait().unwrap();
         assert_eq!(stream.download(&factor.lower).unwrap()[0], 3.0);
@@ -202,7 +202,11 @@ fn the_deadline_covers_another_streams_work_where_the_library_would_wait_for_it(
             stream.synchronize().unwrap();
             let gate = hold(&other);
             assert!(is_timeout(solver.timeout(Duration::from_millis(50)).cholesky(stream, &a, N)));
-            assert!(rig.waits().iter().all(|wait| wait.0 == "magma_init"), "{:?}", rig.waits());
+            assert!(
+                library_waits(&rig.device).iter().all(|wait| wait.0 == "magma_init"),
+                "{:?}",
+                library_waits(&rig.device)
+            );
             gate.open();
             solver.timeout(PATIENCE).cholesky(stream, &a, N).unwrap().wait().unwrap();
         });

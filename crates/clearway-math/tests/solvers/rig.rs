@@ -2,7 +2,8 @@
 
 use clearway::{Backend, Device, Runtime, Stream};
 use clearway_math::solver::{Provider, Solver};
-use clearway_testkit::{Gate, StandIn, Switches};
+pub(crate) use clearway_testkit::hold;
+use clearway_testkit::{StandIn, StandsIn, builder_on, driver_for};
 
 pub(crate) struct Rig {
     pub runtime: Runtime,
@@ -16,37 +17,18 @@ pub(crate) const GPUS: [Backend; 2] = [Backend::Cuda, Backend::Hip];
 
 impl Rig {
     /// The device is the second, which is no thread's current one.
-    fn new(runtime: Runtime, provider: Provider, stand_in: Option<StandIn>) -> Self {
+    pub(crate) fn on(backend: Backend, provider: Provider) -> Self {
+        let stand_in = driver_for(backend, 2);
+        let runtime = builder_on(stand_in.as_ref()).build().unwrap();
         let device = runtime.device(1).unwrap();
         println!("on {} with {provider:?}", device.name());
-        if let Some(stand_in) = &stand_in {
-            for name in ["cuSOLVER", "hipSOLVER", "MAGMA"] {
-                // SAFETY: the stand-in has each of these interfaces.
-                unsafe { device.interop().use_library_file(name, stand_in.path()) };
-            }
-        }
+        stand_in.iter().for_each(|stand_in| stand_in.serve(&device));
         let (stream, solver) = (device.new_stream().unwrap(), Solver::new().provider(provider));
         Self { runtime, device, stream, solver, stand_in }
     }
 
-    pub(crate) fn host(provider: Provider) -> Self {
-        Self::new(Runtime::builder().backend(Backend::Host).host_devices(2).build().unwrap(), provider, None)
-    }
-
-    /// Its streams share no queues, so that a gate holds only the stream that it is on.
-    pub(crate) fn gpu(backend: Backend, provider: Provider) -> Self {
-        let switches = Switches { shared_queues: false, ..Switches::default() };
-        let stand_in =
-            if backend == Backend::Hip { StandIn::hip_with(switches) } else { StandIn::with(switches) };
-        Self::new(Runtime::builder().driver(stand_in.backend()).build().unwrap(), provider, Some(stand_in))
-    }
-
     pub(crate) fn stand_in(&self) -> &StandIn {
         self.stand_in.as_ref().unwrap()
-    }
-
-    pub(crate) fn waits(&self) -> Vec<(&'static str, u64)> {
-        self.device.library_waits().iter().map(|wait| (wait.call, wait.count)).collect()
     }
 
     /// Runs a test, and then checks what must hold after any.
@@ -60,25 +42,17 @@ impl Rig {
 }
 
 pub(crate) fn on_gpus(provider: Provider, test: impl Fn(&Rig)) {
-    GPUS.into_iter().for_each(|backend| Rig::gpu(backend, provider).run(&test));
+    GPUS.into_iter().for_each(|backend| Rig::on(backend, provider).run(&test));
 }
 
 pub(crate) fn natively(test: impl Fn(&Rig)) {
     on_gpus(Provider::Native, &test);
     if cfg!(feature = "faer") {
-        Rig::host(Provider::Native).run(test);
+        Rig::on(Backend::Host, Provider::Native).run(test);
     }
 }
 
 pub(crate) fn everywhere(test: impl Fn(&Rig)) {
     natively(&test);
     on_gpus(Provider::Magma, test);
-}
-
-/// Keeps a stream busy until the gate is dropped.
-pub(crate) fn hold(stream: &Stream) -> Gate {
-    let gate = Gate::new();
-    let wait = gate.host_function();
-    stream.run((), |()| wait()).unwrap();
-    gate
 }

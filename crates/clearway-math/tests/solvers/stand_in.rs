@@ -11,7 +11,7 @@ use crate::rig::Rig;
 fn it_refuses_a_bad_workspace_a_bad_array_a_shared_handle_and_another_device() {
     type Potrf = unsafe extern "C" fn(usize, c_int, c_int, u64, c_int, u64, c_int, u64) -> c_int;
     for (backend, prefix, lower) in [(Backend::Cuda, "cusolverDn", 0), (Backend::Hip, "hipsolver", 122)] {
-        let rig = Rig::gpu(backend, Provider::Native);
+        let rig = Rig::on(backend, Provider::Native);
         let stand_in = rig.stand_in();
         let buffers = [(); 3].map(|()| rig.stream.zeros::<f64>(1024).unwrap());
         let ([a, work, info], mut handle) = (buffers.each_ref().map(|buffer| buffer.address()), 0);

@@ -288,12 +288,14 @@ impl Dependencies {
 fn peer_of(transfer: Transfer, rank: u32, members: &[u32]) -> Option<u32> {
     match (transfer.peer, members) {
         (Peer::Rank(peer), _) => Some(peer),
-        (Peer::Place { own, peer }, _) if members.get(own as usize) == Some(&rank) => {
+        (Peer::RankPosition { own, peer }, _) if members.get(own as usize) == Some(&rank) => {
             members.get(peer as usize).copied()
         }
         (_, &[one, other]) => Some(if one == rank { other } else { one }),
         // Some writers give ranks in the job.
-        (Peer::Place { own, peer }, _) => Some(peer).filter(|peer| own == rank && members.contains(peer)),
+        (Peer::RankPosition { own, peer }, _) => {
+            Some(peer).filter(|peer| own == rank && members.contains(peer))
+        }
         (Peer::Any, _) => None,
     }
 }
@@ -303,7 +305,7 @@ fn peer_of(transfer: Transfer, rank: u32, members: &[u32]) -> Option<u32> {
 fn has_yet_to_answer(job: &Job, index: usize, peer: u32) -> bool {
     let operation = job.pending(index);
     let answered = || {
-        let Transfer { direction, peer: Peer::Place { own, .. }, number } = operation.transfer? else {
+        let Transfer { direction, peer: Peer::RankPosition { own, .. }, number } = operation.transfer? else {
             return None;
         };
         let lane = job.groups[job.places[index]?.0].progress.get(&peer)?.lane?;

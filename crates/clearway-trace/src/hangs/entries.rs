@@ -9,7 +9,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use super::model::{Call, Counters, Direction, Family, Lane, Numbering, Peer, Pending, Record, Transfer};
+use super::model::{
+    Call, Counters, Direction, Family, GroupView, Numbering, Peer, Pending, Record, Transfer,
+};
 
 pub(super) struct Group {
     pub(super) name: Arc<str>,
@@ -124,12 +126,12 @@ pub(super) fn interpret(
     mut site: impl FnMut(usize) -> Option<String>,
 ) -> Record {
     let on_host = entries.first().map(|entry| entry.name.on_host);
-    let lane = |Group { name, description, members }: &Group| Lane {
+    let lane = |Group { name, description, members }: &Group| GroupView {
         name: name.clone(),
         description: description.clone(),
         members: members.clone(),
         on_host,
-        ..Lane::default()
+        ..GroupView::default()
     };
     let mut record = Record { lanes: groups.iter().map(lane).collect(), ..Record::default() };
     record.lacks_entries =
@@ -199,7 +201,7 @@ pub(super) fn interpret(
         for (index, entry) in launch.entries.iter().enumerate() {
             let Kind::Transfer(direction, peer) = entry.name.kind else { continue };
             let number = match (&mut lane.transfers, peer) {
-                (Some(counts), Peer::Place { peer, .. }) => {
+                (Some(counts), Peer::RankPosition { peer, .. }) => {
                     Some(*counts.entry((direction, peer)).and_modify(|count| *count += 1).or_insert(1))
                 }
                 _ => None,
@@ -221,7 +223,7 @@ pub(super) fn interpret(
     record
 }
 
-fn launches<'a>(entries: &'a [Entry], starts: &[usize], lanes: &[Lane]) -> Vec<Launch<'a>> {
+fn launches<'a>(entries: &'a [Entry], starts: &[usize], lanes: &[GroupView]) -> Vec<Launch<'a>> {
     let mut launches = Vec::with_capacity(entries.len());
     let mut uses_batches = vec![false; lanes.len()];
     let mut last_finished = vec![None; lanes.len()];

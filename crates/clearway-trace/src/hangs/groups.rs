@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::model::{Counters, Lane, Numbering, Record};
+use super::model::{Counters, GroupView, Numbering, Record};
 
 /// How many collectives a broadcast's root, which waits for nobody, may finish ahead of a member.
 const MAX_LEAD: u64 = 64;
@@ -20,13 +20,13 @@ pub(super) struct Group {
     pub(super) on_host: bool,
     pub(super) numbering: Numbering,
     /// The members that have a dump.
-    pub(super) progress: BTreeMap<u32, Progress>,
+    pub(super) progress: BTreeMap<u32, MemberCounts>,
     /// Every view of it. A rank with two kinds of dump has two.
     pub(super) lanes: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Progress {
+pub(super) struct MemberCounts {
     /// The member's fullest view.
     pub(super) lane: Option<usize>,
     pub(super) issued: u64,
@@ -42,8 +42,8 @@ impl Group {
     }
 
     /// The members that have yet to issue a collective which could not have finished without them.
-    pub(super) fn out_of_date(&self, lanes: &[Lane]) -> Vec<u32> {
-        let proof = |progress: &Progress| {
+    pub(super) fn out_of_date(&self, lanes: &[GroupView]) -> Vec<u32> {
+        let proof = |progress: &MemberCounts| {
             let mut history = lanes[progress.lane?].history.iter();
             let (sequence, _) = history
                 .rfind(|(sequence, call)| *sequence <= progress.finished && call.family.needs_everyone())?;
@@ -107,7 +107,7 @@ pub(super) fn join(
 type Views = Vec<(u32, usize)>;
 
 /// How many more members the groups of one name are said to have than there are views of them.
-fn unseen_members(views: &Views, lanes: &[Lane], world: &Arc<[u32]>) -> usize {
+fn unseen_members(views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> usize {
     let lists = views.iter().filter_map(|&(_, lane)| match &lanes[lane].members {
         Some(list) => Some(if list.is_empty() { world } else { list }),
         None => (lanes[lane].description.as_deref() == Some("default_pg")).then_some(world),
@@ -118,7 +118,7 @@ fn unseen_members(views: &Views, lanes: &[Lane], world: &Arc<[u32]>) -> usize {
 
 /// Groups that were split from one parent may share a name, and differ in their members. Lists that
 /// overlap cannot both be right, so the one that more ranks give wins.
-fn namesakes(views: &Views, lanes: &[Lane], world: &Arc<[u32]>) -> Vec<(Option<Arc<[u32]>>, Views)> {
+fn namesakes(views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> Vec<(Option<Arc<[u32]>>, Views)> {
     let mut votes = HashMap::new();
     for &(rank, lane) in views {
         let Some(list) = &lanes[lane].members else { continue };
@@ -144,7 +144,7 @@ fn namesakes(views: &Views, lanes: &[Lane], world: &Arc<[u32]>) -> Vec<(Option<A
     groups
 }
 
-fn assemble(listed: Option<Arc<[u32]>>, views: &Views, lanes: &[Lane], world: &Arc<[u32]>) -> Group {
+fn assemble(listed: Option<Arc<[u32]>>, views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> Group {
     let seen = || views.iter().map(|&(_, lane)| &lanes[lane]);
     let name = seen().next().map_or("", |lane| &lane.name);
     let description = seen().find_map(|lane| lane.description.as_deref());
@@ -174,7 +174,7 @@ fn progress(
     record: &Record,
     loose: &HashMap<(Option<u32>, u64), Counters>,
     dumped: &BTreeSet<u32>,
-) -> BTreeMap<u32, Progress> {
+) -> BTreeMap<u32, MemberCounts> {
     let lanes = &record.lanes;
     let counted = |counters: Counters| {
         let count = |number: Option<u64>| match group.numbering {
@@ -185,7 +185,7 @@ fn progress(
         count(counters.enqueued).zip(count(counters.completed))
     };
     let hides_failure = views.iter().any(|&(_, lane)| lanes[lane].hides_failure);
-    let mut progress = BTreeMap::<u32, Progress>::new();
+    let mut progress = BTreeMap::<u32, MemberCounts>::new();
     for &(rank, index) in views {
         let lane = &lanes[index];
         let counters = lane.counters.and_then(counted);
@@ -196,7 +196,7 @@ fn progress(
             }
             None => (counters.map(|(enqueued, _)| enqueued), counters.map_or(0, |(_, completed)| completed)),
         };
-        let view = Progress {
+        let view = MemberCounts {
             lane: Some(index),
             issued: issued.unwrap_or(0),
             finished: if hides_failure { 0 } else { finished },

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use super::HostWait;
 use super::cursor::read_json;
 use super::model::{
-    Call, Direction, Dump, Family, Lane, Peer, Pending, Process, Record, Transfer, Wait, as_rank, at_most,
-    own_frame,
+    Call, Direction, Dump, Family, GroupView, Peer, Pending, Process, Record, Transfer, Wait, as_rank,
+    at_most, own_frame,
 };
 use super::recorder::{self, MemberLists};
 use crate::ReadError;
@@ -81,15 +81,15 @@ fn group_name(name: &Option<String>) -> Arc<str> {
     name.as_deref().unwrap_or_default().into()
 }
 
-fn lane_of(group: Group, lists: &mut MemberLists) -> Lane {
+fn lane_of(group: Group, lists: &mut MemberLists) -> GroupView {
     let members: Vec<_> = group.members.into_iter().flatten().filter_map(as_rank).collect();
-    Lane {
+    GroupView {
         name: group_name(&group.name),
         members: (!members.is_empty()).then(|| lists.share(members)),
         rank: rank(group.rank),
         issued: group.enqueued,
         finished: group.completed,
-        ..Lane::default()
+        ..GroupView::default()
     }
 }
 
@@ -108,7 +108,7 @@ fn host_wait(wait: hang_dump::Wait) -> HostWait {
     }
 }
 
-fn add_members(record: &mut Record, listed: Vec<Lane>) {
+fn add_members(record: &mut Record, listed: Vec<GroupView>) {
     let lists: HashMap<_, _> =
         listed.into_iter().filter_map(|lane| Some((lane.name, lane.members?))).collect();
     for lane in &mut record.lanes {
@@ -119,10 +119,10 @@ fn add_members(record: &mut Record, listed: Vec<Lane>) {
     record.lanes.iter().for_each(|lane| drop(unused.remove(&lane.name)));
     let mut unused = Vec::from_iter(unused);
     unused.sort();
-    record.lanes.extend(unused.into_iter().map(|(name, all)| Lane {
+    record.lanes.extend(unused.into_iter().map(|(name, all)| GroupView {
         name,
         members: Some(all),
-        ..Lane::default()
+        ..GroupView::default()
     }));
 }
 
@@ -137,7 +137,7 @@ fn add_operations(record: &mut Record, listed: &[Collective], sole_rank: Option<
         let (name, rank) = (group_name(&operation.group), rank(operation.rank).or(sole_rank));
         let (sequence, peer) = (operation.sequence.unwrap_or(0), self::rank(operation.peer));
         let index = *lanes.entry((name.clone(), rank)).or_insert_with(|| {
-            record.lanes.push(Lane { name, rank, ..Lane::default() });
+            record.lanes.push(GroupView { name, rank, ..GroupView::default() });
             record.lanes.len() - 1
         });
         let name = operation.operation.as_deref().unwrap_or("collective");

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::log_lines::{Line, Log, Message, Timeout};
-use super::model::{Call, Counters, Dump, Family, Lane, Pending, Record, as_rank};
+use super::model::{Call, Counters, Dump, Family, GroupView, Pending, Record, as_rank};
 use crate::diagnosis::Diagnosis;
 
 /// The name of the group in lines that give none, as before PyTorch 2.3.
@@ -259,12 +259,12 @@ fn add_group(name: &str, group: &Group<'_>, world_size: u32, records: &mut BTree
     let name = Arc::<str>::from(name);
     for (&rank, view) in &group.views {
         let record = records.entry(rank).or_default();
-        let mut lane = Lane {
+        let mut lane = GroupView {
             rank: Some(rank),
             name: name.clone(),
             description: description.clone(),
             members: members.clone(),
-            ..Lane::default()
+            ..GroupView::default()
         };
         let oldest = view.oldest().filter(|_| is_comparable);
         if is_comparable {
@@ -294,7 +294,7 @@ fn add_group(name: &str, group: &Group<'_>, world_size: u32, records: &mut BTree
 
 /// Marks in real dumps what the logs say has timed out. Returns the ranks that the logs show to be waiting.
 pub(super) fn confirm(logged: &[Dump], dumps: &mut [Dump]) -> BTreeSet<u32> {
-    let key = |lanes: &[Lane], one: &Pending| (lanes[one.lane].rank, lanes[one.lane].name.clone());
+    let key = |lanes: &[GroupView], one: &Pending| (lanes[one.lane].rank, lanes[one.lane].name.clone());
     let mut timeouts = HashMap::new();
     for Record { lanes, pending, .. } in logged.iter().map(|dump| &dump.record) {
         timeouts

@@ -91,7 +91,7 @@ impl fmt::Display for Process {
 /// Operations and waits, which refer to each other by index.
 #[derive(Default)]
 pub(super) struct Record {
-    pub(super) lanes: Vec<Lane>,
+    pub(super) lanes: Vec<GroupView>,
     /// Each rank's are in the order of issue.
     pub(super) pending: Vec<Pending>,
     /// Sets of `pending` that something is queued behind.
@@ -131,7 +131,7 @@ impl Record {
 
 /// One rank's view of one group.
 #[derive(Default)]
-pub(super) struct Lane {
+pub(super) struct GroupView {
     pub(super) rank: Option<u32>,
     pub(super) name: Arc<str>,
     pub(super) description: Option<Arc<str>>,
@@ -238,7 +238,7 @@ pub(super) struct Transfer {
 pub(super) enum Peer {
     Rank(u32),
     /// Both ends, by their places in the group.
-    Place {
+    RankPosition {
         own: u32,
         peer: u32,
     },

@@ -21,7 +21,7 @@ struct Number {
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum RankPosition {
     AfterRank,
     FromEnd(usize),
     /// The one rank that belongs to all the dump's groups.
@@ -69,11 +69,13 @@ impl Clues {
         Self { numbers, possible: possible.filter(|possible| !possible.is_empty()) }
     }
 
-    fn at(&self, place: Place) -> Option<u32> {
+    fn at(&self, place: RankPosition) -> Option<u32> {
         match place {
-            Place::AfterRank => self.numbers.iter().find(|number| number.follows_rank)?.value,
-            Place::FromEnd(index) => self.numbers.get(index)?.value,
-            Place::Content => self.possible.as_ref().filter(|all| all.len() == 1)?.iter().copied().next(),
+            RankPosition::AfterRank => self.numbers.iter().find(|number| number.follows_rank)?.value,
+            RankPosition::FromEnd(index) => self.numbers.get(index)?.value,
+            RankPosition::Content => {
+                self.possible.as_ref().filter(|all| all.len() == 1)?.iter().copied().next()
+            }
         }
     }
 
@@ -85,34 +87,37 @@ impl Clues {
 /// The rank of each dump, where one can be told.
 pub(super) fn ranks(dumps: &[&Dump]) -> Vec<Option<u32>> {
     let clues: Vec<_> = dumps.iter().map(|dump| Clues::of(dump)).collect();
-    let score = |&place: &Place| {
+    let score = |&place: &RankPosition| {
         let found = || clues.iter().filter_map(move |clues| Some((clues, clues.at(place)?)));
         let distinct = found().map(|(_, rank)| rank).collect::<HashSet<_>>().len();
         let allowed = found().filter(|&(clues, rank)| clues.allows(rank)).map(|(_, rank)| rank);
         // A number that never varies, such as that of a folder far above, needs more to speak for it.
         let is_telling = match place {
-            Place::FromEnd(index) => {
+            RankPosition::FromEnd(index) => {
                 distinct > 1 || found().all(|(clues, _)| clues.numbers[index].stands_out)
             }
             _ => true,
         };
         let kind = match place {
-            Place::AfterRank => 2,
-            Place::FromEnd(_) => 1,
-            Place::Content => 0,
+            RankPosition::AfterRank => 2,
+            RankPosition::FromEnd(_) => 1,
+            RankPosition::Content => 0,
         };
         // Ranks count from 0, and so do few other things.
         let highest = found().map(|(_, rank)| rank).max()?;
         let smallness = Reverse(if distinct > 1 { highest } else { highest.max(1023) });
         is_telling.then(|| (allowed.collect::<HashSet<_>>().len(), distinct, kind, smallness))
     };
-    let labelled: Option<HashSet<_>> = clues.iter().map(|clues| clues.at(Place::AfterRank)).collect();
+    let labelled: Option<HashSet<_>> = clues.iter().map(|clues| clues.at(RankPosition::AfterRank)).collect();
     let unlabelled = if labelled.is_some_and(|ranks| ranks.len() > 1) { 0 } else { MAX_NUMBERS };
-    let places = (0..unlabelled).rev().map(Place::FromEnd).chain([Place::AfterRank, Place::Content]);
+    let places = (0..unlabelled)
+        .rev()
+        .map(RankPosition::FromEnd)
+        .chain([RankPosition::AfterRank, RankPosition::Content]);
     let best = places.filter_map(|place| Some((score(&place)?, place))).max_by_key(|&(score, _)| score);
     let rank = |clues: &Clues| {
         let found = best.and_then(|(_, place)| clues.at(place));
-        found.or_else(|| clues.at(Place::AfterRank)).or_else(|| clues.at(Place::Content))
+        found.or_else(|| clues.at(RankPosition::AfterRank)).or_else(|| clues.at(RankPosition::Content))
     };
     clues.iter().map(rank).collect()
 }

@@ -258,7 +258,7 @@ fn parse(written: &str) -> (Name, String) {
     let (operation, ends) = rest.split_once(' ').unwrap_or((rest, ""));
     let peer = |arrow| {
         let (own, peer) = ends.split_once(arrow)?;
-        Some(Peer::Place { own: own.trim().parse().ok()?, peer: peer.trim().parse().ok()? })
+        Some(Peer::RankPosition { own: own.trim().parse().ok()?, peer: peer.trim().parse().ok()? })
     };
     let family = Family::of(operation);
     let is_upper = |head: &str| !head.contains(char::is_lowercase);

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::NOTICEABLE_NS;
 use super::activity::CLOCK_SLACK_NS;
 use super::class::Class;
-use super::stack::{Frame, Place};
+use super::stack::{CallSite, Frame};
 use super::store::Span;
 
 /// A silence is seen at its thread's next event, which comes long before this many more frees.
@@ -26,12 +26,12 @@ pub(super) struct Flush {
     pub(super) end: i64,
     pub(super) track: u32,
     pub(super) call: u32,
-    pub(super) place: Place,
+    pub(super) place: CallSite,
 }
 
 impl Flush {
     /// The flush that ends with `free`, given the one that its thread has made since it last queued work.
-    pub(super) fn extend(previous: Option<Self>, free: Span, place: Place) -> Self {
+    pub(super) fn extend(previous: Option<Self>, free: Span, place: CallSite) -> Self {
         let previous = previous.filter(|previous| free.start - previous.end < NOTICEABLE_NS);
         let start = previous.map_or(free.start, |previous| previous.start);
         Self { start, end: free.end, track: free.track, call: free.name, place }

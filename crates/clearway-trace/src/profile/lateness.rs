@@ -12,7 +12,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::activity::CLOCK_SLACK_NS;
-use super::matching::{self, Sequence, Step};
+use super::matching::{self, RankCollective, Sequence};
 use crate::diagnosis::{CallTotal, Diagnosis};
 
 /// One rank's lateness to one collective.
@@ -70,7 +70,7 @@ impl Arrival {
 
 /// One rank's part in one collective.
 #[derive(Clone, Copy, Default)]
-struct Part {
+struct RankDelay {
     /// For how long it waited for the last rank, and what the stragglers among those after it cost.
     waited_ns: i64,
     held_up_ns: i64,
@@ -84,7 +84,7 @@ struct Part {
 /// What happened to one rank, by the index of the step.
 struct Record {
     delays: BTreeMap<usize, Delay>,
-    parts: Vec<Part>,
+    parts: Vec<RankDelay>,
 }
 
 pub(super) fn measure(
@@ -93,7 +93,7 @@ pub(super) fn measure(
 ) -> (Vec<Straggler>, Option<Loss>) {
     let record = |sequence: &Sequence<'_>| Record {
         delays: BTreeMap::new(),
-        parts: vec![Part::default(); sequence.steps.len()],
+        parts: vec![RankDelay::default(); sequence.steps.len()],
     };
     let mut records: Vec<_> = sequences.iter().map(record).collect();
     let mut all_matched = true;
@@ -134,7 +134,7 @@ fn arrivals(sequences: &[Sequence<'_>], members: &BTreeMap<usize, Vec<u32>>) -> 
             all_matched = false;
             continue;
         };
-        let skew_at = |(number, step): (i64, &&Step)| {
+        let skew_at = |(number, step): (i64, &&RankCollective)| {
             Some(step.end.saturating_sub(reference.get(usize::try_from(number).ok()?)?.end))
         };
         let mut skews: Vec<_> = (offset..).zip(&steps).filter_map(skew_at).collect();
@@ -195,7 +195,7 @@ fn note_stragglers(sequences: &[Sequence<'_>], arrivals: &[Arrival], records: &m
 }
 
 /// A rank that was kept waiting in one group is late to the next through no fault of its own.
-fn excuse(sequence: &Sequence<'_>, parts: &mut [Part]) {
+fn excuse(sequence: &Sequence<'_>, parts: &mut [RankDelay]) {
     let (mut waited_ns, mut waited_by_last_step) = (0_i64, HashMap::default());
     for (step, part) in sequence.steps.iter().zip(parts) {
         let by_last_step = waited_by_last_step.entry(step.group).or_insert(0);
@@ -206,7 +206,7 @@ fn excuse(sequence: &Sequence<'_>, parts: &mut [Part]) {
 }
 
 /// Keeps those of a rank's delays, each with its step, that are its own doing.
-fn blame(sequence: usize, parts: &[Part], all: impl Iterator<Item = (usize, Delay)>) -> Straggler {
+fn blame(sequence: usize, parts: &[RankDelay], all: impl Iterator<Item = (usize, Delay)>) -> Straggler {
     let (mut delays, mut cost) = (Vec::new(), CallTotal::default());
     for (at, delay) in all {
         let own_ns = (delay.time.end - delay.time.start) - parts[at].excused_ns;
@@ -220,7 +220,7 @@ fn blame(sequence: usize, parts: &[Part], all: impl Iterator<Item = (usize, Dela
 
 /// Ranks and groups run side by side, so the job loses what its worst rank does. `stragglers` has every rank.
 fn loss(sequences: &[Sequence<'_>], records: &[Record], stragglers: &[Straggler]) -> Option<Loss> {
-    let idle = |index: usize, wait_ns: fn(&Step, &Part) -> i64| {
+    let idle = |index: usize, wait_ns: fn(&RankCollective, &RankDelay) -> i64| {
         let (mut cost, mut charged_until) = (CallTotal::default(), i64::MIN);
         for (step, part) in sequences[index].steps.iter().zip(&records[index].parts) {
             // Collectives on several streams may wait at once.

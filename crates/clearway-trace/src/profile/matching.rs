@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// One collective on one rank. Times are on the clock that all files share.
-pub(super) struct Step {
+pub(super) struct RankCollective {
     pub(super) group: u64,
     pub(super) start: i64,
     pub(super) end: i64,
@@ -17,11 +17,11 @@ pub(super) struct Step {
 pub(super) struct Sequence<'a> {
     pub(super) rank: Option<u32>,
     pub(super) name: &'a str,
-    pub(super) steps: &'a [Step],
+    pub(super) steps: &'a [RankCollective],
 }
 
 impl Sequence<'_> {
-    pub(super) fn pick(&self, indices: &[u32]) -> Vec<&Step> {
+    pub(super) fn pick(&self, indices: &[u32]) -> Vec<&RankCollective> {
         indices.iter().map(|&at| &self.steps[at as usize]).collect()
     }
 }
@@ -41,7 +41,7 @@ pub(super) fn members(sequences: &[Sequence<'_>]) -> Members {
 
 /// The number that the first of `steps` has in `reference`. The kernels of one collective wait for each
 /// other, and so overlap. Where clocks are too far apart to show it, equal counts must do.
-pub(super) fn offset(reference: &[&Step], steps: &[&Step]) -> Option<i64> {
+pub(super) fn offset(reference: &[&RankCollective], steps: &[&RankCollective]) -> Option<i64> {
     let mut votes = BTreeMap::<i64, usize>::new();
     for (number, step) in steps.iter().enumerate() {
         let after = reference.partition_point(|other| other.end < step.end);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::lateness::Straggler;
-use super::matching::Step;
+use super::matching::RankCollective;
 use super::survey::Process;
 use super::tally::{Counts, Timelines, Work};
 use super::trace::Trace;
@@ -14,8 +14,8 @@ use crate::diagnosis::{BusySpan, GpuTime, GpuTimeline, Overview, ProcessTimeline
 struct Window {
     start: i64,
     /// Those of named groups as they were issued, and those that can be matched as they ran.
-    issues: Vec<Step>,
-    kernels: Vec<Step>,
+    issues: Vec<RankCollective>,
+    kernels: Vec<RankCollective>,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Member {
             let kind = &trace.collectives[issue.kind as usize];
             let group = trace.group_of(issue.kind).identity.filter(|_| kind.is_joint)?;
             let (start, end) = (trace.base_ns + issue.start, trace.base_ns + issue.end);
-            Some(Step { group, start, end, exposed_ns: 0, label: kind.label.clone() })
+            Some(RankCollective { group, start, end, exposed_ns: 0, label: kind.label.clone() })
         });
         self.windows.push(Window {
             start: time.start,
@@ -92,7 +92,7 @@ impl Member {
     }
 
     /// Its collectives over all files: as they were issued, and as they ran.
-    pub(super) fn take_steps(&mut self) -> (Vec<Step>, Vec<Step>) {
+    pub(super) fn take_steps(&mut self) -> (Vec<RankCollective>, Vec<RankCollective>) {
         self.windows.sort_by_key(|window| window.start);
         let (mut issues, mut kernels) = (Vec::new(), Vec::new());
         for window in self.windows.drain(..) {

@@ -35,9 +35,9 @@ use foldhash::HashMap;
 
 use self::coverage::Coverage;
 use self::findings::{Lateness, Site, SiteKey, Threshold};
-use self::matching::{Sequence, Step};
+use self::matching::{RankCollective, Sequence};
 use self::member::Member;
-use self::stack::Place;
+use self::stack::CallSite;
 use self::store::Span;
 use self::survey::{Process, Survey};
 use self::sweep::Concern;
@@ -163,7 +163,7 @@ impl Profiles {
         }
     }
 
-    fn note_call(&mut self, trace: &Trace, span: Span, place: Place, rank: Option<u32>) {
+    fn note_call(&mut self, trace: &Trace, span: Span, place: CallSite, rank: Option<u32>) {
         let (is_call, duration_ns) = (span.class.is_call(), span.duration().cast_unsigned());
         if self
             .longest_call
@@ -209,7 +209,7 @@ impl Profiles {
 /// The steps of each member, in the order of `indices`.
 fn sequences<'a>(
     members: &'a [Member],
-    steps: &'a [Vec<Step>],
+    steps: &'a [Vec<RankCollective>],
     indices: impl Iterator<Item = usize>,
 ) -> Vec<Sequence<'a>> {
     indices

@@ -5,7 +5,7 @@
 
 use foldhash::HashMap;
 
-use super::matching::{self, Members, Sequence, Step};
+use super::matching::{self, Members, RankCollective, Sequence};
 use crate::diagnosis::{Diagnosis, Finding};
 use crate::rank_list;
 
@@ -58,7 +58,7 @@ fn cycle(sequences: &[Sequence<'_>], offsets: &Offsets) -> Option<Vec<Side>> {
     let mut absent = HashMap::<Instance, u32>::default();
     for (index, sequence) in sequences.iter().enumerate() {
         let mut own = HashMap::default();
-        let number = |step: &Step| {
+        let number = |step: &RankCollective| {
             let first = offsets.get(&(index, step.group)).copied().unwrap_or(0);
             let range = own.entry(step.group).or_insert(first..first);
             range.end += 1;

@@ -13,7 +13,7 @@ const MAX_BURIED: usize = 32;
 
 /// The place in the program that a call is made from, as indices of names.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Place {
+pub(super) struct CallSite {
     /// The innermost operator, or else annotation.
     operator: u32,
     /// The innermost function outside PyTorch.
@@ -22,7 +22,7 @@ pub(super) struct Place {
     entry: u32,
 }
 
-impl Place {
+impl CallSite {
     pub(super) fn operator_name(self, names: &Names) -> &str {
         names.get(self.operator)
     }
@@ -41,7 +41,7 @@ impl Place {
 /// What a span inherits from those around it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Context {
-    pub(super) place: Place,
+    pub(super) place: CallSite,
     pub(super) in_operator: bool,
     /// The innermost operator has not run before in this process.
     pub(super) in_first_run: bool,

@@ -44,12 +44,12 @@ impl Span {
     }
 
     /// Whatever encloses a span comes before it.
-    fn order(&self) -> Order {
+    fn order(&self) -> SortKey {
         (self.start, Reverse(self.end), self.class)
     }
 }
 
-type Order = (i64, Reverse<i64>, Class);
+type SortKey = (i64, Reverse<i64>, Class);
 
 #[derive(Default)]
 pub(super) struct Store {

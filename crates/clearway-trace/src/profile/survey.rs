@@ -124,7 +124,7 @@ impl Device {
 
 /// A thread or a stream.
 #[derive(Default)]
-pub(super) struct Lane {
+pub(super) struct TrackSurvey {
     /// A thread's process, or a stream's device.
     pub(super) owner: usize,
     /// The devices on which a thread queues work.
@@ -142,7 +142,7 @@ pub(super) struct Lane {
     work_ends: [Option<i64>; 2],
 }
 
-impl Lane {
+impl TrackSurvey {
     /// The device that a thread launches on next, once its wait has ended at `time`.
     pub(super) fn next_device(&self, time: i64) -> Option<usize> {
         let next = self.resumptions.partition_point(|&(launched, _)| launched < time);
@@ -165,7 +165,7 @@ pub(super) struct Survey {
     pub(super) processes: Vec<Process>,
     pub(super) devices: Vec<Device>,
     /// One for each track.
-    pub(super) lanes: Vec<Lane>,
+    pub(super) lanes: Vec<TrackSurvey>,
     /// By thread and start.
     pub(super) first_launches: HashMap<(u32, i64), FirstLaunch>,
     pub(super) too_many_collectives: bool,
@@ -233,7 +233,7 @@ impl Survey {
                 process.makes_calls |= track.makes_calls;
                 index
             };
-            self.lanes.push(Lane { owner, ..Lane::default() });
+            self.lanes.push(TrackSurvey { owner, ..TrackSurvey::default() });
         }
         // Ranks keep the links of merged processes apart, which works only if both ends of a link have one.
         let callers = self.processes.iter().filter(|process| process.makes_calls);
@@ -348,7 +348,7 @@ impl Survey {
     }
 
     fn join(&mut self, trace: &Trace, call: Span, work: Span) {
-        let Lane { owner: index, work_ends: [_, earlier_end], .. } = self.lanes[work.track as usize];
+        let TrackSurvey { owner: index, work_ends: [_, earlier_end], .. } = self.lanes[work.track as usize];
         let (device, thread) = (&mut self.devices[index], &mut self.lanes[call.track as usize]);
         *device.votes.entry(thread.owner).or_default() += 1;
         device.last_launched = device.last_launched.max(Some(work.start));

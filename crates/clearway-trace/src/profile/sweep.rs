@@ -12,7 +12,7 @@ use super::convoy::{Flush, Flushes};
 use super::cost::{Costs, Role};
 use super::findings::frees_as_it_goes;
 use super::names::UNNAMED;
-use super::stack::{Context, Frame, Place, Stack};
+use super::stack::{CallSite, Context, Frame, Stack};
 use super::store::Span;
 use super::survey::{FirstLaunch, MAX_LISTED, Process, Survey};
 use super::trace::Trace;
@@ -58,7 +58,7 @@ pub(super) struct Cause {
     pub(super) kind: StallKind,
     pub(super) concern: Concern,
     pub(super) call: u32,
-    pub(super) place: Place,
+    pub(super) place: CallSite,
 }
 
 /// The particulars of one stall.
@@ -89,7 +89,7 @@ pub(super) struct Wait {
 /// Hears of calls and work by their starts, and of stalls and collectives in no order.
 pub(super) trait Observer {
     /// A driver call or an operator, with the place around it.
-    fn call(&mut self, span: Span, place: Place);
+    fn call(&mut self, span: Span, place: CallSite);
     fn work(&mut self, device: usize, work: Span);
     fn stall(&mut self, wait: Wait);
     /// For the last `exposed_ns` of its time, the device computed nothing.
@@ -127,7 +127,7 @@ struct Sweep<'a, O> {
     open: BTreeMap<(i64, u32), OpenCall>,
     /// The operators and calls that each process has run, and the places where it has freed on an idle device.
     seen: HashSet<(u32, u32)>,
-    seen_idle_frees: HashSet<(usize, Place)>,
+    seen_idle_frees: HashSet<(usize, CallSite)>,
     /// For each name.
     empties_cache: Vec<bool>,
 }

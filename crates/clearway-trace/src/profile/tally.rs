@@ -7,10 +7,10 @@ use foldhash::HashMap;
 use super::class::Class;
 use super::findings::{Site, SiteKey};
 use super::longest::Longest;
-use super::matching::Step;
+use super::matching::RankCollective;
 use super::names::UNNAMED;
 use super::runs::Runs;
-use super::stack::Place;
+use super::stack::CallSite;
 use super::store::Span;
 use super::survey::{MAX_LISTED, Survey};
 use super::sweep::{Cause, Detail, Observer, Wait};
@@ -47,13 +47,13 @@ pub(super) struct Counts {
     pub(super) collectives: u64,
     pub(super) frees_in_empty_cache: u64,
     /// The kernels of its joint collectives, on the first device that ran one, each with its group's index.
-    kernels: Vec<(u32, Step)>,
+    kernels: Vec<(u32, RankCollective)>,
     kernels_device: Option<usize>,
 }
 
 impl Counts {
     /// The kernels that can be matched with other ranks', by start. Those of several unnamed groups cannot.
-    pub(super) fn matchable_kernels(&mut self) -> Vec<Step> {
+    pub(super) fn matchable_kernels(&mut self) -> Vec<RankCollective> {
         let mut unnamed = self.kernels.iter().filter(|(_, step)| step.group == UNNAMED_GROUP);
         let is_ambiguous = unnamed.next().is_some_and(|first| unnamed.any(|other| other.0 != first.0));
         let mut steps: Vec<_> = std::mem::take(&mut self.kernels).into_iter().map(|(_, step)| step).collect();
@@ -74,7 +74,7 @@ pub(super) struct Sums {
     pub(super) work: Vec<Option<Work>>,
     /// Each cause, with its process.
     pub(super) sites: Vec<(usize, SiteKey, Site)>,
-    pub(super) longest_call: Option<(Span, Place)>,
+    pub(super) longest_call: Option<(Span, CallSite)>,
 }
 
 pub(super) struct Tally<'a> {
@@ -86,7 +86,7 @@ pub(super) struct Tally<'a> {
     sums: HashMap<Cause, Sum>,
     counts: Vec<Counts>,
     work: Vec<Option<Work>>,
-    longest_call: Option<(Span, Place)>,
+    longest_call: Option<(Span, CallSite)>,
     listed_kernels: usize,
 }
 
@@ -150,7 +150,7 @@ fn site_key(trace: &Trace, cause: Cause) -> SiteKey {
 
 impl Observer for Tally<'_> {
     #[inline]
-    fn call(&mut self, span: Span, place: Place) {
+    fn call(&mut self, span: Span, place: CallSite) {
         let weight = |span: Span| (span.class.is_call(), span.duration());
         if self.longest_call.is_none_or(|(longest, _)| weight(span) > weight(longest)) {
             self.longest_call = Some((span, place));
@@ -173,7 +173,7 @@ impl Observer for Tally<'_> {
         counts.frees_in_empty_cache += u64::from(cause.kind == StallKind::Free && detail.in_empty_cache);
 
         if self.sums.len() >= MAX_CAUSES && !self.sums.contains_key(&cause) {
-            cause.place = Place::default();
+            cause.place = CallSite::default();
             cause.call = if cause.kind == StallKind::StartUp { UNNAMED } else { cause.call };
         }
         let sum = self.sums.entry(cause).or_insert_with(|| {
@@ -222,9 +222,10 @@ impl Observer for Tally<'_> {
             self.listed_kernels += 1;
             let group = self.trace.group_of(work.name).identity.unwrap_or(UNNAMED_GROUP);
             let (start, end) = (self.trace.base_ns + work.start, self.trace.base_ns + work.end);
-            counts
-                .kernels
-                .push((kind.group, Step { group, start, end, exposed_ns, label: kind.label.clone() }));
+            counts.kernels.push((
+                kind.group,
+                RankCollective { group, start, end, exposed_ns, label: kind.label.clone() },
+            ));
         }
 
         let duration_ns = work.duration().cast_unsigned();

@@ -10,8 +10,8 @@ use super::decode::MAX_DEVICE;
 const FORMAT_VERSION: u64 = 1;
 
 /// A category and a scope.
-type Label<'a> = (&'static str, Option<&'a str>);
-type Writer<'a, W> = crate::pickle::Writer<'a, W, Label<'a>>;
+type FrameKey<'a> = (&'static str, Option<&'a str>);
+type Writer<'a, W> = crate::pickle::Writer<'a, W, FrameKey<'a>>;
 
 /// Writes the snapshots of one or more devices as one pickle, in the layout of
 /// `torch.cuda.memory._dump_snapshot()`. `out` needs no buffering, and is flushed.
@@ -126,7 +126,7 @@ fn event<'a>(out: &mut Writer<'a, impl Write>, event: &'a Event) -> io::Result<(
 }
 
 /// The innermost comes first, so a flame graph splits memory by category and then by scope.
-fn frames<'a>(out: &mut Writer<'a, impl Write>, label: Option<Label<'a>>) -> io::Result<()> {
+fn frames<'a>(out: &mut Writer<'a, impl Write>, label: Option<FrameKey<'a>>) -> io::Result<()> {
     let Some((category, scope)) = label else { return out.list([], frame) };
     let frames = scope.map(|scope| ("<scope>", scope)).into_iter().chain([("<category>", category)]);
     out.shared((category, scope), |out| out.list(frames, frame))

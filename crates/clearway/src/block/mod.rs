@@ -16,7 +16,7 @@ use clearway_queue::{Driver, Marker, QueueId};
 pub(crate) use self::pool_state::PoolState;
 pub(crate) use self::stream_state::{OpenStreams, StreamState};
 use crate::check::Use;
-use crate::collective::{Behind, MarkerExt};
+use crate::collective::{MarkerExt, Upstream};
 use crate::{Category, Device, Error, Result};
 
 /// A block with more readers than this polls them, and drops those that have ended.
@@ -30,7 +30,7 @@ pub(crate) struct Block {
     pub home: Home,
     usage: Mutex<Usage>,
     /// Once this is set, under `usage`'s lock, it owns the memory and has the usage.
-    shared: OnceLock<Arc<Shared>>,
+    shared: OnceLock<Arc<SharedBlock>>,
 }
 
 /// Where a block came from.
@@ -46,7 +46,7 @@ pub(crate) enum Home {
 }
 
 #[derive(Debug)]
-pub(crate) struct Shared {
+pub(crate) struct SharedBlock {
     pub block: Block,
     /// Held while a use is ordered and queued: for writing by a graph's launch, for reading by the rest.
     pub order: DriverLock<()>,
@@ -68,7 +68,7 @@ pub(crate) struct Usage {
     /// Until the first write, the memory may still be in use by earlier work on the home stream.
     writer: Option<Marker>,
     /// What the contents were made from. Unlike a stream, they keep a failure until they are replaced.
-    pub origin: Behind,
+    pub origin: Upstream,
     /// The last read since then on each stream.
     readers: Vec<Marker>,
     /// Work was queued but its end could not be marked, so the memory can never be used or reused.
@@ -135,22 +135,22 @@ impl Block {
         }
     }
 
-    pub(crate) fn shared(&self) -> Option<&Arc<Shared>> {
+    pub(crate) fn shared(&self) -> Option<&Arc<SharedBlock>> {
         self.shared.get()
     }
 
     /// Hands the memory to an owner that a graph can hold too.
-    pub(crate) fn share(&self) -> &Arc<Shared> {
+    pub(crate) fn share(&self) -> &Arc<SharedBlock> {
         let mut usage = self.usage.lock();
         self.shared.get_or_init(|| {
             let mut block = Self::new(self.address, self.bytes, self.home.clone());
             *block.usage.get_mut() = std::mem::take(&mut usage);
-            Arc::new(Shared { block, order: DriverLock::new(()) })
+            Arc::new(SharedBlock { block, order: DriverLock::new(()) })
         })
     }
 
     /// All whose failure would make the contents wrong, for a reader on the device of `reader`.
-    pub(crate) fn origin(&self, reader: &Arc<Driver>) -> Behind {
+    pub(crate) fn origin(&self, reader: &Arc<Driver>) -> Upstream {
         self.with_usage(|usage| {
             let mut origin = usage.origin.clone();
             usage.writer.iter().for_each(|writer| origin.add_mark(writer, reader));
@@ -174,11 +174,11 @@ impl Block {
                 )));
             }
             let readers = if writes { &usage.readers[..] } else { &[] };
-            let readers = readers.iter().filter(|marker| !marker.is_settled(false));
+            let readers = readers.iter().filter(|marker| !marker.has_succeeded(false));
             Ok(usage
                 .writer
                 .iter()
-                .filter(|marker| !marker.is_settled(true))
+                .filter(|marker| !marker.has_succeeded(true))
                 .chain(readers)
                 .cloned()
                 .collect())
@@ -218,7 +218,7 @@ impl Block {
                 let old = usage.readers.len().saturating_sub(2);
                 // No write will wait for a read that is dropped, so the checker must count it as waited for.
                 let is_spent =
-                    |other: &mut Marker| other.is_settled(false) || has_many && other.known_passed();
+                    |other: &mut Marker| other.has_succeeded(false) || has_many && other.known_passed();
                 usage.readers.extract_if(..old, is_spent).for_each(|other| other.observe());
                 usage.readers.push(marker.clone());
             }

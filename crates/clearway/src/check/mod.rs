@@ -49,7 +49,7 @@ pub(crate) use monitor::Monitor;
 pub use races::Use;
 pub(crate) use races::slot_of;
 pub use report::{Access, Overlap, Race, WaitTotal, Warning, WarningKind};
-pub(crate) use trace::{Place, TraceFile, replace_file};
+pub(crate) use trace::{TraceFile, TraceRow, replace_file};
 pub use waits::allow_device_waits;
 
 use crate::Result;

@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use clearway_queue::Call;
-use clearway_queue::sync::Notebook;
+use clearway_queue::sync::RecordLock;
 
-use super::races::Order;
-use super::trace::{Place, Trace};
+use super::races::HappensBefore;
+use super::trace::{Trace, TraceRow};
 use super::waits::WaitTable;
 use super::{Race, Warning, WarningKind};
 use crate::settings::CheckSettings;
@@ -20,8 +20,8 @@ pub(crate) struct Monitor {
     /// Such as `cuda`.
     pub(crate) backend: &'static str,
     /// Present if the checker is on.
-    order: Option<Notebook<Order>>,
-    pub(super) findings: Notebook<Findings>,
+    order: Option<RecordLock<HappensBefore>>,
+    pub(super) findings: RecordLock<Findings>,
     pub(crate) waits: WaitTable,
     pub(crate) trace: Trace,
 }
@@ -36,11 +36,11 @@ pub(super) struct Findings {
 impl Monitor {
     pub(crate) fn new(settings: CheckSettings, backend: &'static str) -> Arc<Self> {
         Arc::new(Self {
-            order: settings.is_on.then(Notebook::default),
+            order: settings.is_on.then(RecordLock::default),
             trace: Trace::new(backend),
             settings,
             backend,
-            findings: Notebook::default(),
+            findings: RecordLock::default(),
             waits: WaitTable::default(),
         })
     }
@@ -52,7 +52,7 @@ impl Monitor {
 
     /// Runs `work` on the clocks and the shadow memory, if the checker is on.
     #[inline]
-    pub(crate) fn with_order<T>(&self, work: impl FnOnce(&mut Order) -> T) -> Option<T> {
+    pub(crate) fn with_order<T>(&self, work: impl FnOnce(&mut HappensBefore) -> T) -> Option<T> {
         self.order.as_ref().map(|order| work(&mut order.lock()))
     }
 
@@ -73,7 +73,8 @@ impl Monitor {
     /// Tells the user, and the trace, of a finding.
     pub(crate) fn announce(&self, name: &'static str, call: Call, finding: &dyn fmt::Display) {
         clearway_queue::sync::assert_no_lock_held();
-        self.trace.add("finding", Call { name, ..call }, None, || Place::Finding(finding.to_string().into()));
+        self.trace
+            .add("finding", Call { name, ..call }, None, || TraceRow::Finding(finding.to_string().into()));
         clearway_queue::warn(format_args!("{finding}"));
     }
 }

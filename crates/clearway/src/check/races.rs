@@ -4,7 +4,7 @@ use clearway_order::{Clocks, Shadow, Slot};
 use clearway_queue::{Call, Owner, Queue, QueueId};
 
 use super::monitor::MOST_FINDINGS;
-use super::trace::Place;
+use super::trace::TraceRow;
 use super::{Access, Monitor, Overlap, Race, WarningKind};
 
 /// Memory that [unordered work](crate::Stream::launch_unordered) reads or writes. It borrows nothing.
@@ -35,7 +35,7 @@ impl Use {
 
 /// All that a report says of one access.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Label {
+pub(crate) struct AccessLabel {
     address: u64,
     bytes: u64,
     /// [`QueueId::NONE`] for the host.
@@ -47,14 +47,14 @@ pub(crate) struct Label {
 
 /// The order of one runtime's work, and who has touched its memory.
 #[derive(Debug, Default)]
-pub(crate) struct Order {
+pub(crate) struct HappensBefore {
     pub clocks: Clocks,
-    pub shadow: Shadow<Label>,
+    pub shadow: Shadow<AccessLabel>,
     has_warned_of_forgetting: bool,
 }
 
 /// An earlier access, and the later one with whether it writes.
-type Pair = (clearway_order::Access<Label>, Label, bool);
+type Pair = (clearway_order::Access<AccessLabel>, AccessLabel, bool);
 
 fn overlap((earlier, later, _): &Pair) -> Overlap {
     let first = earlier.label;
@@ -89,21 +89,22 @@ impl Monitor {
     #[inline]
     pub(crate) fn work(&self, queue: &Queue, call: Call, uses: impl Iterator<Item = Use>) {
         let device = || queue.driver.info().ordinal;
-        self.trace.add("launch", call, None, || Place::Stream(queue.id.0, device()));
+        self.trace.add("launch", call, None, || TraceRow::Stream(queue.id.0, device()));
         let Some(slot) = slot_of(queue) else { return };
         let (stream, device, is_default) = (queue.id, device() as u32, queue.owner == Owner::Device);
         let mut pairs = Vec::new();
-        let starts_forgetting = self.with_order(|Order { clocks, shadow, has_warned_of_forgetting }| {
-            let moment = clocks.work(slot);
-            for used @ Use { address, bytes, writes } in uses {
-                let label = Label { address, bytes, stream, device, is_default, call };
-                let access = clearway_order::Access::new(moment, writes, label);
-                shadow.access(used.range(), access, clocks, |earlier| {
-                    add(&mut pairs, (*earlier, label, writes))
-                });
-            }
-            shadow.forgotten() > 0 && !std::mem::replace(has_warned_of_forgetting, true)
-        });
+        let starts_forgetting =
+            self.with_order(|HappensBefore { clocks, shadow, has_warned_of_forgetting }| {
+                let moment = clocks.work(slot);
+                for used @ Use { address, bytes, writes } in uses {
+                    let label = AccessLabel { address, bytes, stream, device, is_default, call };
+                    let access = clearway_order::Access::new(moment, writes, label);
+                    shadow.access(used.range(), access, clocks, |earlier| {
+                        add(&mut pairs, (*earlier, label, writes))
+                    });
+                }
+                shadow.forgotten() > 0 && !std::mem::replace(has_warned_of_forgetting, true)
+            });
         pairs.into_iter().for_each(|pair| self.report(pair));
         if starts_forgetting == Some(true) {
             let message = format_args!(
@@ -117,10 +118,16 @@ impl Monitor {
     /// Notes that this thread is about to use pinned memory of a device.
     pub(crate) fn host_access(&self, device: usize, call: Call, used: Use) {
         let Use { address, bytes, writes } = used;
-        let label =
-            Label { address, bytes, stream: QueueId::NONE, device: device as u32, is_default: false, call };
+        let label = AccessLabel {
+            address,
+            bytes,
+            stream: QueueId::NONE,
+            device: device as u32,
+            is_default: false,
+            call,
+        };
         let mut pairs = Vec::new();
-        self.with_order(|Order { clocks, shadow, .. }| {
+        self.with_order(|HappensBefore { clocks, shadow, .. }| {
             shadow.access_on_host(used.range(), writes, clocks, |earlier| {
                 add(&mut pairs, (*earlier, label, writes))
             });
@@ -136,7 +143,7 @@ impl Monitor {
     #[cold]
     fn report(&self, pair @ (earlier, later, writes): Pair) {
         let (first, overlap) = (earlier.label, overlap(&pair));
-        let is_from = |access: &Access, label: Label, writes: bool| {
+        let is_from = |access: &Access, label: AccessLabel, writes: bool| {
             (access.site, access.call, access.writes) == (label.call.site, label.call.name, writes)
         };
         let is_same = |race: &&mut Race| {
@@ -162,7 +169,7 @@ impl Monitor {
 
     fn describe(
         &self,
-        Label { address, bytes, stream, device, is_default, call }: Label,
+        AccessLabel { address, bytes, stream, device, is_default, call }: AccessLabel,
         writes: bool,
     ) -> Access {
         Access {

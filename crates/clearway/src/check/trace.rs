@@ -11,7 +11,7 @@ use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use clearway_queue::Call;
-use clearway_queue::sync::Notebook;
+use clearway_queue::sync::RecordLock;
 use serde_json::{Value, json};
 
 use super::Monitor;
@@ -22,7 +22,7 @@ const FILE_EVENTS: usize = 1_000_000;
 
 /// Where an event is shown.
 #[derive(Debug, Clone)]
-pub(crate) enum Place {
+pub(crate) enum TraceRow {
     /// A thread's number and name, and the device that it waited for.
     Thread(u64, Arc<str>, usize),
     /// A stream's id and device.
@@ -40,7 +40,7 @@ struct Event {
     /// Nanoseconds since the trace's origin.
     start: u64,
     end: u64,
-    place: Place,
+    place: TraceRow,
 }
 
 const _: () = assert!(size_of::<Event>() <= 96, "Checker::record_trace states this size");
@@ -50,13 +50,13 @@ pub(crate) struct Trace {
     backend: &'static str,
     origin: (Instant, SystemTime),
     max_events: AtomicUsize,
-    events: Notebook<VecDeque<Event>>,
+    events: RecordLock<VecDeque<Event>>,
 }
 
 impl Trace {
     pub(super) fn new(backend: &'static str) -> Self {
         let origin = (Instant::now(), SystemTime::now());
-        Self { backend, origin, max_events: AtomicUsize::new(0), events: Notebook::default() }
+        Self { backend, origin, max_events: AtomicUsize::new(0), events: RecordLock::default() }
     }
 
     pub(super) fn keep(&self, max_events: usize) {
@@ -73,7 +73,7 @@ impl Trace {
         category: &'static str,
         call: Call,
         since: Option<Instant>,
-        place: impl FnOnce() -> Place,
+        place: impl FnOnce() -> TraceRow,
     ) {
         if self.max_events.load(Ordering::Relaxed) > 0 {
             self.push(category, call, since, place());
@@ -81,7 +81,7 @@ impl Trace {
     }
 
     #[cold]
-    fn push(&self, category: &'static str, call: Call, since: Option<Instant>, place: Place) {
+    fn push(&self, category: &'static str, call: Call, since: Option<Instant>, place: TraceRow) {
         let (now, offset) = (Instant::now(), |time: Instant| (time - self.origin.0).as_nanos() as u64);
         let event = Event { category, call, start: offset(since.unwrap_or(now)), end: offset(now), place };
         let mut events = self.events.lock();
@@ -113,25 +113,25 @@ impl Trace {
                                    "args": {"site": call.site.to_string()}});
             // Threads have the even rows, and streams the odd ones.
             match place {
-                Place::Thread(number, name, device) => {
+                TraceRow::Thread(number, name, device) => {
                     rows.entry(2 * number).or_insert_with(|| format!("thread {name}"));
                     (event["ph"], event["tid"], event["dur"]) =
                         ("X".into(), (2 * number).into(), micros(end - start));
                     event["args"]["device"] = format!("{backend}:{device}").into();
                 }
-                Place::Stream(stream, device) => {
+                TraceRow::Stream(stream, device) => {
                     rows.entry(2 * stream + 1)
                         .or_insert_with(|| format!("{backend}:{device} stream {stream}"));
                     (event["ph"], event["tid"], event["s"]) =
                         ("i".into(), (2 * stream + 1).into(), "t".into());
                 }
-                Place::Collective(text) => {
+                TraceRow::Collective(text) => {
                     (event["ph"], event["id"], event["args"]["collective"]) =
                         ("b".into(), id.into(), (*text).into());
                     emit(&event)?;
                     (event["ph"], event["ts"]) = ("e".into(), micros(end));
                 }
-                Place::Finding(text) => {
+                TraceRow::Finding(text) => {
                     (event["ph"], event["s"], event["args"]["finding"]) =
                         ("i".into(), "p".into(), (*text).into());
                 }
@@ -154,7 +154,7 @@ pub(crate) struct TraceFile {
     process: u32,
 }
 
-static OPEN_FILES: Notebook<Vec<Weak<TraceFile>>> = Notebook::new(Vec::new());
+static OPEN_FILES: RecordLock<Vec<Weak<TraceFile>>> = RecordLock::new(Vec::new());
 
 unsafe extern "C" {
     safe fn atexit(function: extern "C" fn()) -> std::ffi::c_int;

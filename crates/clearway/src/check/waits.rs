@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use clearway_queue::sync::Notebook;
+use clearway_queue::sync::RecordLock;
 use clearway_queue::{Call, Driver, WaitKind};
 use hashbrown::HashMap;
 
@@ -23,7 +23,7 @@ pub struct LibraryWait {
 
 /// One runtime's waits, by call site and device.
 #[derive(Default)]
-pub(crate) struct WaitTable(Notebook<HashMap<(Call, WaitKind, usize), Row>>);
+pub(crate) struct WaitTable(RecordLock<HashMap<(Call, WaitKind, usize), Row>>);
 
 struct Row {
     ended: WaitTotal,

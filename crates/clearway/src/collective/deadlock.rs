@@ -17,9 +17,9 @@ use std::time::{Duration, Instant};
 use clearway_order::{Needs, Node, WaitGraph};
 use clearway_queue::{Call, Driver, WaitKind};
 
-use super::member::seats;
-use super::op_list::Queued;
-use super::{Behind, Blocked, CollectiveCall, DriverExt, Part, Peer, Seat, Thread};
+use super::member::memberships;
+use super::op_list::QueuedOp;
+use super::{Blocked, CollectiveCall, CollectiveOp, DriverExt, Membership, Peer, Thread, Upstream};
 use crate::Error;
 use crate::check::{Deadlock, Monitor, WarningKind};
 
@@ -33,12 +33,12 @@ const UNCHECKED_GRACES: [u32; 2] = [4, 20];
 /// One operation as all its ranks name it: the group, the sender and receiver if any, and the number.
 type Meeting = (u128, Option<(usize, usize)>, u64);
 
-fn meeting(seat: &Seat, call: &CollectiveCall) -> Meeting {
+fn meeting(membership: &Membership, call: &CollectiveCall) -> Meeting {
     let pair = call.peer.map(|peer| match peer {
-        Peer::To(peer) => (seat.group.rank, peer),
-        Peer::From(peer) => (peer, seat.group.rank),
+        Peer::To(peer) => (membership.group.rank, peer),
+        Peer::From(peer) => (peer, membership.group.rank),
     });
-    (seat.group.id, pair, call.sequence)
+    (membership.group.id, pair, call.sequence)
 }
 
 /// Why one node waits for another.
@@ -46,41 +46,41 @@ enum Why {
     Thread {
         thread: Arc<Thread>,
         wait: Blocked,
-        ahead: Arc<Part>,
+        ahead: Arc<CollectiveOp>,
         by_queue: bool,
     },
     Stream {
-        part: Arc<Part>,
-        ahead: Arc<Part>,
+        op: Arc<CollectiveOp>,
+        ahead: Arc<CollectiveOp>,
         by_queue: bool,
     },
-    Unstarted(Arc<Part>),
-    Unqueued(Arc<Seat>, Arc<Thread>),
+    Unstarted(Arc<CollectiveOp>),
+    Unqueued(Arc<Membership>, Arc<Thread>),
     /// It needs no telling.
     Plain,
 }
 
 enum Subject {
     Thread(Arc<Thread>),
-    End(Arc<Part>),
+    End(Arc<CollectiveOp>),
     Meeting(Meeting),
-    Start(Queued),
+    Start(QueuedOp),
 }
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     Thread(u64),
-    End(*const Part),
+    End(*const CollectiveOp),
     Meeting(Meeting),
-    Start(*const Part),
+    Start(*const CollectiveOp),
 }
 
 /// The part of the graph that one wait can reach.
 #[derive(Default)]
 struct Survey {
-    seats: Vec<Arc<Seat>>,
+    memberships: Vec<Arc<Membership>>,
     /// The unfinished parts, by their operation and rank.
-    parts: HashMap<(Meeting, usize), Queued>,
+    ops: HashMap<(Meeting, usize), QueuedOp>,
     graph: WaitGraph<Why>,
     nodes: HashMap<Key, Node>,
     unexplored: Vec<(Node, Subject)>,
@@ -88,20 +88,22 @@ struct Survey {
 
 impl Survey {
     fn new() -> Self {
-        let (seats, mut parts) = (seats(), HashMap::new());
-        for queued in Seat::pending_of(&seats).into_iter().filter(|queued| queued.part.is_open()) {
-            let Part { seat, calls, .. } = &*queued.part;
-            parts.extend(calls.iter().map(|call| ((meeting(seat, call), seat.group.rank), queued.clone())));
+        let (memberships, mut ops) = (memberships(), HashMap::new());
+        for queued in Membership::pending_of(&memberships).into_iter().filter(|queued| queued.op.is_open()) {
+            let CollectiveOp { membership, calls, .. } = &*queued.op;
+            ops.extend(
+                calls.iter().map(|call| ((meeting(membership, call), membership.group.rank), queued.clone())),
+            );
         }
-        Self { seats, parts, ..Self::default() }
+        Self { memberships, ops, ..Self::default() }
     }
 
     fn node(&mut self, subject: Subject) -> Node {
         let key = match &subject {
             Subject::Thread(thread) => Key::Thread(thread.number),
-            Subject::End(part) => Key::End(Arc::as_ptr(part)),
+            Subject::End(op) => Key::End(Arc::as_ptr(op)),
             Subject::Meeting(meeting) => Key::Meeting(*meeting),
-            Subject::Start(queued) => Key::Start(Arc::as_ptr(&queued.part)),
+            Subject::Start(queued) => Key::Start(Arc::as_ptr(&queued.op)),
         };
         *self.nodes.entry(key).or_insert_with(|| {
             let node = self.graph.add(Needs::All);
@@ -116,10 +118,15 @@ impl Survey {
     }
 
     /// The last part on a stream follows the rest. The first is added to keep the cycle short.
-    fn wait_behind(&mut self, waiter: Node, behind: &Behind, why: impl Fn(Arc<Part>, bool) -> Why) {
-        let (needed, by_queue): (Vec<_>, Vec<_>) = behind.links().iter().partition(|link| !link.by_queue);
+    fn wait_behind(
+        &mut self,
+        waiter: Node,
+        upstream: &Upstream,
+        why: impl Fn(Arc<CollectiveOp>, bool) -> Why,
+    ) {
+        let (needed, by_queue): (Vec<_>, Vec<_>) = upstream.links().iter().partition(|link| !link.by_queue);
         for link in needed.into_iter().chain(by_queue) {
-            for ahead in link.track.first_and_last_open(link.last) {
+            for ahead in link.op_list.first_and_last_open(link.last) {
                 self.wait(waiter, Subject::End(ahead.clone()), why(ahead, link.by_queue));
             }
         }
@@ -136,20 +143,20 @@ impl Survey {
                             ahead,
                             by_queue,
                         };
-                        self.wait_behind(node, &wait.behind, why);
+                        self.wait_behind(node, &wait.upstream, why);
                     }
                 }
                 // A send, or a broadcast on its root, can end before the other ranks have started.
-                Subject::End(part) if part.poll() => {}
-                Subject::End(part) => {
-                    for call in &part.calls {
-                        self.wait(node, Subject::Meeting(meeting(&part.seat, call)), Why::Plain);
+                Subject::End(op) if op.poll() => {}
+                Subject::End(op) => {
+                    for call in &op.calls {
+                        self.wait(node, Subject::Meeting(meeting(&op.membership, call)), Why::Plain);
                     }
                 }
                 Subject::Meeting(meeting) => self.explore_meeting(node, meeting),
-                Subject::Start(Queued { part, after }) => {
+                Subject::Start(QueuedOp { op, after }) => {
                     self.wait_behind(node, &after, |ahead, by_queue| Why::Stream {
-                        part: part.clone(),
+                        op: op.clone(),
                         ahead,
                         by_queue,
                     });
@@ -159,24 +166,29 @@ impl Survey {
     }
 
     fn explore_meeting(&mut self, node: Node, meeting @ (group, pair, sequence): Meeting) {
-        let members: Vec<_> = self.seats.iter().filter(|seat| seat.group.id == group).cloned().collect();
-        for seat in members {
-            let peer = match (pair, seat.group.rank) {
+        let members: Vec<_> =
+            self.memberships.iter().filter(|membership| membership.group.id == group).cloned().collect();
+        for membership in members {
+            let peer = match (pair, membership.group.rank) {
                 (None, _) => None,
                 (Some((from, to)), rank) if rank == from => Some(Peer::To(to)),
                 (Some((from, to)), rank) if rank == to => Some(Peer::From(from)),
                 _ => continue,
             };
-            if let Some(queued) = self.parts.get(&(meeting, seat.group.rank)).cloned() {
-                self.wait(node, Subject::Start(queued.clone()), Why::Unstarted(queued.part));
-            } else if seat.queued(peer) < sequence && seat.failure().is_none() {
+            if let Some(queued) = self.ops.get(&(meeting, membership.group.rank)).cloned() {
+                self.wait(node, Subject::Start(queued.clone()), Why::Unstarted(queued.op));
+            } else if membership.queued(peer) < sequence && membership.failure().is_none() {
                 let any = self.graph.add(Needs::Any);
                 self.graph.wait(node, any, Why::Plain);
-                let threads = self.seats.iter().filter(|other| other.is_same_rank(&seat));
+                let threads = self.memberships.iter().filter(|other| other.is_same_rank(&membership));
                 let threads: Vec<_> =
                     threads.filter_map(|other| other.progress.lock().thread.upgrade()).collect();
                 for thread in threads {
-                    self.wait(any, Subject::Thread(thread.clone()), Why::Unqueued(seat.clone(), thread));
+                    self.wait(
+                        any,
+                        Subject::Thread(thread.clone()),
+                        Why::Unqueued(membership.clone(), thread),
+                    );
                 }
             }
         }
@@ -185,7 +197,7 @@ impl Survey {
 
 /// Whether nothing but the end of its collectives will end a wait.
 fn is_for_good(wait: &Blocked) -> bool {
-    !wait.has_deadline && wait.verdict.is_none() && wait.behind.failure().is_none()
+    !wait.has_deadline && wait.verdict.is_none() && wait.upstream.failure().is_none()
 }
 
 /// What stays the same for as long as nothing in a cycle moves: its steps, and the starts of its waits.
@@ -194,7 +206,7 @@ type Identity = (Vec<String>, Vec<Instant>);
 /// A cycle, with what it takes to recognize and to break it.
 struct Cycle {
     report: Deadlock,
-    parts: Vec<Arc<Part>>,
+    ops: Vec<Arc<CollectiveOp>>,
     /// Each thread in it, with the start of its wait.
     waits: Vec<(Arc<Thread>, Instant)>,
     /// For how many graces it must last.
@@ -202,13 +214,13 @@ struct Cycle {
 }
 
 impl Cycle {
-    fn find(thread: &Arc<Thread>, behind: &Behind) -> Option<Self> {
+    fn find(thread: &Arc<Thread>, upstream: &Upstream) -> Option<Self> {
         let mut survey = Survey::new();
         let root = if thread.blocked().is_some_and(|wait| is_for_good(&wait)) {
             survey.node(Subject::Thread(thread.clone()))
         } else {
             let root = survey.graph.add(Needs::All);
-            survey.wait_behind(root, behind, |_, _| Why::Plain);
+            survey.wait_behind(root, upstream, |_, _| Why::Plain);
             root
         };
         survey.explore();
@@ -216,7 +228,7 @@ impl Cycle {
     }
 
     fn describe(edges: &[&Why]) -> Self {
-        let (mut steps, mut sites, mut parts, mut waits) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut steps, mut sites, mut ops, mut waits) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let (mut has_device_wait, mut has_shared_queue, mut graces) = (false, false, 0);
         let first = edges.iter().position(|why| matches!(why, Why::Thread { .. }));
         let first = first.or_else(|| edges.iter().position(|why| matches!(why, Why::Stream { .. })));
@@ -238,17 +250,20 @@ impl Cycle {
                         *by_queue,
                     )
                 }
-                Why::Stream { part, ahead, by_queue } => {
-                    sites.push(part.site);
-                    parts.push(part.clone());
-                    (format!("{part} is queued behind {ahead}"), ahead, *by_queue)
+                Why::Stream { op, ahead, by_queue } => {
+                    sites.push(op.site);
+                    ops.push(op.clone());
+                    (format!("{op} is queued behind {ahead}"), ahead, *by_queue)
                 }
-                Why::Unstarted(part) if !latest.is_some_and(|latest| Arc::ptr_eq(latest, part)) => {
-                    steps.push(format!("that needs rank {}, where it has not started", part.seat.group.rank));
+                Why::Unstarted(op) if !latest.is_some_and(|latest| Arc::ptr_eq(latest, op)) => {
+                    steps.push(format!(
+                        "that needs rank {}, where it has not started",
+                        op.membership.group.rank
+                    ));
                     continue;
                 }
-                Why::Unqueued(seat, thread) => {
-                    let (rank, name) = (seat.group.rank, &thread.name);
+                Why::Unqueued(membership, thread) => {
+                    let (rank, name) = (membership.group.rank, &thread.name);
                     steps.push(format!("that needs rank {rank}, whose thread {name:?} has not queued it"));
                     graces = graces.max(1);
                     continue;
@@ -258,19 +273,23 @@ impl Cycle {
             steps.push(if by_queue { step + ", which is ahead in a shared hardware queue" } else { step });
             (has_shared_queue, graces) = (has_shared_queue || by_queue, graces.max(by_queue.into()));
             sites.push(ahead.site);
-            parts.push(ahead.clone());
+            ops.push(ahead.clone());
             latest = Some(ahead);
         }
         sites.dedup();
-        let absent =
-            edges.iter().filter_map(|why| if let Why::Unqueued(seat, _) = why { Some(seat) } else { None });
-        let seats: Vec<_> = parts.iter().map(|part| &part.seat).chain(absent).collect();
-        let ranks = BTreeSet::from_iter(seats.iter().map(|seat| seat.group.rank)).into_iter().collect();
-        let groups =
-            BTreeSet::from_iter(seats.iter().map(|seat| seat.group.name.clone())).into_iter().collect();
+        let absent = edges
+            .iter()
+            .filter_map(|why| if let Why::Unqueued(membership, _) = why { Some(membership) } else { None });
+        let memberships: Vec<_> = ops.iter().map(|op| &op.membership).chain(absent).collect();
+        let ranks = BTreeSet::from_iter(memberships.iter().map(|membership| membership.group.rank))
+            .into_iter()
+            .collect();
+        let groups = BTreeSet::from_iter(memberships.iter().map(|membership| membership.group.name.clone()))
+            .into_iter()
+            .collect();
         Self {
             report: Deadlock { ranks, groups, sites, steps, has_device_wait, has_shared_queue },
-            parts,
+            ops,
             waits,
             graces,
         }
@@ -281,7 +300,7 @@ impl Cycle {
     }
 
     fn warn(&self, monitor: &Monitor) {
-        let Some(call) = self.parts.first().map(|part| part.call()) else { return };
+        let Some(call) = self.ops.first().map(|op| op.call()) else { return };
         let message = format_args!(
             "ranks {:?} seem to be deadlocked, and will wait until a collective times out:\n  {}\n\
              Make the calls in one order, and give each rank a thread. With CLEARWAY_CHECK=1 this is an error",
@@ -292,16 +311,17 @@ impl Cycle {
     }
 
     fn break_up(self, driver: &Driver) {
-        let Some(call) = self.parts.first().map(|part| part.call()) else { return };
+        let Some(call) = self.ops.first().map(|op| op.call()) else { return };
         let error = Error::Deadlock(Box::new(self.report));
         driver.monitor().announce("deadlock", call, &error);
         driver.hang_dumps().write_for_failure(&error);
-        let mut members = seats();
-        members.retain(|seat| self.parts.iter().any(|part| part.seat.group.id == seat.group.id));
-        let supervisors: Vec<_> = members.iter().filter_map(|seat| seat.supervisor.upgrade()).collect();
+        let mut members = memberships();
+        members.retain(|membership| self.ops.iter().any(|op| op.membership.group.id == membership.group.id));
+        let supervisors: Vec<_> =
+            members.iter().filter_map(|membership| membership.supervisor.upgrade()).collect();
         // The first thread to wake may drop its group, which fails the rest with an error that says less.
-        members.iter().for_each(|seat| _ = seat.failure.set(error.clone()));
-        members.iter().for_each(|seat| seat.fail(error.clone()));
+        members.iter().for_each(|membership| _ = membership.failure.set(error.clone()));
+        members.iter().for_each(|membership| membership.fail(error.clone()));
         for (thread, since) in self.waits {
             if let Some(wait) = thread.wait.lock().as_mut().filter(|wait| wait.since == since) {
                 wait.verdict = Some(error.clone());
@@ -321,12 +341,12 @@ struct Suspicion {
 
 impl Suspicion {
     /// A cycle that has lasted long enough.
-    fn look(&mut self, monitor: &Monitor, thread: &Arc<Thread>, behind: &Behind) -> Option<Cycle> {
+    fn look(&mut self, monitor: &Monitor, thread: &Arc<Thread>, upstream: &Upstream) -> Option<Cycle> {
         let now = Instant::now();
         if self.next_look.is_some_and(|next| now < next) {
             return None;
         }
-        let cycle = Cycle::find(thread, behind);
+        let cycle = Cycle::find(thread, upstream);
         self.next_look = Some(now + PAUSE.max(20 * now.elapsed()));
         let (earlier, cycle) = (self.cycle.take(), cycle?);
         let identity = cycle.identity();
@@ -340,8 +360,8 @@ impl Suspicion {
     }
 }
 
-/// Looks for a deadlock, if it is time to, on behalf of a thread whose work is `behind` some collectives.
-pub(crate) fn look(driver: &Driver, thread: &Arc<Thread>, behind: &Behind) {
+/// Looks for a deadlock, if it is time to, on behalf of a thread whose work is `upstream` some collectives.
+pub(crate) fn look(driver: &Driver, thread: &Arc<Thread>, upstream: &Upstream) {
     thread_local!(static SUSPICION: RefCell<Suspicion> = RefCell::default());
     /// Every thread in a cycle finds it, and one breaks it.
     static IS_BREAKING: AtomicBool = AtomicBool::new(false);
@@ -352,16 +372,16 @@ pub(crate) fn look(driver: &Driver, thread: &Arc<Thread>, behind: &Behind) {
         }
     }
 
-    if behind.links().is_empty() {
+    if upstream.links().is_empty() {
         return;
     }
     let monitor = driver.monitor();
-    let found = SUSPICION.try_with(|suspicion| suspicion.borrow_mut().look(monitor, thread, behind));
+    let found = SUSPICION.try_with(|suspicion| suspicion.borrow_mut().look(monitor, thread, upstream));
     if let Ok(Some(cycle)) = found
         && !IS_BREAKING.swap(true, Ordering::Acquire)
     {
         let _turn = Turn;
-        if cycle.parts.iter().all(|part| part.is_open() && !part.poll()) {
+        if cycle.ops.iter().all(|op| op.is_open() && !op.poll()) {
             if monitor.is_on() || cycle.graces == 0 { cycle.break_up(driver) } else { cycle.warn(monitor) }
         }
     }

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use clearway_queue::Site;
-use clearway_queue::sync::Notebook;
+use clearway_queue::sync::RecordLock;
 
-use super::member::seats;
-use super::{Behind, CollectiveCall, DriverExt, Peer, Seat, Thread};
+use super::member::memberships;
+use super::{CollectiveCall, DriverExt, Membership, Peer, Thread, Upstream};
 use crate::check::Monitor;
 use crate::hang_dump::{self, Ahead, Collective, Group, HangDump, Wait};
 use crate::{Error, Result};
@@ -30,15 +30,15 @@ fn peer(call: &CollectiveCall) -> Option<u64> {
 }
 
 /// The first and the last unfinished collective on each stream. Those between stand behind the first.
-fn ahead(behind: &Behind) -> Option<Vec<Ahead>> {
-    let links = behind.links().iter();
-    let parts =
-        links.flat_map(|link| link.track.first_and_last_open(link.last).map(|part| (part, link.by_queue)));
+fn ahead(upstream: &Upstream) -> Option<Vec<Ahead>> {
+    let links = upstream.links().iter();
+    let ops =
+        links.flat_map(|link| link.op_list.first_and_last_open(link.last).map(|op| (op, link.by_queue)));
     let mut all = Vec::new();
-    for (part, by_queue) in parts {
-        all.extend(part.calls.iter().map(|call| Ahead {
-            group: Some(part.seat.group.name.clone()),
-            rank: Some(part.seat.group.rank as u64),
+    for (op, by_queue) in ops {
+        all.extend(op.calls.iter().map(|call| Ahead {
+            group: Some(op.membership.group.name.clone()),
+            rank: Some(op.membership.group.rank as u64),
             sequence: Some(call.sequence),
             operation: Some(call.operation.to_owned()),
             peer: peer(call),
@@ -48,17 +48,22 @@ fn ahead(behind: &Behind) -> Option<Vec<Ahead>> {
     Some(all)
 }
 
-fn collective(seat: &Seat, call: &CollectiveCall, site: Site, behind: Option<Vec<Ahead>>) -> Collective {
+fn collective(
+    membership: &Membership,
+    call: &CollectiveCall,
+    site: Site,
+    upstream: Option<Vec<Ahead>>,
+) -> Collective {
     Collective {
-        group: Some(seat.group.name.clone()),
-        rank: Some(seat.group.rank as u64),
+        group: Some(membership.group.name.clone()),
+        rank: Some(membership.group.rank as u64),
         sequence: Some(call.sequence),
         operation: Some(call.operation.to_owned()),
         elements: call.elements.map(|(count, _)| count),
         element_type: call.elements.map(|(_, name)| name.to_owned()),
         peer: peer(call),
         site: Some(line(site)),
-        behind,
+        behind: upstream,
     }
 }
 
@@ -67,35 +72,34 @@ fn collective(seat: &Seat, call: &CollectiveCall, site: Site, behind: Option<Vec
 pub(crate) struct HangDumps {
     pub monitor: Arc<Monitor>,
     /// When the latest was written, and whether for a failure.
-    last: Notebook<Option<(Instant, bool)>>,
+    last: RecordLock<Option<(Instant, bool)>>,
     /// How many threads are writing one that nobody asked for.
     writers: AtomicUsize,
 }
 
 impl HangDumps {
     pub(crate) fn new(monitor: Arc<Monitor>) -> Arc<Self> {
-        Arc::new(Self { monitor, last: Notebook::default(), writers: AtomicUsize::new(0) })
+        Arc::new(Self { monitor, last: RecordLock::default(), writers: AtomicUsize::new(0) })
     }
 
     /// It covers every runtime of the process that writes to the same folder.
     fn describe(&self, reason: &str) -> HangDump {
         let is_ours = |monitor: &Monitor| monitor.settings.dump_dir == self.monitor.settings.dump_dir;
-        let mut seats = seats();
-        seats.retain(|seat| is_ours(seat.driver.monitor()));
-        let mut pending = Seat::pending_of(&seats);
-        pending.retain(|queued| queued.part.is_open() && !queued.part.poll());
+        let mut memberships = memberships();
+        memberships.retain(|membership| is_ours(membership.driver.monitor()));
+        let mut pending = Membership::pending_of(&memberships);
+        pending.retain(|queued| queued.op.is_open() && !queued.op.poll());
 
         let (mut groups, mut collectives) = (Vec::new(), Vec::new());
-        for seat in &seats {
+        for membership in &memberships {
             // A collective that failed never finished, whatever has become of its work.
-            let failed = seat.progress.lock().failed.clone();
+            let failed = membership.progress.lock().failed.clone();
             let mut unfinished: Vec<_> = failed.into_iter().map(|(call, site)| (call, site, None)).collect();
-            for queued in pending.iter().filter(|queued| Arc::ptr_eq(&queued.part.seat, seat)) {
-                unfinished.extend(
-                    queued.part.calls.iter().map(|&call| (call, queued.part.site, ahead(&queued.after))),
-                );
+            for queued in pending.iter().filter(|queued| Arc::ptr_eq(&queued.op.membership, membership)) {
+                unfinished
+                    .extend(queued.op.calls.iter().map(|&call| (call, queued.op.site, ahead(&queued.after))));
             }
-            let (group, enqueued) = (&seat.group, seat.queued(None));
+            let (group, enqueued) = (&membership.group, membership.queued(None));
             let numbers =
                 unfinished.iter().filter(|(call, ..)| call.peer.is_none()).map(|(call, ..)| call.sequence);
             let completed = numbers.min().map_or(enqueued, |first| first.saturating_sub(1));
@@ -107,20 +111,28 @@ impl HangDumps {
                 completed: Some(completed),
             });
             collectives.extend(
-                unfinished.into_iter().map(|(call, site, behind)| collective(seat, &call, site, behind)),
+                unfinished
+                    .into_iter()
+                    .map(|(call, site, upstream)| collective(membership, &call, site, upstream)),
             );
         }
 
         let mut waits = Vec::new();
         for thread in Thread::all() {
             let Some(wait) = thread.blocked().filter(|wait| is_ours(&wait.monitor)) else { continue };
-            let mut on_device: Vec<_> = seats.iter().collect();
-            on_device.retain(|seat| {
-                Arc::ptr_eq(seat.driver.monitor(), &wait.monitor) && seat.driver.info().ordinal == wait.device
+            let mut on_device: Vec<_> = memberships.iter().collect();
+            on_device.retain(|membership| {
+                Arc::ptr_eq(membership.driver.monitor(), &wait.monitor)
+                    && membership.driver.info().ordinal == wait.device
             });
-            let is_its_own =
-                |seat: &&&Arc<Seat>| seat.progress.lock().thread.as_ptr() == Arc::as_ptr(&thread);
-            let rank = on_device.iter().find(is_its_own).or(on_device.first()).map(|seat| seat.group.rank);
+            let is_its_own = |membership: &&&Arc<Membership>| {
+                membership.progress.lock().thread.as_ptr() == Arc::as_ptr(&thread)
+            };
+            let rank = on_device
+                .iter()
+                .find(is_its_own)
+                .or(on_device.first())
+                .map(|membership| membership.group.rank);
             waits.push(Wait {
                 thread: Some(thread.name.to_string()),
                 rank: rank.map(|rank| rank as u64),
@@ -130,15 +142,19 @@ impl HangDumps {
                 has_deadline: Some(wait.has_deadline),
                 stuck: None,
                 stack: Some(vec![line(wait.call.site)]),
-                behind: ahead(&wait.behind),
+                behind: ahead(&wait.upstream),
             });
         }
 
-        let ranks = BTreeSet::from_iter(seats.iter().map(|seat| seat.group.rank as u64));
+        let ranks = BTreeSet::from_iter(memberships.iter().map(|membership| membership.group.rank as u64));
         HangDump {
             reason: Some(reason.to_owned()),
             ranks: Some(Vec::from_iter(ranks)),
-            world_size: seats.iter().filter_map(|seat| seat.group.world_size).max().map(|size| size as u64),
+            world_size: memberships
+                .iter()
+                .filter_map(|membership| membership.group.world_size)
+                .max()
+                .map(|size| size as u64),
             groups: Some(groups),
             collectives: Some(collectives),
             waits: Some(waits),

@@ -6,17 +6,17 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
-use clearway_queue::sync::Notebook;
+use clearway_queue::sync::RecordLock;
 use clearway_queue::{Call, Driver, Marker, Queue, Site};
 
 use super::launch_order::{self, Launch};
-use super::op_list::{Queued, Track};
-use super::{Behind, CollectiveCall, DriverExt, GroupInfo, Peer, Step, Supervisor, Thread};
-use crate::check::Place;
+use super::op_list::{OpList, QueuedOp};
+use super::{CollectiveCall, DriverExt, GroupInfo, Peer, StreamStep, Supervisor, Thread, Upstream};
+use crate::check::TraceRow;
 use crate::{CollectiveErrorKind, Error, Result};
 
 /// Ranks of one group may belong to different runtimes, so the list is the process's.
-static SEATS: Notebook<Vec<Weak<Seat>>> = Notebook::new(Vec::new());
+static MEMBERSHIPS: RecordLock<Vec<Weak<Membership>>> = RecordLock::new(Vec::new());
 
 /// A stream with this many collectives that nobody has asked about polls for their ends.
 const POLL_FROM: usize = 64;
@@ -25,16 +25,16 @@ const LISTED_FAILURES: usize = 16;
 
 /// One rank's place in one group.
 #[derive(Debug)]
-pub(crate) struct Seat {
+pub(crate) struct Membership {
     pub group: GroupInfo,
     pub driver: Arc<Driver>,
     pub(super) supervisor: Weak<dyn Supervisor>,
     pub(super) failure: OnceLock<Error>,
-    pub(super) progress: Notebook<Progress>,
+    pub(super) progress: RecordLock<OpCounts>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Progress {
+pub(super) struct OpCounts {
     /// The highest sequence number queued, for the whole group and for each peer and direction.
     queued: BTreeMap<Option<Peer>, u64>,
     /// The thread that queued its latest collective.
@@ -46,37 +46,37 @@ pub(super) struct Progress {
 }
 
 /// One rank's part in one collective, or in several that run side by side.
-pub(crate) struct Part {
-    pub seat: Arc<Seat>,
+pub(crate) struct CollectiveOp {
+    pub membership: Arc<Membership>,
     /// At least one.
     pub calls: Box<[CollectiveCall]>,
     pub site: Site,
-    track: Arc<Track>,
+    op_list: Arc<OpList>,
     since: Instant,
-    /// Set before it is on its track.
+    /// Set before it is on its list.
     end: OnceLock<Marker>,
-    /// Its place on its track.
+    /// Its place on its list.
     number: OnceLock<u64>,
     outcome: OnceLock<Result<()>>,
 }
 
-pub(super) fn seats() -> Vec<Arc<Seat>> {
-    SEATS.lock().iter().filter_map(Weak::upgrade).collect()
+pub(super) fn memberships() -> Vec<Arc<Membership>> {
+    MEMBERSHIPS.lock().iter().filter_map(Weak::upgrade).collect()
 }
 
-impl Seat {
+impl Membership {
     pub(crate) fn new(driver: Arc<Driver>, group: GroupInfo, supervisor: Weak<dyn Supervisor>) -> Arc<Self> {
-        let seat = Arc::new(Self {
+        let membership = Arc::new(Self {
             group,
             driver,
             supervisor,
             failure: OnceLock::new(),
-            progress: Notebook::default(),
+            progress: RecordLock::default(),
         });
-        let mut seats = SEATS.lock();
-        seats.retain(|seat| seat.strong_count() > 0);
-        seats.push(Arc::downgrade(&seat));
-        seat
+        let mut memberships = MEMBERSHIPS.lock();
+        memberships.retain(|membership| membership.strong_count() > 0);
+        memberships.push(Arc::downgrade(&membership));
+        membership
     }
 
     pub(super) fn is_same_rank(&self, other: &Self) -> bool {
@@ -88,11 +88,13 @@ impl Seat {
         self.progress.lock().queued.get(&peer).copied().unwrap_or(0)
     }
 
-    /// The parts that are not retired, on the devices of these members.
-    pub(super) fn pending_of(seats: &[Arc<Self>]) -> Vec<Queued> {
-        let drivers: BTreeMap<_, _> =
-            seats.iter().map(|seat| (Arc::as_ptr(&seat.driver), &seat.driver)).collect();
-        drivers.values().flat_map(|driver| driver.trails().pending()).collect()
+    /// The operations that are not retired, on the devices of these memberships.
+    pub(super) fn pending_of(memberships: &[Arc<Self>]) -> Vec<QueuedOp> {
+        let drivers: BTreeMap<_, _> = memberships
+            .iter()
+            .map(|membership| (Arc::as_ptr(&membership.driver), &membership.driver))
+            .collect();
+        drivers.values().flat_map(|driver| driver.upstreams().pending()).collect()
     }
 
     pub(crate) fn prepare(
@@ -101,7 +103,7 @@ impl Seat {
         stream: &dyn fmt::Debug,
         calls: &[CollectiveCall],
         site: Site,
-    ) -> Result<Arc<Part>> {
+    ) -> Result<Arc<CollectiveOp>> {
         let GroupInfo { name, members, rank, .. } = &self.group;
         let peers = calls.iter().filter_map(|call| call.peer).map(|(Peer::To(at) | Peer::From(at))| at);
         let problem = if !Arc::ptr_eq(&queue.driver, &self.driver) {
@@ -111,17 +113,18 @@ impl Seat {
         } else if let Some(stranger) = peers.chain([*rank]).find(|rank| !members.contains(rank)) {
             format!("names rank {stranger}, but the members are {members:?}: use their global ranks")
         } else {
-            let track = self.driver.trails().track_of(queue);
-            if track.len() >= POLL_FROM {
-                track.retire_ended();
+            let op_list = self.driver.upstreams().track_of(queue);
+            if op_list.len() >= POLL_FROM {
+                op_list.retire_ended();
             }
             self.failure().map_or(Ok(()), Err)?;
-            let (seat, since, (end, number, outcome)) = (self.clone(), Instant::now(), Default::default());
-            return Ok(Arc::new(Part {
-                seat,
+            let (membership, since, (end, number, outcome)) =
+                (self.clone(), Instant::now(), Default::default());
+            return Ok(Arc::new(CollectiveOp {
+                membership,
                 calls: calls.into(),
                 site,
-                track,
+                op_list,
                 since,
                 end,
                 number,
@@ -140,9 +143,9 @@ impl Seat {
             self.dump_if_timeout(&error);
         }
         let error = self.failure.get_or_init(|| error);
-        for Queued { part, .. } in self.driver.trails().pending() {
-            if std::ptr::eq(&*part.seat, self) {
-                part.settle(Err(error.clone()));
+        for QueuedOp { op, .. } in self.driver.upstreams().pending() {
+            if std::ptr::eq(&*op.membership, self) {
+                op.set_outcome(Err(error.clone()));
             }
         }
     }
@@ -162,24 +165,24 @@ impl Seat {
     }
 }
 
-impl Part {
+impl CollectiveOp {
     pub(crate) fn call(&self) -> Call {
         Call { name: self.calls[0].operation, site: self.site }
     }
 
     /// What its results depend on, once it is queued.
-    pub(crate) fn behind(&self) -> Behind {
-        self.number.get().map(|&number| Behind::one(&self.track, number)).unwrap_or_default()
+    pub(crate) fn upstream(&self) -> Upstream {
+        self.number.get().map(|&number| Upstream::one(&self.op_list, number)).unwrap_or_default()
     }
 
-    /// Has `enqueue` put the part on the stream, and notes that it is there.
+    /// Has `enqueue` put it on the stream, and notes that it is there.
     pub(crate) fn queue(self: &Arc<Self>, queue: &Queue, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Seat { driver, progress, .. } = &*self.seat;
-        let (after, event) = (driver.trails().step(queue, Step::Peek), driver.event(false)?);
+        let Membership { driver, progress, .. } = &*self.membership;
+        let (after, event) = (driver.upstreams().step(queue, StreamStep::Peek), driver.event(false)?);
         enqueue()?;
         let _ = self.end.set(queue.record(event)?);
-        let _ = self.number.set(self.track.push(Queued { part: self.clone(), after }));
-        driver.trails().step(queue, Step::Work(Some(&self.behind())));
+        let _ = self.number.set(self.op_list.push(QueuedOp { op: self.clone(), after }));
+        driver.upstreams().step(queue, StreamStep::Work(Some(&self.upstream())));
         let thread = Arc::downgrade(&Thread::current());
         let mut progress = progress.lock();
         progress.thread = thread;
@@ -188,8 +191,8 @@ impl Part {
             *queued = call.sequence.max(*queued);
         }
         drop(progress);
-        // The member may have failed while this part was on no track.
-        self.seat.failure().into_iter().for_each(|error| self.settle(Err(error)));
+        // The membership may have failed while this was on no list.
+        self.membership.failure().into_iter().for_each(|error| self.set_outcome(Err(error)));
         if driver.monitor().is_on() {
             launch_order::compare(self);
         }
@@ -197,11 +200,11 @@ impl Part {
     }
 
     /// Notes how it ended, unless that is known.
-    pub(super) fn settle(&self, outcome: Result<()>) {
+    pub(super) fn set_outcome(&self, outcome: Result<()>) {
         let has_failed = outcome.is_err();
-        self.track.has_failures.fetch_or(has_failed, Ordering::SeqCst);
+        self.op_list.has_failures.fetch_or(has_failed, Ordering::SeqCst);
         // Under this lock, a hang dump finds a failure either open or listed.
-        let mut progress = self.seat.progress.lock();
+        let mut progress = self.membership.progress.lock();
         if self.outcome.set(outcome).is_err() {
             return;
         }
@@ -210,14 +213,14 @@ impl Part {
         }
         drop(progress);
         let place =
-            || Place::Collective(format!("{self}{}", if has_failed { ", failed" } else { "" }).into());
-        self.seat.driver.monitor().trace.add("collective", self.call(), Some(self.since), place);
+            || TraceRow::Collective(format!("{self}{}", if has_failed { ", failed" } else { "" }).into());
+        self.membership.driver.monitor().trace.add("collective", self.call(), Some(self.since), place);
     }
 
     /// Notes the result of its closure.
     pub(crate) fn finish(&self, outcome: Result<()>) {
         match outcome {
-            Ok(()) => self.settle(Ok(())),
+            Ok(()) => self.set_outcome(Ok(())),
             Err(error) => self.fail(error),
         }
     }
@@ -225,9 +228,9 @@ impl Part {
     fn fail(&self, error: Error) {
         if self.is_open() {
             // What the library says after the member has failed is only an echo.
-            let error = self.seat.failure().unwrap_or(error);
-            self.seat.dump_if_timeout(&error);
-            self.settle(Err(error));
+            let error = self.membership.failure().unwrap_or(error);
+            self.membership.dump_if_timeout(&error);
+            self.set_outcome(Err(error));
         }
     }
 
@@ -254,15 +257,15 @@ impl Part {
     }
 }
 
-impl fmt::Debug for Part {
+impl fmt::Debug for CollectiveOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{self}")
     }
 }
 
-impl fmt::Display for Part {
+impl fmt::Display for CollectiveOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (CollectiveCall { operation, sequence, .. }, group) = (self.calls[0], &self.seat.group);
+        let (CollectiveCall { operation, sequence, .. }, group) = (self.calls[0], &self.membership.group);
         write!(f, "{operation} #{sequence} of group {:?} on rank {} ({})", group.name, group.rank, self.site)
     }
 }

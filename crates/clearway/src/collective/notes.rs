@@ -7,23 +7,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use clearway_order::Stamp;
 use clearway_queue::{Call, Driver, Marker, Note, Queue};
 
-use super::{Behind, HangDumps, Step, Trails};
+use super::{HangDumps, StreamStep, Upstream, UpstreamTable};
 use crate::check::{Monitor, Use, slot_of};
 use crate::{Error, Result};
 
-/// The observer of each of a runtime's drivers. Its trails can hold the driver, until they are
-/// [closed](Trails::close).
+/// The observer of each of a runtime's drivers. Its upstreams can hold the driver, until they are
+/// [closed](UpstreamTable::close).
 #[derive(Debug)]
 pub(crate) struct DeviceObserver {
     pub monitor: Arc<Monitor>,
     hang_dumps: Arc<HangDumps>,
-    pub trails: Trails,
+    pub upstreams: UpstreamTable,
     pub ordinal: usize,
 }
 
 /// The note of a point in queued work.
 pub(crate) struct Past {
-    behind: Behind,
+    upstream: Upstream,
     /// What the checker knows that it follows.
     stamp: Option<Stamp>,
     /// Whether it has a stamp that the program has not seen pass. Loom need not explore this.
@@ -32,11 +32,11 @@ pub(crate) struct Past {
 
 impl Past {
     /// It allocates only if there is something to keep.
-    pub(crate) fn note(behind: Behind, stamp: Option<Stamp>) -> Note {
-        if behind.is_empty() && stamp.is_none() {
+    pub(crate) fn note(upstream: Upstream, stamp: Option<Stamp>) -> Note {
+        if upstream.is_empty() && stamp.is_none() {
             return None;
         }
-        Some(Box::new(Self { behind, is_news: stamp.is_some().into(), stamp }))
+        Some(Box::new(Self { upstream, is_news: stamp.is_some().into(), stamp }))
     }
 
     #[inline]
@@ -51,7 +51,7 @@ impl Past {
 
 impl DeviceObserver {
     pub(crate) fn new(hang_dumps: Arc<HangDumps>, ordinal: usize) -> Self {
-        Self { monitor: hang_dumps.monitor.clone(), hang_dumps, trails: Trails::default(), ordinal }
+        Self { monitor: hang_dumps.monitor.clone(), hang_dumps, upstreams: UpstreamTable::default(), ordinal }
     }
 
     #[inline]
@@ -70,7 +70,7 @@ pub(crate) trait DriverExt {
 
     fn hang_dumps(&self) -> &HangDumps;
 
-    fn trails(&self) -> &Trails;
+    fn upstreams(&self) -> &UpstreamTable;
 
     /// What the checker knows of all work so far on the device, if it is on.
     fn stamp(&self) -> Option<Stamp>;
@@ -93,8 +93,8 @@ impl DriverExt for Driver {
     }
 
     #[inline]
-    fn trails(&self) -> &Trails {
-        &DeviceObserver::of(self).trails
+    fn upstreams(&self) -> &UpstreamTable {
+        &DeviceObserver::of(self).upstreams
     }
 
     fn stamp(&self) -> Option<Stamp> {
@@ -129,15 +129,15 @@ impl QueueExt for Queue {
 
     #[inline]
     fn note_work(&self, call: Call, uses: impl Iterator<Item = Use>) {
-        let DeviceObserver { monitor, trails, .. } = DeviceObserver::of(&self.driver);
-        trails.step(self, Step::Work(None));
+        let DeviceObserver { monitor, upstreams, .. } = DeviceObserver::of(&self.driver);
+        upstreams.step(self, StreamStep::Work(None));
         monitor.work(self, call, uses);
     }
 }
 
 /// What is kept with a marker.
 pub(crate) trait MarkerExt {
-    fn behind(&self) -> &Behind;
+    fn upstream(&self) -> &Upstream;
 
     /// Tells the checker that the program has seen the work end, so that all later work follows it.
     fn observe(&self);
@@ -145,14 +145,14 @@ pub(crate) trait MarkerExt {
     /// Whether waiting for it would change nothing. Work that only the runtime has seen end is still waited
     /// for while the checker is on, so that its verdicts do not depend on timing. So is a failed collective,
     /// by whoever uses its result.
-    fn is_settled(&self, uses_result: bool) -> bool;
+    fn has_succeeded(&self, uses_result: bool) -> bool;
 }
 
 impl MarkerExt for Marker {
     #[inline]
-    fn behind(&self) -> &Behind {
-        static NOTHING: Behind = Behind::NOTHING;
-        Past::of(self.note()).map_or(&NOTHING, |past| &past.behind)
+    fn upstream(&self) -> &Upstream {
+        static NOTHING: Upstream = Upstream::NOTHING;
+        Past::of(self.note()).map_or(&NOTHING, |past| &past.upstream)
     }
 
     fn observe(&self) {
@@ -163,10 +163,10 @@ impl MarkerExt for Marker {
     }
 
     #[inline]
-    fn is_settled(&self, uses_result: bool) -> bool {
+    fn has_succeeded(&self, uses_result: bool) -> bool {
         self.known_passed()
             && Past::of(self.note()).is_none_or(|past| {
-                !past.is_news.load(Ordering::Acquire) && (!uses_result || past.behind.is_spent())
+                !past.is_news.load(Ordering::Acquire) && (!uses_result || past.upstream.is_spent())
             })
     }
 }

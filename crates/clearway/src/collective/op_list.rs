@@ -4,23 +4,23 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use clearway_queue::sync::{Mutex, Notebook, Rank};
+use clearway_queue::sync::{Mutex, Rank, RecordLock};
 
-use super::{Behind, Part, Seat};
+use super::{CollectiveOp, Membership, Upstream};
 use crate::Error;
 
 /// How many failures a stream remembers apart. Older ones are merged.
 const FAILURES: usize = 256;
 
-/// A part that is on a stream.
+/// An operation that is on a stream.
 #[derive(Debug, Clone)]
-pub(super) struct Queued {
-    pub part: Arc<Part>,
+pub(super) struct QueuedOp {
+    pub op: Arc<CollectiveOp>,
     /// What must end before it starts.
-    pub after: Behind,
+    pub after: Upstream,
 }
 
-pub(super) struct Track {
+pub(super) struct OpList {
     /// How many are known to have ended, and have a final outcome.
     retired: AtomicU64,
     /// The last of those that failed.
@@ -28,94 +28,94 @@ pub(super) struct Track {
     /// Whether any has failed, retired or not.
     pub has_failures: AtomicBool,
     /// Those that are not retired.
-    parts: Notebook<VecDeque<Queued>>,
-    /// The first and last number of retired parts that failed, with the error. It changes under both locks.
+    ops: RecordLock<VecDeque<QueuedOp>>,
+    /// The first and last number of retired operations that failed, with the error. It changes under both locks.
     failures: Mutex<Vec<(u64, u64, Error)>>,
 }
 
-impl Default for Track {
+impl Default for OpList {
     fn default() -> Self {
-        let (retired, last_failed, has_failures, parts) = Default::default();
-        Self { retired, last_failed, has_failures, parts, failures: Mutex::new(Rank::Failures, Vec::new()) }
+        let (retired, last_failed, has_failures, ops) = Default::default();
+        Self { retired, last_failed, has_failures, ops, failures: Mutex::new(Rank::Failures, Vec::new()) }
     }
 }
 
-impl Track {
+impl OpList {
     fn retired(&self) -> u64 {
         self.retired.load(Ordering::SeqCst)
     }
 
-    /// The parts up to `last` that are not retired, with their numbers.
+    /// The operations up to `last` that are not retired, with their numbers.
     fn until<'a>(
         &self,
-        parts: &'a VecDeque<Queued>,
+        ops: &'a VecDeque<QueuedOp>,
         last: u64,
-    ) -> impl DoubleEndedIterator<Item = (u64, &'a Arc<Part>)> + use<'a> {
+    ) -> impl DoubleEndedIterator<Item = (u64, &'a Arc<CollectiveOp>)> + use<'a> {
         let retired = self.retired();
-        let count = last.saturating_sub(retired).min(parts.len() as u64) as usize;
-        parts.range(..count).enumerate().map(move |(at, queued)| (retired + 1 + at as u64, &queued.part))
+        let count = last.saturating_sub(retired).min(ops.len() as u64) as usize;
+        ops.range(..count).enumerate().map(move |(at, queued)| (retired + 1 + at as u64, &queued.op))
     }
 
-    /// Adds a part, and returns its number.
-    pub(super) fn push(&self, queued: Queued) -> u64 {
-        let parts = &mut self.parts.lock();
-        parts.push_back(queued);
-        self.retired() + parts.len() as u64
+    /// Adds an operation, and returns its number.
+    pub(super) fn push(&self, queued: QueuedOp) -> u64 {
+        let ops = &mut self.ops.lock();
+        ops.push_back(queued);
+        self.retired() + ops.len() as u64
     }
 
     pub(super) fn has_retired(&self, last: u64) -> bool {
         self.retired() >= last
     }
 
-    /// Whether no part from `first` to `last` has been retired as a failure.
+    /// Whether no operation from `first` to `last` has been retired as a failure.
     pub(super) fn is_sound(&self, first: u64, last: u64) -> bool {
         self.last_failed.load(Ordering::SeqCst) < first
             || !self.failures.lock().iter().any(|&(from, to, _)| from <= last && to >= first)
     }
 
     pub(super) fn len(&self) -> usize {
-        self.parts.lock().len()
+        self.ops.lock().len()
     }
 
-    pub(super) fn pending(&self) -> VecDeque<Queued> {
-        self.parts.lock().clone()
+    pub(super) fn pending(&self) -> VecDeque<QueuedOp> {
+        self.ops.lock().clone()
     }
 
-    fn get(&self, number: u64) -> Option<Arc<Part>> {
-        let parts = self.parts.lock();
-        self.until(&parts, number).next_back().filter(|&(at, _)| at == number).map(|(_, part)| part.clone())
+    fn get(&self, number: u64) -> Option<Arc<CollectiveOp>> {
+        let ops = self.ops.lock();
+        self.until(&ops, number).next_back().filter(|&(at, _)| at == number).map(|(_, op)| op.clone())
     }
 
-    /// Of the parts up to `last` whose outcome is not known, the first and the last.
-    pub(super) fn first_and_last_open(&self, last: u64) -> impl Iterator<Item = Arc<Part>> + use<> {
-        let parts = self.parts.lock();
-        let mut open = self.until(&parts, last).map(|(_, part)| part).filter(|part| part.is_open());
+    /// Of the operations up to `last` whose outcome is not known, the first and the last.
+    pub(super) fn first_and_last_open(&self, last: u64) -> impl Iterator<Item = Arc<CollectiveOp>> + use<> {
+        let ops = self.ops.lock();
+        let mut open = self.until(&ops, last).map(|(_, op)| op).filter(|op| op.is_open());
         [open.next().cloned(), open.next_back().cloned()].into_iter().flatten()
     }
 
-    /// Adds the groups of those parts, each once.
-    pub(super) fn add_seats(&self, last: u64, seats: &mut Vec<Arc<Seat>>) {
-        for (_, part) in self.until(&self.parts.lock(), last) {
-            if part.is_open() && !seats.iter().any(|seat| Arc::ptr_eq(seat, &part.seat)) {
-                seats.push(part.seat.clone());
+    /// Adds the groups of those operations, each once.
+    pub(super) fn add_seats(&self, last: u64, memberships: &mut Vec<Arc<Membership>>) {
+        for (_, op) in self.until(&self.ops.lock(), last) {
+            if op.is_open() && !memberships.iter().any(|membership| Arc::ptr_eq(membership, &op.membership)) {
+                memberships.push(op.membership.clone());
             }
         }
     }
 
-    /// Asks the libraries of those parts for errors.
+    /// Asks the libraries of those operations for errors.
     pub(super) fn poll_libraries(&self, last: u64) {
-        let mut seats = Vec::new();
-        self.add_seats(last, &mut seats);
-        seats.iter().for_each(|seat| seat.poll());
+        let mut memberships = Vec::new();
+        self.add_seats(last, &mut memberships);
+        memberships.iter().for_each(|membership| membership.poll());
     }
 
-    /// The first error among the parts from `first` to `last`, and the last of them that failed.
+    /// The first error among the operations from `first` to `last`, and the last of them that failed.
     pub(super) fn failure(&self, first: u64, last: u64) -> Option<(Error, u64)> {
         if !self.has_failures.load(Ordering::SeqCst) {
             return None;
         }
-        let parts = self.parts.lock();
-        let pending = self.until(&parts, last).filter_map(|(at, part)| Some((at, at, part.failure()?)));
+        let ops = self.ops.lock();
+        let pending = self.until(&ops, last).filter_map(|(at, op)| Some((at, at, op.failure()?)));
         let failures = self.failures.lock();
         let all = failures.iter().map(|(from, to, error)| (*from, *to, error)).chain(pending);
         let mut within = all.filter(|&(from, to, _)| from <= last && to >= first);
@@ -123,18 +123,17 @@ impl Track {
         Some((error.clone(), within.next_back().map_or(to, |(_, to, _)| to).min(last)))
     }
 
-    /// Retires the parts up to `last`, whose work has ended. Those that have not failed have succeeded.
+    /// Retires the operations up to `last`, whose work has ended. Those that have not failed have succeeded.
     pub(super) fn retire(&self, last: u64) {
-        let ended: Vec<_> =
-            self.until(&self.parts.lock(), last).map(|(at, part)| (at, part.clone())).collect();
-        for (number, part) in ended {
-            part.settle(Ok(()));
-            let mut parts = self.parts.lock();
-            // Another thread may be retiring the same parts.
+        let ended: Vec<_> = self.until(&self.ops.lock(), last).map(|(at, op)| (at, op.clone())).collect();
+        for (number, op) in ended {
+            op.set_outcome(Ok(()));
+            let mut ops = self.ops.lock();
+            // Another thread may be retiring the same operations.
             if self.has_retired(number) {
                 continue;
             }
-            if let Some(error) = part.failure() {
+            if let Some(error) = op.failure() {
                 let mut failures = self.failures.lock();
                 failures.push((number, number, error.clone()));
                 if failures.len() > FAILURES {
@@ -142,23 +141,23 @@ impl Track {
                 }
                 self.last_failed.store(number, Ordering::SeqCst);
             }
-            parts.pop_front();
+            ops.pop_front();
             self.retired.store(number, Ordering::SeqCst);
         }
     }
 
-    /// Polls, and returns the number of the last part that has ended.
+    /// Polls, and returns the number of the last operation that has ended.
     fn poll(&self) -> u64 {
         let mut last = self.retired();
-        while self.get(last + 1).is_some_and(|part| part.poll()) {
+        while self.get(last + 1).is_some_and(|op| op.poll()) {
             last += 1;
         }
         last.max(self.retired())
     }
 
-    /// The first part up to `last` that has neither ended nor failed. It polls.
-    pub(super) fn first_unfinished(&self, last: u64) -> Option<Arc<Part>> {
-        (self.poll() + 1..=last).filter_map(|number| self.get(number)).find(|part| part.is_open())
+    /// The first operation up to `last` that has neither ended nor failed. It polls.
+    pub(super) fn first_unfinished(&self, last: u64) -> Option<Arc<CollectiveOp>> {
+        (self.poll() + 1..=last).filter_map(|number| self.get(number)).find(|op| op.is_open())
     }
 
     /// Polls, retires what has ended, and returns whether all has.
@@ -168,13 +167,13 @@ impl Track {
             self.poll_libraries(last);
             self.retire(last);
         }
-        let parts = self.parts.lock();
-        self.retired() + parts.len() as u64 <= last
+        let ops = self.ops.lock();
+        self.retired() + ops.len() as u64 <= last
     }
 }
 
-impl std::fmt::Debug for Track {
+impl std::fmt::Debug for OpList {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Track").field("retired", &self.retired()).finish_non_exhaustive()
+        f.debug_struct("OpList").field("retired", &self.retired()).finish_non_exhaustive()
     }
 }

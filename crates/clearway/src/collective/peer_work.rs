@@ -11,12 +11,12 @@ use clearway_queue::{Driver, Marker};
 use super::DriverExt;
 use crate::Error;
 
-/// Set in [`Outlet::sound_until`] once somebody has been told of a failure, which must then stay one.
+/// Set in [`PeerStream::sound_until`] once somebody has been told of a failure, which must then stay one.
 const FINAL: u64 = 1 << 63;
 
 /// A stream that other devices depend on.
 #[derive(Debug)]
-pub(super) struct Outlet {
+pub(super) struct PeerStream {
     driver: Arc<Driver>,
     /// The highest ticket whose work had ended at a time when the device was well.
     sound_until: AtomicU64,
@@ -24,37 +24,42 @@ pub(super) struct Outlet {
 
 /// A point in that stream's work. It is no marker, since markers that held each other would form an endless chain.
 #[derive(Debug, Clone)]
-pub(super) struct Crossing {
-    outlet: Arc<Outlet>,
+pub(super) struct PeerWork {
+    peer_stream: Arc<PeerStream>,
     ticket: u64,
 }
 
-impl Crossing {
+impl PeerWork {
     pub(super) fn of(marker: &Marker) -> Self {
-        let make = || Outlet { driver: marker.driver().clone(), sound_until: AtomicU64::new(0) };
-        Self { outlet: marker.driver().trails().outlet_of(marker.queue(), make), ticket: marker.ticket() }
+        let make = || PeerStream { driver: marker.driver().clone(), sound_until: AtomicU64::new(0) };
+        Self {
+            peer_stream: marker.driver().upstreams().outlet_of(marker.queue(), make),
+            ticket: marker.ticket(),
+        }
     }
 
     pub(super) fn covers(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.outlet, &other.outlet) && self.ticket >= other.ticket
+        Arc::ptr_eq(&self.peer_stream, &other.peer_stream) && self.ticket >= other.ticket
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        self.outlet.sound_until.load(Ordering::Acquire) & !FINAL >= self.ticket
+        self.peer_stream.sound_until.load(Ordering::Acquire) & !FINAL >= self.ticket
     }
 
     pub(super) fn failure(&self) -> Option<Error> {
-        let error = self.outlet.driver.check().err()?;
-        self.outlet.sound_until.fetch_or(FINAL, Ordering::AcqRel);
+        let error = self.peer_stream.driver.check().err()?;
+        self.peer_stream.sound_until.fetch_or(FINAL, Ordering::AcqRel);
         (!self.is_spent()).then(|| error.into())
     }
 
     /// Asks its device, which then knows if it has failed. `has_ended` is whether the work had, before this call.
     pub(super) fn poll(&self, has_ended: bool) {
         // Unlike a query of work, this call is allowed in any capture.
-        if !self.is_spent() && self.outlet.driver.try_call(|device| device.memory_info()).is_ok() && has_ended
+        if !self.is_spent()
+            && self.peer_stream.driver.try_call(|device| device.memory_info()).is_ok()
+            && has_ended
         {
-            self.outlet.sound_until.fetch_max(self.ticket, Ordering::AcqRel);
+            self.peer_stream.sound_until.fetch_max(self.ticket, Ordering::AcqRel);
         }
     }
 }

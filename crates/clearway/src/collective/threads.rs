@@ -4,14 +4,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use clearway_queue::sync::Notebook;
+use clearway_queue::sync::RecordLock;
 use clearway_queue::{Call, WaitKind};
 
-use super::Behind;
+use super::Upstream;
 use crate::Error;
 use crate::check::Monitor;
 
-static THREADS: Notebook<Vec<Weak<Thread>>> = Notebook::new(Vec::new());
+static THREADS: RecordLock<Vec<Weak<Thread>>> = RecordLock::new(Vec::new());
 
 /// A thread, for as long as it lives.
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub(crate) struct Thread {
     /// From 1, and never reused.
     pub number: u64,
     pub name: Arc<str>,
-    pub wait: Notebook<Option<Blocked>>,
+    pub wait: RecordLock<Option<Blocked>>,
 }
 
 /// A wait that is under way.
@@ -29,7 +29,7 @@ pub(crate) struct Blocked {
     pub call: Call,
     pub since: Instant,
     pub has_deadline: bool,
-    pub behind: Behind,
+    pub upstream: Upstream,
     pub monitor: Arc<Monitor>,
     /// The ordinal of its device.
     pub device: usize,
@@ -42,7 +42,7 @@ impl Thread {
         static NUMBERS: AtomicU64 = AtomicU64::new(1);
         let number = NUMBERS.fetch_add(1, Ordering::Relaxed);
         let name = std::thread::current().name().map_or_else(|| format!("#{number}").into(), Arc::from);
-        let thread = Arc::new(Self { number, name, wait: Notebook::default() });
+        let thread = Arc::new(Self { number, name, wait: RecordLock::default() });
         let mut all = THREADS.lock();
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&thread));

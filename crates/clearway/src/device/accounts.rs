@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use clearway_alloc::{Patience, Trim};
+use clearway_alloc::{Trim, TrimWait};
 use clearway_queue::Call;
 
 use crate::collective::DriverExt;
 use crate::history::Snapshot;
-use crate::ledger::Tally;
+use crate::ledger::UsageCounter;
 use crate::{Budget, Device, Ledger, Result, Stats, Tracker, Trimmed};
 
 /// The driver's own account of a device's memory.
@@ -52,7 +52,7 @@ impl Device {
 
     /// Every byte of the device, by what it is for. It walks all blocks, and asks the driver what is free.
     pub fn ledger(&self) -> Result<Ledger> {
-        let mut tally = Tally::default();
+        let mut tally = UsageCounter::default();
         let mut count = |label, bytes: u64| tally.change(label, bytes as i64);
         let [(pending_bytes, reserved), _] =
             [self.allocator(), &self.0.pinned].map(|allocator| allocator.count(&mut count));
@@ -125,8 +125,8 @@ impl Device {
     #[track_caller]
     fn trim_until(&self, deadline: Option<Instant>) -> Result<Trimmed> {
         let (own, pinned) = (Trim::begin(self.allocator(), None)?, Trim::begin(&self.0.pinned, None)?);
-        let (patience, call) = (Patience::Until(deadline), Call::here("trim_timeout"));
-        Ok(own.finish(patience, call)? + pinned.finish(patience, call)?)
+        let (timeout, call) = (TrimWait::Until(deadline), Call::here("trim_timeout"));
+        Ok(own.finish(timeout, call)? + pinned.finish(timeout, call)?)
     }
 
     /// Walks all of the allocator's records, and names the first invariant that does not hold.

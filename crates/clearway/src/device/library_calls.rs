@@ -15,11 +15,11 @@ use crate::{Error, Result};
 /// Nothing can interrupt a library, so a call that has been in one for this long is reported.
 const OVERDUE: Duration = Duration::from_secs(30);
 
-/// Runs `work`, and has another thread call `complain` if it is still running after `patience`.
-fn watched<R>(patience: Duration, complain: impl FnOnce() + Send, work: impl FnOnce() -> R) -> R {
+/// Runs `work`, and has another thread call `complain` if it is still running after `timeout`.
+fn watched<R>(timeout: Duration, complain: impl FnOnce() + Send, work: impl FnOnce() -> R) -> R {
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
-        let watch = move || (ended.recv_timeout(patience) == Err(RecvTimeoutError::Timeout)).then(complain);
+        let watch = move || (ended.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout)).then(complain);
         // Without a thread, the call is as safe as it is without Clearway.
         let _ = std::thread::Builder::new().name("clearway watch".into()).spawn_scoped(scope, watch);
         work()

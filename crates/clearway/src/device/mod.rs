@@ -69,9 +69,9 @@ impl Common {
 /// # Ok::<(), clearway::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Device(Arc<Shared>);
+pub struct Device(Arc<DeviceState>);
 
-struct Shared {
+struct DeviceState {
     allocator: Arc<Allocator>,
     pinned: Arc<Allocator>,
     pinned_cache: Arc<Cache>,
@@ -85,9 +85,9 @@ struct Shared {
     default_stream: OnceLock<(Arc<Queue>, Arc<Workspace>)>,
 }
 
-impl Drop for Shared {
+impl Drop for DeviceState {
     fn drop(&mut self) {
-        self.allocator.queues.driver.trails().close();
+        self.allocator.queues.driver.upstreams().close();
         self.allocator.close();
         self.pinned.close();
     }
@@ -129,7 +129,7 @@ impl Device {
         let (mode, config) =
             (Mode::new(false, None), Config { keep_free: 0, deterministic: false, ..config });
         let pinned = Allocator::new(queues, PoolKind::Pinned, mode, None, watches[1].clone(), config);
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(DeviceState {
             allocator,
             watches,
             pinned_cache: pinned.new_cache(&pinned.pool, None),
@@ -244,7 +244,7 @@ impl Device {
     /// It is public for Clearway's own tests, and not stable.
     #[doc(hidden)]
     pub fn has_pending_collective(&self) -> bool {
-        self.driver().trails().has_pending(self.driver())
+        self.driver().upstreams().has_pending(self.driver())
     }
 
     /// **Blocks** until all work queued so far has ended, on every stream of the device.
@@ -256,9 +256,9 @@ impl Device {
         let _pass = self.allocator().queues.pass().ok_or_else(|| self.is_capturing())?;
         let wait = Wait::begin(driver, WaitKind::Device, call, None);
         // The driver's own wait would notice no failure and no deadlock.
-        let behind = driver.trails().of_device();
-        if !behind.is_empty() {
-            wait.for_device(&self.marks()?, &behind)?;
+        let upstream = driver.upstreams().of_device();
+        if !upstream.is_empty() {
+            wait.for_device(&self.marks()?, &upstream)?;
             if self.allocator().queues.has_device_events {
                 return Ok(());
             }
@@ -279,8 +279,8 @@ impl Device {
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
         let (driver, call) = (self.driver(), Call::here("Device::synchronize"));
         driver.permit_device_wait(call)?;
-        let (behind, markers) = (driver.trails().of_device(), self.marks()?);
-        Wait::begin(driver, WaitKind::Device, call, Some(timeout)).for_device(&markers, &behind)
+        let (upstream, markers) = (driver.upstreams().of_device(), self.marks()?);
+        Wait::begin(driver, WaitKind::Device, call, Some(timeout)).for_device(&markers, &upstream)
     }
 
     /// Pauses fences and releases for a capture. It **blocks** until those in progress have ended.
@@ -288,8 +288,8 @@ impl Device {
     #[doc(hidden)]
     #[track_caller]
     pub fn close_gate(&self) -> Result<Closed> {
-        let patience = self.allocator().config.oom_wait.min(Duration::from_secs(10));
-        Trim::make_room(self.allocator(), patience, Call::here("capture"))?;
+        let timeout = self.allocator().config.oom_wait.min(Duration::from_secs(10));
+        Trim::make_room(self.allocator(), timeout, Call::here("capture"))?;
         self.close_gate_at_once()
     }
 

@@ -6,7 +6,7 @@ use clearway_driver::{Device, Error, ErrorKind, RawPage, RawStream, Result, Stre
 use clearway_queue::sync::Backoff;
 use clearway_queue::twice;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What the probe has from the driver.
 struct Probe<'a> {
@@ -67,7 +67,7 @@ impl Probe<'_> {
         // SAFETY: all of it is ours and is not used again. Nothing is unmapped before the stream is idle.
         unsafe {
             while !twice(|| device.query_stream(stream))? {
-                if start.elapsed() > PATIENCE {
+                if start.elapsed() > TIMEOUT {
                     return Ok(());
                 }
                 backoff.sleep();
@@ -97,7 +97,7 @@ unsafe fn holds(device: &dyn Device, stream: RawStream, address: u64, bytes: u64
             bytes,
         );
         let ended = queued.and_then(|()| device.record_event(event, stream));
-        let ended = ended.and_then(|()| device.wait_event(event, Some(PATIENCE)));
+        let ended = ended.and_then(|()| device.wait_event(event, Some(TIMEOUT)));
         device.destroy_event(event).and(ended)
     };
     if ended != Ok(true) {

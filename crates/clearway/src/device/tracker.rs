@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use clearway_queue::sync::Notebook;
+use clearway_queue::sync::RecordLock;
 
 use super::Device;
-use crate::ledger::{Tally, Tracked};
+use crate::ledger::{Tracked, UsageCounter};
 
 /// Follows every allocation on one device, from [`Device::track`] until it is dropped.
 ///
@@ -29,12 +29,12 @@ use crate::ledger::{Tally, Tracked};
 #[derive(Debug)]
 pub struct Tracker {
     device: Device,
-    tally: Arc<Notebook<Tally>>,
+    tally: Arc<RecordLock<UsageCounter>>,
 }
 
 impl Tracker {
     pub(crate) fn new(device: Device) -> Self {
-        let tally = Arc::new(Notebook::new(Tally::default()));
+        let tally = Arc::new(RecordLock::new(UsageCounter::default()));
         device.watches().for_each(|(watch, allocator)| watch.add_tracker(allocator, &tally));
         Self { device, tally }
     }

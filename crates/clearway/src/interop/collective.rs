@@ -9,7 +9,7 @@ use clearway_queue::{Call, WaitKind};
 
 use super::Interop;
 use crate::check::WarningKind;
-use crate::collective::{CollectiveCall, DriverExt, GroupInfo, Part, Seat, Supervisor};
+use crate::collective::{CollectiveCall, CollectiveOp, DriverExt, GroupInfo, Membership, Supervisor};
 use crate::wait::Wait;
 use crate::{Error, Operands, Pointers, Result, Slices, Stream};
 
@@ -35,19 +35,19 @@ use crate::{Error, Operands, Pointers, Result, Slices, Stream};
 /// sees the order that streams and events give, so a library that orders its collectives does that with
 /// [`Stream::wait_for`], and not with a lock inside its closures.
 #[derive(Debug, Clone)]
-pub struct Member(Arc<Seat>);
+pub struct Member(Arc<Membership>);
 
 /// What one call of [`Member::launch`] or [`Member::run`] queued. Clones share it, and it keeps no
 /// stream or device open.
 #[derive(Debug, Clone)]
-pub struct Collective(Arc<Part>);
+pub struct Collective(Arc<CollectiveOp>);
 
 impl Interop<'_> {
     /// Tells the runtime that this device is one rank of a group. It talks to no other rank.
     ///
     /// The supervisor is held weakly, so it may own the member: see [`Arc::new_cyclic`].
     pub fn join_group(self, group: GroupInfo, supervisor: Weak<dyn Supervisor>) -> Member {
-        Member(Seat::new(self.0.driver().clone(), group, supervisor))
+        Member(Membership::new(self.0.driver().clone(), group, supervisor))
     }
 
     /// Runs `work`, which **blocks** for at most `timeout` until other ranks come, and counts that among the
@@ -80,7 +80,7 @@ impl Interop<'_> {
 
 impl Member {
     #[track_caller]
-    fn prepare(&self, stream: &Stream, calls: &[CollectiveCall]) -> Result<Arc<Part>> {
+    fn prepare(&self, stream: &Stream, calls: &[CollectiveCall]) -> Result<Arc<CollectiveOp>> {
         stream.check_eager("hold a collective")?;
         stream.check_can_queue()?;
         self.0.prepare(stream.queue(), stream, calls, Call::here("collective").site)
@@ -105,10 +105,10 @@ impl Member {
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
     ) -> Result<Collective> {
-        let part = self.prepare(stream, calls)?;
+        let op = self.prepare(stream, calls)?;
         // SAFETY: as the caller says.
-        unsafe { stream.launch_part(&part, operands, enqueue) }?;
-        Ok(Collective(part))
+        unsafe { stream.launch_part(&op, operands, enqueue) }?;
+        Ok(Collective(op))
     }
 
     /// Queues a collective that a closure carries out on the host, as [`Stream::run`] does. The closure
@@ -122,9 +122,9 @@ impl Member {
         operands: O,
         work: impl for<'a> FnOnce(Slices<'a, O>) -> Result<()> + Send + 'static,
     ) -> Result<Collective> {
-        let part = self.prepare(stream, calls)?;
-        stream.run_part(&part, operands, work)?;
-        Ok(Collective(part))
+        let op = self.prepare(stream, calls)?;
+        stream.run_part(&op, operands, work)?;
+        Ok(Collective(op))
     }
 
     /// Fails each of the member's collectives that is not known to have ended, and refuses later ones.

@@ -14,7 +14,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 pub use blas_workspace::BlasWorkspace;
-use clearway_alloc::{Allocator, Chore};
+use clearway_alloc::{Allocator, BackgroundCall};
 use clearway_queue::{Call, Cover, Fence};
 pub use collective::{Collective, Member};
 pub use origin::{Origin, any_device_has_failed};
@@ -106,7 +106,8 @@ impl Reaper {
             Ok(())
         });
         clearway_queue::precede_exit_handlers();
-        self.0.add_chore(Chore { after: Fence::over(Cover::KnownStreams, Vec::new()), run });
+        self.0
+            .call_in_background(BackgroundCall { after: Fence::over(Cover::KnownStreams, Vec::new()), run });
     }
 }
 

@@ -1,12 +1,12 @@
 //! Tells a collective library whether data is fit to be sent to other ranks.
 
 use super::Interop;
-use crate::collective::Behind;
+use crate::collective::Upstream;
 use crate::{Buffer, Error, Stream};
 
 /// The collectives and the other devices' work that a buffer's contents were made from.
 #[derive(Debug, Clone, Default)]
-pub struct Origin(Behind);
+pub struct Origin(Upstream);
 
 impl Origin {
     /// That of the contents which work queued now on `stream` would read.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 pub(crate) use libraries::LibraryAccounts;
 pub use libraries::LibraryMemory;
-pub(crate) use usage::Tally;
+pub(crate) use usage::UsageCounter;
 pub use usage::{Tracked, Usage};
 pub(crate) use watch::{Framework, Watch};
 

@@ -36,14 +36,14 @@ pub struct Tracked {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Tally {
+pub(crate) struct UsageCounter {
     total: Usage,
     categories: BTreeMap<Category, Usage>,
     /// The labels differ only in their scope.
     scopes: HashMap<Label, Usage>,
 }
 
-impl Tally {
+impl UsageCounter {
     pub(crate) fn change(&mut self, mut label: Label, bytes: i64) {
         self.categories.entry(label.category).or_default().change(bytes);
         if std::mem::take(&mut label.category) != Category::Pinned {

@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use clearway_alloc::{Action, Allocator, Notice, Observer, PageChange};
-use clearway_queue::sync::{Mutex, Notebook, Rank};
+use clearway_queue::sync::{Mutex, Rank, RecordLock};
 
-use super::Tally;
+use super::UsageCounter;
 use crate::check::Monitor;
 use crate::history::{Event, Snapshot};
 
@@ -30,7 +30,7 @@ pub(crate) struct Watch {
 
 #[derive(Debug, Default)]
 struct Records {
-    trackers: Vec<Arc<Notebook<Tally>>>,
+    trackers: Vec<Arc<RecordLock<UsageCounter>>>,
     history: VecDeque<(Notice, SystemTime)>,
     max_events: usize,
 }
@@ -49,12 +49,12 @@ impl Watch {
     }
 
     /// Has `tally` count the blocks that exist, and then every change.
-    pub(crate) fn add_tracker(&self, allocator: &Allocator, tally: &Arc<Notebook<Tally>>) {
+    pub(crate) fn add_tracker(&self, allocator: &Allocator, tally: &Arc<RecordLock<UsageCounter>>) {
         let add = || self.change(|records| records.trackers.push(tally.clone()));
         allocator.rewatch(add, Some(&mut |label, bytes| tally.lock().change(label, bytes as i64)));
     }
 
-    pub(crate) fn remove_tracker(&self, allocator: &Allocator, tally: &Arc<Notebook<Tally>>) {
+    pub(crate) fn remove_tracker(&self, allocator: &Allocator, tally: &Arc<RecordLock<UsageCounter>>) {
         allocator.rewatch(
             || self.change(|records| records.trackers.retain(|other| !Arc::ptr_eq(other, tally))),
             None,

@@ -7,14 +7,14 @@ use clearway_queue::QueueId;
 use clearway_queue::sync::{DriverLock, Mutex, Rank};
 
 use super::{Access, Making};
-use crate::block::{Block, Shared, Stage};
+use crate::block::{Block, SharedBlock, Stage};
 use crate::check::Use;
 use crate::{Error, Result};
 
 /// Blocks, each with whether it is written, in the order in which their locks are taken.
-pub(crate) type Uses = BTreeMap<usize, (Arc<Shared>, bool)>;
+pub(crate) type Uses = BTreeMap<usize, (Arc<SharedBlock>, bool)>;
 
-pub(crate) fn add_use(uses: &mut Uses, shared: &Arc<Shared>, writes: bool) {
+pub(crate) fn add_use(uses: &mut Uses, shared: &Arc<SharedBlock>, writes: bool) {
     uses.entry(Arc::as_ptr(shared).addr()).or_insert_with(|| (shared.clone(), false)).1 |= writes;
 }
 
@@ -26,10 +26,10 @@ pub(crate) struct Capture {
     pub is_open: DriverLock<bool>,
     /// The blocks from outside that it has used.
     pub uses: Mutex<Uses>,
-    pub inputs: Mutex<Vec<Arc<Shared>>>,
+    pub inputs: Mutex<Vec<Arc<SharedBlock>>>,
     pub unordered: Mutex<Vec<Use>>,
     /// The blocks allocated in it. One that is dropped is free for later work in the capture.
-    pub born: Mutex<Vec<Weak<Shared>>>,
+    pub born: Mutex<Vec<Weak<SharedBlock>>>,
     /// It is gone once the capture's work can never run again.
     pub life: Weak<()>,
 }

@@ -9,7 +9,7 @@ use super::operands::{Access, Region, Shape};
 use super::{Making, Operands, Slices, Stream};
 use crate::Result;
 use crate::block::Block;
-use crate::collective::{Behind, Part};
+use crate::collective::{CollectiveOp, Upstream};
 
 impl Stream {
     /// Has `queue` queue a host function that works on the operands' contents, at the regions it is given.
@@ -18,15 +18,15 @@ impl Stream {
     fn on_host(
         &self,
         operands: &impl Operands,
-        part: Option<&Arc<Part>>,
-        queue: impl FnOnce(&dyn Device, RawStream, Vec<Region>, Behind) -> clearway_driver::Result<()>,
+        op: Option<&Arc<CollectiveOp>>,
+        queue: impl FnOnce(&dyn Device, RawStream, Vec<Region>, Upstream) -> clearway_driver::Result<()>,
     ) -> Result<()> {
         let mut buffers = Vec::new();
         operands.declare(&mut buffers);
         buffers.iter().try_for_each(|access| self.check_local(access))?;
         let driver = self.device().driver();
         let copied = if driver.info().host_accessible { &[] } else { &buffers[..] };
-        let call = part.map_or(Call::here("run"), |part| part.call());
+        let call = op.map_or(Call::here("run"), |op| op.call());
         if !copied.is_empty() {
             self.device().pinned_allocator().0.wait_for_copies(self.queue().id, call)?;
         }
@@ -56,8 +56,8 @@ impl Stream {
                 Ok(())
             })
         };
-        self.submit(call, &accesses, Making::by(part.map(|part| &**part)), |handle| match part {
-            Some(part) => part.queue(self.queue(), || Ok(enqueue(handle)?)),
+        self.submit(call, &accesses, Making::by(op.map(|op| &**op)), |handle| match op {
+            Some(op) => op.queue(self.queue(), || Ok(enqueue(handle)?)),
             None => Ok(enqueue(handle)?),
         })
     }
@@ -98,13 +98,13 @@ impl Stream {
     /// Like [`Self::run`], for a closure that carries out a collective.
     pub(crate) fn run_part<O: Operands>(
         &self,
-        part: &Arc<Part>,
+        op: &Arc<CollectiveOp>,
         operands: O,
         work: impl for<'a> FnOnce(Slices<'a, O>) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let running = part.clone();
-        // SAFETY: as in `run`. A part is never made for a capture's stream.
-        self.on_host(&operands, Some(part), |device, handle, regions, _| unsafe {
+        let running = op.clone();
+        // SAFETY: as in `run`. An operation is never made for a capture's stream.
+        self.on_host(&operands, Some(op), |device, handle, regions, _| unsafe {
             let work = once::<O::Shape>(regions, move |slices| running.finish(work(slices)));
             device.launch_host_function(handle, work)
         })

@@ -21,14 +21,14 @@ const NOT_READY: c_int = 600;
 #[must_use]
 pub struct Guard {
     call: &'static str,
-    place: Place,
+    place: WorkTarget,
     waits_for_device: bool,
     last_error: Option<unsafe extern "C" fn() -> c_int>,
     timeout: Option<Duration>,
 }
 
 #[derive(Debug, Clone)]
-enum Place {
+enum WorkTarget {
     DefaultStream,
     Stream(Stream),
     Unknown,
@@ -38,18 +38,24 @@ impl Guard {
     /// A routine that runs on the default stream, or on blocking streams of its own.
     /// `call` names it in errors and counts.
     pub fn new(call: &'static str) -> Self {
-        Self { call, place: Place::DefaultStream, waits_for_device: false, last_error: None, timeout: None }
+        Self {
+            call,
+            place: WorkTarget::DefaultStream,
+            waits_for_device: false,
+            last_error: None,
+            timeout: None,
+        }
     }
 
     /// The routine runs on `stream`, which may be [adopted](crate::Device::adopt_stream) from the library.
     pub fn on(self, stream: &Stream) -> Self {
-        Self { place: Place::Stream(stream.clone()), ..self }
+        Self { place: WorkTarget::Stream(stream.clone()), ..self }
     }
 
     /// The routine runs on non-blocking streams that it does not reveal, and waits for them itself.
     /// No event reaches those, so the guard **blocks** until the work on the caller's stream has ended.
     pub fn on_unknown_streams(self) -> Self {
-        Self { place: Place::Unknown, ..self }
+        Self { place: WorkTarget::Unknown, ..self }
     }
 
     /// The routine can **block** until the whole device is idle, as one does that frees memory.
@@ -71,7 +77,7 @@ impl Guard {
     }
 
     fn waits_on_host(&self) -> bool {
-        matches!(self.place, Place::Unknown) || self.waits_for_device && self.timeout.is_some()
+        matches!(self.place, WorkTarget::Unknown) || self.waits_for_device && self.timeout.is_some()
     }
 
     /// # Safety
@@ -158,9 +164,9 @@ impl Stream {
         }
         self.check_eager("call a library that runs on another stream")?;
         let theirs = match &guard.place {
-            Place::DefaultStream => self.device().default_stream(),
-            Place::Stream(stream) => stream.clone(),
-            Place::Unknown => self.clone(),
+            WorkTarget::DefaultStream => self.device().default_stream(),
+            WorkTarget::Stream(stream) => stream.clone(),
+            WorkTarget::Unknown => self.clone(),
         };
         self.check_device(theirs.device(), "library's stream")?;
         theirs.check_eager("be a library's own stream")?;

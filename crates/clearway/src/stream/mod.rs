@@ -29,7 +29,7 @@ use submit::refused_in_host_function;
 
 use crate::block::{Block, Home, PoolState, StreamState};
 use crate::buffer::bytes_of;
-use crate::collective::{Behind, DriverExt, QueueExt, Step};
+use crate::collective::{DriverExt, QueueExt, StreamStep, Upstream};
 use crate::wait::{Wait, polled};
 use crate::{Budget, Buffer, Category, Device, Error, Event, Result};
 
@@ -285,7 +285,7 @@ impl Stream {
         self.check_eager("wait for an event")?;
         self.queue().wait_for(&event.marker)?;
         if event.device != *self.device() {
-            let mut causes = Behind::default();
+            let mut causes = Upstream::default();
             causes.add_mark(&event.marker, self.device().driver());
             self.stand_behind(&causes);
         }
@@ -296,12 +296,12 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         self.check_eager("be queried")?;
         let (driver, queue) = (self.device().driver(), self.queue());
-        let (handle, stamp, behind) =
-            (queue.handle()?, queue.stamp(), driver.trails().step(queue, Step::Peek));
+        let (handle, stamp, upstream) =
+            (queue.handle()?, queue.stamp(), driver.upstreams().step(queue, StreamStep::Peek));
         // SAFETY: `self` holds the stream open.
         let is_idle = driver.call(|device| unsafe { device.query_stream(handle) })?;
         driver.observe(stamp.as_ref().filter(|_| is_idle));
-        polled(driver, queue.id, &behind, is_idle)
+        polled(driver, queue.id, &upstream, is_idle)
     }
 
     /// **Blocks** until the work queued so far on this stream has ended.

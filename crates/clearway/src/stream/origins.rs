@@ -5,7 +5,7 @@
 use super::{Access, Stream};
 use crate::Result;
 use crate::block::Block;
-use crate::collective::{Behind, DriverExt, Part, Step};
+use crate::collective::{CollectiveOp, DriverExt, StreamStep, Upstream};
 
 /// How work makes the contents of the buffers that it writes.
 #[derive(Clone, Copy, Default)]
@@ -13,14 +13,14 @@ pub(crate) struct Making<'a> {
     /// Whether it writes all of each, and reads none of them.
     pub replaces: bool,
     /// The collective that the work is.
-    pub part: Option<&'a Part>,
+    pub op: Option<&'a CollectiveOp>,
 }
 
 impl<'a> Making<'a> {
-    pub(crate) const REPLACING: Self = Self { replaces: true, part: None };
+    pub(crate) const REPLACING: Self = Self { replaces: true, op: None };
 
-    pub(crate) fn by(part: Option<&'a Part>) -> Self {
-        Self { replaces: part.is_some_and(|part| part.calls.iter().all(|call| call.replaces)), part }
+    pub(crate) fn by(op: Option<&'a CollectiveOp>) -> Self {
+        Self { replaces: op.is_some_and(|op| op.calls.iter().all(|call| call.replaces)), op }
     }
 
     pub(crate) fn reads(self, access: &Access<'_>) -> bool {
@@ -30,8 +30,8 @@ impl<'a> Making<'a> {
 
 impl Stream {
     /// All whose failure would make one of the blocks wrong.
-    pub(super) fn origin_of<'a>(&self, blocks: impl Iterator<Item = &'a Block>) -> Behind {
-        let mut origin = Behind::default();
+    pub(super) fn origin_of<'a>(&self, blocks: impl Iterator<Item = &'a Block>) -> Upstream {
+        let mut origin = Upstream::default();
         blocks.for_each(|block| origin.add(&block.origin(self.device().driver())));
         origin
     }
@@ -42,11 +42,11 @@ impl Stream {
         &self,
         inputs: impl Iterator<Item = &'a Block>,
         outputs: impl Iterator<Item = &'a Block> + Clone,
-        part: Option<&Part>,
+        op: Option<&CollectiveOp>,
         queue: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
         let mut origin = self.origin_of(inputs);
-        let spoil = |origin: &Behind| {
+        let spoil = |origin: &Upstream| {
             outputs.clone().for_each(|block| block.with_usage(|usage| usage.origin.add(origin)));
         };
         if !origin.is_empty() {
@@ -55,7 +55,7 @@ impl Stream {
             spoil(&origin);
         }
         let outcome = queue();
-        part.inspect(|part| origin.add(&part.behind()));
+        op.inspect(|op| origin.add(&op.upstream()));
         match outcome {
             Ok(_) => outputs.for_each(|block| block.with_usage(|usage| usage.origin = origin.clone())),
             Err(_) => spoil(&origin),
@@ -64,7 +64,7 @@ impl Stream {
     }
 
     /// Has the waits for this stream's later work return a failure among `causes`.
-    pub(super) fn stand_behind(&self, causes: &Behind) {
-        self.device().driver().trails().step(self.queue(), Step::Wait(causes));
+    pub(super) fn stand_behind(&self, causes: &Upstream) {
+        self.device().driver().upstreams().step(self.queue(), StreamStep::Wait(causes));
     }
 }

@@ -10,7 +10,7 @@ use super::operands::{Access, pointers};
 use super::{Making, Operands, Pointers, Stream, has_no_contents};
 use crate::block::Stage;
 use crate::check::Use;
-use crate::collective::{Part, QueueExt};
+use crate::collective::{CollectiveOp, QueueExt};
 use crate::{Error, Result};
 
 pub(crate) fn refused_in_host_function(what: &str) -> Error {
@@ -80,7 +80,7 @@ impl Stream {
         let outputs = accesses.iter().filter(|access| access.writes).map(|access| access.block);
         let uses = accesses.iter().map(|access| access.block.used(access.writes));
         self.order_and_queue(call, accesses, uses, |handle| {
-            self.derive(inputs, outputs, making.part, || enqueue(handle))
+            self.derive(inputs, outputs, making.op, || enqueue(handle))
         })
     }
 
@@ -157,14 +157,14 @@ impl Stream {
     fn launch_as<O: Operands, R>(
         &self,
         call: Call,
-        part: Option<&Part>,
+        op: Option<&CollectiveOp>,
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<R>,
     ) -> Result<R> {
         let mut accesses = Vec::new();
         operands.declare(&mut accesses);
         let pointers = pointers::<O::Shape>(&accesses);
-        self.submit(call, &accesses, Making::by(part), |_| enqueue(self.handle(), pointers))
+        self.submit(call, &accesses, Making::by(op), |_| enqueue(self.handle(), pointers))
     }
 
     /// Like [`Self::launch`], for a collective.
@@ -173,12 +173,12 @@ impl Stream {
     /// As for [`Self::launch`].
     pub(crate) unsafe fn launch_part<O: Operands>(
         &self,
-        part: &Arc<Part>,
+        op: &Arc<CollectiveOp>,
         operands: O,
         enqueue: impl FnOnce(*mut c_void, Pointers<O>) -> Result<()>,
     ) -> Result<()> {
-        self.launch_as(part.call(), Some(part), operands, |handle, pointers| {
-            part.queue(self.queue(), || enqueue(handle, pointers))
+        self.launch_as(op.call(), Some(op), operands, |handle, pointers| {
+            op.queue(self.queue(), || enqueue(handle, pointers))
         })
     }
 }

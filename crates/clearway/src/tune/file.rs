@@ -197,13 +197,13 @@ impl File {
     }
 
     /// A file of its own carries the lock, since a rewrite replaces this one.
-    fn lock(&self, patience: Duration) -> io::Result<fs::File> {
+    fn lock(&self, timeout: Duration) -> io::Result<fs::File> {
         let path = beside(&self.0.canonicalize().unwrap_or_else(|_| self.0.clone()), ".lock");
         let file = OpenOptions::new().create(true).append(true).open(path)?;
         let (start, mut backoff) = (Instant::now(), Backoff::new());
         loop {
             match file.try_lock() {
-                Err(fs::TryLockError::WouldBlock) if start.elapsed() < patience => backoff.sleep(),
+                Err(fs::TryLockError::WouldBlock) if start.elapsed() < timeout => backoff.sleep(),
                 Err(fs::TryLockError::WouldBlock) => {
                     return Err(io::Error::other("another process holds it"));
                 }

@@ -132,7 +132,7 @@ impl Stream {
     #[inline]
     #[track_caller]
     pub fn tune<O: Operation>(&self, operation: &O) -> Result<Choice<O::Algorithm>, O::Error> {
-        match self.device().tuner().table.settled(operation) {
+        match self.device().tuner().table.chosen(operation) {
             Some(choice) => Ok(choice),
             None => slot::Slot::of(self, operation)?.choose(self, Call::here("tuning")),
         }

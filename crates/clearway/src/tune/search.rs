@@ -9,9 +9,9 @@ use clearway_queue::{Call, Marker, Queue, WaitKind};
 
 use super::Operation;
 use super::slot::Slot;
-use super::tally::Tally;
+use super::tally::Timings;
 use crate::collective::DriverExt;
-use crate::searching::Restraint;
+use crate::searching::SearchGuard;
 use crate::wait::Wait;
 use crate::{Category, Device, Error, Result, Stream};
 
@@ -86,8 +86,8 @@ struct Sample {
 
 /// What a search that was cut short leaves for the next.
 #[derive(Default)]
-pub(super) struct Progress {
-    pub tally: Tally,
+pub(super) struct PartialSearch {
+    pub tally: Timings,
     /// The sample that was still running at the deadline.
     abandoned: Option<Sample>,
     /// What could be allocated when a candidate did not fit.
@@ -98,9 +98,9 @@ pub(super) struct Progress {
     pub failures: u32,
 }
 
-impl Progress {
+impl PartialSearch {
     pub(super) fn new(margins: impl Iterator<Item = f64>) -> Self {
-        Self { tally: Tally::new(margins), ..Self::default() }
+        Self { tally: Timings::new(margins), ..Self::default() }
     }
 }
 
@@ -123,7 +123,7 @@ pub(super) struct Search<'a, O: Operation> {
 
 impl<O: Operation> Search<'_, O> {
     /// It fails only if the device or the driver does.
-    pub(super) fn run(&self, progress: &mut Progress) -> Result<Ending> {
+    pub(super) fn run(&self, progress: &mut PartialSearch) -> Result<Ending> {
         let _span =
             tracing::debug_span!("tune", operation = O::NAME, key = self.slot.key.describe()).entered();
         if let Some(sample) = &progress.abandoned {
@@ -132,7 +132,7 @@ impl<O: Operation> Search<'_, O> {
             }
             self.record(progress)?;
         }
-        let restraint = Restraint::begin();
+        let guard = SearchGuard::begin();
         if self.next(&progress.tally).is_some()
             && let Some(mut lease) = self.device.tuner().benches.lease(self.device)?
             // A stream that shares a hardware queue with a stuck kernel is found out before it is given memory.
@@ -142,9 +142,9 @@ impl<O: Operation> Search<'_, O> {
             match self.slot.key.scratch(&lease.stream) {
                 Ok(mut scratch) => {
                     self.reserve_workspace(&lease.stream, progress, room)?;
-                    self.time_all(&mut lease, &mut scratch, progress, &restraint, room)?;
+                    self.time_all(&mut lease, &mut scratch, progress, &guard, room)?;
                 }
-                Err(_) if restraint.has_refused() => {}
+                Err(_) if guard.has_refused() => {}
                 Err(error) => {
                     self.device.driver().check()?;
                     tracing::debug!("the operands could not be made: {error}");
@@ -160,8 +160,8 @@ impl<O: Operation> Search<'_, O> {
 
     /// The candidate to run now. A first launch can load a module, which waits for the whole device. With a
     /// collective pending, that wait could be for a rank that is waiting for this one.
-    fn next(&self, tally: &Tally) -> Option<usize> {
-        if self.slot.is_settled() || self.device.driver().gate.is_closed() {
+    fn next(&self, tally: &Timings) -> Option<usize> {
+        if self.slot.is_chosen() || self.device.driver().gate.is_closed() {
             return None;
         }
         let has_run = |index: usize| {
@@ -177,7 +177,7 @@ impl<O: Operation> Search<'_, O> {
 
     /// Leaves the largest workspace that fits in the stream's cache, where it serves every candidate, and
     /// skips those that need more.
-    fn reserve_workspace(&self, stream: &Stream, progress: &mut Progress, room: u64) -> Result<()> {
+    fn reserve_workspace(&self, stream: &Stream, progress: &mut PartialSearch, room: u64) -> Result<()> {
         let bytes = |index: usize| self.slot.candidates[index].workspace_bytes();
         let mut wanted = progress.tally.wanted();
         wanted.sort_by_key(|&index| std::cmp::Reverse(bytes(index)));
@@ -200,8 +200,8 @@ impl<O: Operation> Search<'_, O> {
         &self,
         lease: &mut Lease,
         scratch: &mut O::Scratch,
-        progress: &mut Progress,
-        restraint: &Restraint,
+        progress: &mut PartialSearch,
+        guard: &SearchGuard,
         room: u64,
     ) -> Result<()> {
         let mut is_first = true;
@@ -220,7 +220,7 @@ impl<O: Operation> Search<'_, O> {
             let end = lease.mark(true)?;
             match queued {
                 Ok(()) => progress.abandoned = Some(Sample { index, repeats, start, end: end.clone() }),
-                Err(_) if restraint.has_refused() => break,
+                Err(_) if guard.has_refused() => break,
                 Err(error) => {
                     self.skip(progress, index, format_args!("{error}"));
                     progress.has_failed_strictly |= self.device.driver().monitor().forbids_device_waits();
@@ -241,7 +241,7 @@ impl<O: Operation> Search<'_, O> {
     }
 
     /// Notes the time of the latest sample, which has ended.
-    fn record(&self, progress: &mut Progress) -> Result<()> {
+    fn record(&self, progress: &mut PartialSearch) -> Result<()> {
         let Some(Sample { index, repeats, start, end }) = progress.abandoned.take() else { return Ok(()) };
         // SAFETY: both events are this device's, and live as long as their markers.
         let time = self.device.driver().call(|device| unsafe { device.elapsed(start.raw(), end.raw()) })?;
@@ -253,7 +253,7 @@ impl<O: Operation> Search<'_, O> {
         Ok(())
     }
 
-    fn skip(&self, progress: &mut Progress, index: usize, why: std::fmt::Arguments<'_>) {
+    fn skip(&self, progress: &mut PartialSearch, index: usize, why: std::fmt::Arguments<'_>) {
         tracing::debug!("{} is skipped: {why}", self.slot.candidates[index].name());
         progress.tally.skip(index);
         self.device.tuner().stats.lock().skipped += 1;

@@ -8,13 +8,13 @@ use clearway_queue::sync::{Condvar, Mutex, Rank};
 use clearway_queue::{Call, WaitKind};
 
 use super::candidate::Listing;
-use super::search::{Ending, Progress, Search};
+use super::search::{Ending, PartialSearch, Search};
 use super::{Candidate, Choice, Entry, Mode, Operation, Source, Timing, is_searching};
 use crate::units::Bytes;
 use crate::wait::Wait;
 use crate::{Device, Error, Stream};
 
-const UNSETTLED: usize = usize::MAX;
+const UNCHOSEN: usize = usize::MAX;
 
 /// After a search that was cut short, the key rests this many times as long as it took.
 const REST: u32 = 4;
@@ -23,7 +23,7 @@ pub(super) struct Slot<O: Operation> {
     pub key: O,
     /// Those that the settings allow. There is at least one.
     pub candidates: Box<[Candidate<O::Algorithm>]>,
-    /// The final choice, as [`Self::settle`] packs it.
+    /// The final choice, as [`Self::choose_for_good`] packs it.
     choice: AtomicUsize,
     state: Mutex<State>,
     turn_ended: Condvar,
@@ -31,7 +31,7 @@ pub(super) struct Slot<O: Operation> {
 
 struct State {
     /// `None` while a thread is searching.
-    progress: Option<Box<Progress>>,
+    progress: Option<Box<PartialSearch>>,
     /// The heuristic choice.
     fallback: usize,
     rests_until: Option<Instant>,
@@ -40,13 +40,13 @@ struct State {
 /// One thread's right to search. It ends even if the operation panics.
 struct Turn<'a, O: Operation> {
     slot: &'a Slot<O>,
-    progress: Box<Progress>,
+    progress: Box<PartialSearch>,
 }
 
 impl<O: Operation> Drop for Turn<'_, O> {
     fn drop(&mut self) {
         let progress = std::mem::take(&mut self.progress);
-        let is_needed = !self.slot.is_settled();
+        let is_needed = !self.slot.is_chosen();
         self.slot.state.lock().progress = Some(if is_needed { progress } else { Box::default() });
         self.slot.turn_ended.notify_all();
     }
@@ -107,19 +107,19 @@ impl<O: Operation> Slot<O> {
         let fallback =
             candidates.iter().position(|one| one.workspace_bytes() <= room && tuner.mode != Mode::Off);
         let fallback = fallback.unwrap_or_else(|| least_workspace(&candidates));
-        let progress = Some(Box::new(Progress::new(candidates.iter().map(|one| one.margin))));
+        let progress = Some(Box::new(PartialSearch::new(candidates.iter().map(|one| one.margin))));
         let slot = Self {
             key: key.clone(),
             candidates: candidates.into(),
-            choice: AtomicUsize::new(UNSETTLED),
+            choice: AtomicUsize::new(UNCHOSEN),
             state: Mutex::new(Rank::Leaf, State { progress, fallback, rests_until: None }),
             turn_ended: Condvar::default(),
         };
         if tuner.mode != Mode::Search || slot.candidates.len() == 1 {
-            slot.settle(fallback, Source::Heuristic);
+            slot.choose_for_good(fallback, Source::Heuristic);
         } else if let Some(index) = slot.stored(stream, room)? {
             tuner.stats.lock().stored += 1;
-            slot.settle(index, Source::Stored);
+            slot.choose_for_good(index, Source::Stored);
         }
         Ok(tuner.table.insert(slot))
     }
@@ -165,25 +165,25 @@ impl<O: Operation> Slot<O> {
     }
 
     #[inline]
-    pub(super) fn settled(self: Arc<Self>) -> Option<Choice<O::Algorithm>> {
+    pub(super) fn chosen(self: Arc<Self>) -> Option<Choice<O::Algorithm>> {
         self.verdict().map(|verdict| self.choice(verdict))
     }
 
-    pub(super) fn is_settled(&self) -> bool {
+    pub(super) fn is_chosen(&self) -> bool {
         self.verdict().is_some()
     }
 
     /// Drops its choice unless that was imposed, and tells whether it may leave the table. A thread that
     /// still remembers it then asks the table again.
     pub(super) fn retire(&self) -> bool {
-        let drop_it = |old| (old & 7 != Source::Imposed as usize).then_some(UNSETTLED);
+        let drop_it = |old| (old & 7 != Source::Imposed as usize).then_some(UNCHOSEN);
         self.choice.fetch_update(Ordering::AcqRel, Ordering::Acquire, drop_it).is_ok()
     }
 
     /// Only an imposed choice replaces an earlier one.
-    fn settle(&self, index: usize, source: Source) {
+    fn choose_for_good(&self, index: usize, source: Source) {
         let replace =
-            |old| (old == UNSETTLED || source == Source::Imposed).then_some(index << 3 | source as usize);
+            |old| (old == UNCHOSEN || source == Source::Imposed).then_some(index << 3 | source as usize);
         let _ = self.choice.fetch_update(Ordering::AcqRel, Ordering::Acquire, replace);
     }
 
@@ -202,7 +202,7 @@ impl<O: Operation> Slot<O> {
                 self.candidates.iter().map(Candidate::name).collect::<Vec<_>>(),
             ))
         })?;
-        self.settle(index, Source::Imposed);
+        self.choose_for_good(index, Source::Imposed);
         Ok(self.choice((index, Source::Imposed)))
     }
 
@@ -238,7 +238,7 @@ impl<O: Operation> Slot<O> {
             }
             return None;
         }
-        if self.is_settled() || state.rests_until.is_some_and(|until| start < until) {
+        if self.is_chosen() || state.rests_until.is_some_and(|until| start < until) {
             return None;
         }
         state.progress.take().map(|progress| Turn { slot: self, progress })
@@ -247,7 +247,7 @@ impl<O: Operation> Slot<O> {
     fn conclude(
         &self,
         device: &Device,
-        progress: &mut Progress,
+        progress: &mut PartialSearch,
         ending: Ending,
         start: Instant,
     ) -> Result<(), O::Error> {
@@ -257,7 +257,7 @@ impl<O: Operation> Slot<O> {
             for (index, timing) in entry.candidates.iter_mut().enumerate() {
                 timing.time = progress.tally.estimate(index);
             }
-            self.settle(index, Source::Search);
+            self.choose_for_good(index, Source::Search);
             tuner.stats.lock().searches += 1;
             if !progress.has_failed_strictly {
                 tuner.results.add(tuner, entry);
@@ -273,7 +273,7 @@ impl<O: Operation> Slot<O> {
         let rest = match ending {
             Ending::Fruitless => {
                 let failures = progress.failures + 1;
-                *progress = Progress::new(self.candidates.iter().map(|one| one.margin));
+                *progress = PartialSearch::new(self.candidates.iter().map(|one| one.margin));
                 progress.failures = failures;
                 tuner.config.time.min(Duration::from_secs(1)) * (1 << failures.min(8))
             }

@@ -65,13 +65,13 @@ impl Table {
 
     /// The key's choice, if that is final.
     #[inline]
-    pub(super) fn settled<O: Operation>(&self, key: &O) -> Option<Choice<O::Algorithm>> {
+    pub(super) fn chosen<O: Operation>(&self, key: &O) -> Option<Choice<O::Algorithm>> {
         let place = self.hash(key) as usize % RECENT;
         let recall = |recents: &RefCell<Vec<Recent>>| {
             recents.borrow().get(place)?.as_ref().filter(|recent| recent.0 == self.id)?.1.upgrade()
         };
         let slot = RECENTS.try_with(recall).ok().flatten().and_then(|slot| slot.downcast::<Slot<O>>().ok());
-        slot.filter(|slot| slot.key == *key).and_then(Slot::settled).or_else(|| self.remember(key, place))
+        slot.filter(|slot| slot.key == *key).and_then(Slot::chosen).or_else(|| self.remember(key, place))
     }
 
     #[inline(never)]
@@ -82,7 +82,7 @@ impl Table {
             recents.resize(RECENT, None);
             recents[place] = Some((self.id, Arc::<Slot<O>>::downgrade(&slot)));
         });
-        slot.settled()
+        slot.chosen()
     }
 
     pub(super) fn get<O: Operation>(&self, key: &O) -> Option<Arc<Slot<O>>> {

@@ -43,9 +43,9 @@ impl Runner {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tally(Vec<Runner>);
+pub(super) struct Timings(Vec<Runner>);
 
-impl Tally {
+impl Timings {
     pub(super) fn new(margins: impl Iterator<Item = f64>) -> Self {
         Self(margins.map(|margin| Runner { margin, ..Runner::default() }).collect())
     }
@@ -142,7 +142,7 @@ mod tests {
 
     /// The winner, and each candidate's runs. `time` gives microseconds for a candidate and its run.
     fn race(margins: &[f64], mut time: impl FnMut(usize, usize) -> u64) -> (Option<usize>, Vec<usize>) {
-        let (mut tally, mut runs) = (Tally::new(margins.iter().copied()), vec![0; margins.len()]);
+        let (mut tally, mut runs) = (Timings::new(margins.iter().copied()), vec![0; margins.len()]);
         while let Some(&index) = tally.wanted().first() {
             tally.record(index, Duration::from_micros(time(index, runs[index])));
             runs[index] += 1;

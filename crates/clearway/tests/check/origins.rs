@@ -11,7 +11,7 @@ use crate::fabric::{failure, group, kind};
 use crate::rig::{Driver, GIB, Rig, everywhere, hold};
 
 /// Has a wait for the whole device take the error, as another thread's might, until no stream has it.
-fn forgive(stream: &Stream) {
+fn clear_reported(stream: &Stream) {
     while stream.device().synchronize_timeout(PATIENCE).is_err() {}
 }
 
@@ -20,7 +20,7 @@ fn garbage(stream: &Stream) -> Buffer<u32> {
     let ([alone], mut result) = (group("alone", [stream.device()]), stream.upload(&[1]).unwrap());
     let call = [CollectiveCall::new("all_reduce", 1)];
     alone.member.run(stream, &call, &mut result, |_| Err(failure(Mismatch))).unwrap();
-    forgive(stream);
+    clear_reported(stream);
     result
 }
 
@@ -35,7 +35,7 @@ const STEPS: [Step; 5] = [
     |stream, from, to| {
         let mut pinned = stream.device().pinned_zeros(1)?;
         stream.copy_to_host(from, &mut pinned)?;
-        forgive(stream);
+        clear_reported(stream);
         stream.copy_to_device(&pinned, to)
     },
     |stream, from, to| stream.device().capture(|stream| stream.copy(from, to))?.0.launch(stream),
@@ -51,9 +51,9 @@ fn no_chain_of_work_launders_a_failed_collectives_result() {
             for (step, stream) in [(first, &streams[0])].into_iter().chain(later) {
                 let mut next = stream.zeros(1).unwrap();
                 step(stream, &value, &mut next).unwrap();
-                forgive(stream);
+                clear_reported(stream);
                 assert_eq!(kind(stream.download(&next)), Mismatch);
-                forgive(stream);
+                clear_reported(stream);
                 value = next;
             }
         }
@@ -79,12 +79,12 @@ fn no_code_on_the_host_is_shown_a_failed_result() {
         let (mut failed, (sender, seen)) = (garbage(&stream), mpsc::channel());
         stream.run(&failed, move |numbers| sender.send(numbers[0]).unwrap()).unwrap();
         assert!(seen.recv().is_err(), "the closure ran");
-        forgive(&stream);
+        clear_reported(&stream);
         assert_eq!(kind(stream.staged(&mut failed, |_| ())), Mismatch);
 
         let mut pinned = stream.device().pinned_zeros(1).unwrap();
         stream.copy_to_host(&failed, &mut pinned).unwrap();
-        forgive(&stream);
+        clear_reported(&stream);
         assert_eq!([kind(pinned.read(|_| ())), kind(pinned.write(|_| ()))], [Mismatch; 2]);
         stream.copy_to_host(&stream.upload(&[7]).unwrap(), &mut pinned).unwrap();
         assert_eq!(pinned.read(|numbers| numbers[0]).unwrap(), 7);
@@ -102,9 +102,9 @@ fn a_graph_gives_sound_results_again_once_its_input_is_replaced() {
         };
         let (graph, output) = stream.device().capture(record).unwrap();
         graph.launch(&stream).unwrap();
-        forgive(&stream);
+        clear_reported(&stream);
         assert_eq!([&output, &kept].map(|buffer| kind(stream.download(buffer))), [Mismatch; 2]);
-        forgive(&stream);
+        clear_reported(&stream);
         stream.write(&mut input, &[5]).and(graph.launch(&stream)).unwrap();
         assert_eq!([&output, &kept].map(|buffer| stream.download(buffer).unwrap()[0]), [5; 2]);
     });

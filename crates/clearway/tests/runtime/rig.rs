@@ -6,7 +6,8 @@ use std::time::Duration;
 use clearway::{Buffer, Builder, Device, Error, MemoryMode, OutOfMemory, Runtime, Stream};
 use clearway_driver::host::{Host, HostConfig};
 use clearway_driver::{Backend, RawStream, StreamOrdering};
-use clearway_testkit::{Gate, PATIENCE, StandIn, Switches};
+pub(crate) use clearway_testkit::hold;
+use clearway_testkit::{Gate, PATIENCE, StandIn, Switches, builder_on};
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
@@ -146,8 +147,7 @@ pub(crate) fn mapped(capacity: u64, test: impl Fn(&Rig)) {
 
 impl Rig {
     pub(crate) fn new(driver: Driver, mode: MemoryMode, set_up: impl Fn(Builder) -> Builder) -> Self {
-        let builder = Runtime::builder().driver(driver.backend()).memory_mode(mode).oom_wait(PATIENCE);
-        let builder = builder.tuning_file(None).tuning_time(PATIENCE);
+        let builder = builder_on(None).driver(driver.backend()).memory_mode(mode);
         Self { runtime: set_up(builder).build().unwrap(), driver, mode }
     }
 
@@ -228,14 +228,6 @@ impl Rig {
         drop(gate);
         self.device(0).synchronize_timeout(PATIENCE).unwrap();
     }
-}
-
-/// Keeps a stream busy with work of the safe API.
-pub(crate) fn hold(stream: &Stream) -> Gate {
-    let gate = Gate::new();
-    let wait = gate.host_function();
-    stream.run((), |()| wait()).unwrap();
-    gate
 }
 
 /// A buffer of `bytes` whose contents are never read.

@@ -3,9 +3,9 @@
 use clearway_heap::{Address, Range, length};
 use smallvec::SmallVec;
 
-use super::map::{self, Order, Part};
+use super::map::{self, MapPiece, MapRequest};
 use super::{layout, longest_idle_page, may_remap, space_of};
-use crate::miss::{Miss, Step};
+use crate::miss::{Miss, Supply};
 use crate::pages::{Home, PageId};
 use crate::store::Store;
 use crate::{Result, policy};
@@ -70,19 +70,19 @@ fn with_parked_pages(miss: &Miss<'_>, store: &mut Store, mut range: Range) -> Pl
     Plan { parked, bytes, new: SmallVec::from_iter((!range.is_empty()).then_some(range)) }
 }
 
-pub(super) fn extend(miss: &mut Miss<'_>) -> Result<Step> {
+pub(super) fn extend(miss: &mut Miss<'_>) -> Result<Supply> {
     let (space, class) = (space_of(miss), miss.request.class);
     let mut store = miss.allocator.store.lock();
     // Another thread may have freed enough.
     if let Some(address) = store.place(miss.cache, miss.request) {
-        return Ok(Step::Placed(address));
+        return Ok(Supply::Placed(address));
     }
     let Some(plan) = plan(miss, &mut store) else {
         drop(store);
         return layout::reserve(miss, space, miss.request.bytes);
     };
     if plan.new_bytes() > miss.room(&store) {
-        return Ok(Step::Nothing);
+        return Ok(Supply::Nothing);
     }
     if miss.must_ask(plan.new_bytes()) {
         drop(store);
@@ -91,32 +91,32 @@ pub(super) fn extend(miss: &mut Miss<'_>) -> Result<Step> {
     store.caches[miss.cache.index].grown_meanwhile += plan.new_bytes();
     let order = claim(miss, &mut store, plan);
     map::carry_out(miss, store, order, |miss, store, mapped| {
-        let Some(mapped) = mapped else { return Step::Again };
+        let Some(mapped) = mapped else { return Supply::Again };
         store.note_demand(miss.demand);
         let mut local = miss.cache.peek();
         let stream = local.stream();
         let heap = &mut local.heaps[class as usize];
         let homes =
-            mapped.pages().map(|(address, page)| store.pages.settle(page, Home { address, stream }, class));
+            mapped.pages().map(|(address, page)| store.pages.place(page, Home { address, stream }, class));
         for run in map::runs(homes) {
             store.caches[miss.cache.index].losses.make_up(length(&run));
             heap.add(run);
         }
         store.layout.space(space).top().inspect(|top| heap.set_top(top.start));
         drop(local);
-        store.place(miss.cache, miss.request).map_or(Step::Again, Step::Placed)
+        store.place(miss.cache, miss.request).map_or(Supply::Again, Supply::Placed)
     })
 }
 
 /// Takes the parked pages of a plan, and cuts the rest into new ones.
-fn claim(miss: &Miss<'_>, store: &mut Store, plan: Plan) -> Order {
+fn claim(miss: &Miss<'_>, store: &mut Store, plan: Plan) -> MapRequest {
     let (id, granule, reserved) = (space_of(miss), miss.granule(), store.pages.reserved_bytes());
     let capacity = store.limit.unwrap_or(u64::MAX).min(miss.allocator.queues.driver.info().total_bytes);
     // After two refusals the driver is asked for as little as can be in each call.
     let is_piecemeal = miss.tries.refusals > 1;
     let grid = if is_piecemeal { granule } else { policy::page_bytes(miss.request.class, capacity, granule) };
     let spare = policy::overshoot_bytes(plan.new_bytes(), reserved).min(miss.room(store) - plan.new_bytes());
-    let claim = |(address, page)| Part::parked(address, page, &mut store.pages);
+    let claim = |(address, page)| MapPiece::parked(address, page, &mut store.pages);
     let mut parts: Vec<_> = plan.parked.into_iter().map(claim).collect();
     parts.reserve_exact(plan.new.iter().map(|range| (length(range) / grid) as usize + 2).sum());
     let space = store.layout.space(id);
@@ -129,8 +129,8 @@ fn claim(miss: &Miss<'_>, store: &mut Store, plan: Plan) -> Order {
         }
         while !range.is_empty() {
             let end = on_grid(range.start + 1).min(range.end);
-            parts.push(Part::new(std::mem::replace(&mut range.start, end)..end));
+            parts.push(MapPiece::new(std::mem::replace(&mut range.start, end)..end));
         }
     }
-    Order { space: id, parts, is_piecemeal }
+    MapRequest { space: id, parts, is_piecemeal }
 }

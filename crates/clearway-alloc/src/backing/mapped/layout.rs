@@ -7,7 +7,7 @@ use clearway_driver::ErrorKind;
 use clearway_heap::{Address, Range, Space, Windows, length};
 use clearway_queue::{Cover, Fence};
 
-use crate::miss::{Miss, Step};
+use crate::miss::{Miss, Supply};
 use crate::pages::{Area, Mapping, SpaceId};
 use crate::store::Store;
 use crate::{Allocator, Class, Result, policy};
@@ -107,7 +107,7 @@ impl Allocator {
 }
 
 /// Gives a space a gap of `needed` bytes, and as many more as the driver has and the policy wants.
-pub(super) fn reserve(miss: &mut Miss<'_>, id: SpaceId, needed: u64) -> Result<Step> {
+pub(super) fn reserve(miss: &mut Miss<'_>, id: SpaceId, needed: u64) -> Result<Supply> {
     let (allocator, granule) = (miss.allocator, miss.granule());
     let (driver, least) =
         (&allocator.queues.driver, policy::least_address_bytes(needed).next_multiple_of(granule));
@@ -132,11 +132,11 @@ pub(super) fn reserve(miss: &mut Miss<'_>, id: SpaceId, needed: u64) -> Result<S
     let layout = &mut allocator.store.lock().layout;
     layout.reservations.push(range.start..range.end + granule);
     layout.space(id).reserve(range);
-    Ok(Step::Again)
+    Ok(Supply::Again)
 }
 
 /// The driver has run out of addresses or mappings, as `lacking` says. The old mappings go, and next time the cache.
-pub(super) fn shed(miss: &mut Miss<'_>, lacking: &'static str) -> Result<Step> {
+pub(super) fn shed(miss: &mut Miss<'_>, lacking: &'static str) -> Result<Supply> {
     miss.tries.refusals += 1;
     if miss.tries.refusals > policy::MOST_REFUSALS {
         miss.tries.lacking = Some(lacking);
@@ -144,7 +144,7 @@ pub(super) fn shed(miss: &mut Miss<'_>, lacking: &'static str) -> Result<Step> {
         let allocator = miss.allocator;
         let mut store = allocator.store.lock();
         if miss.tries.refusals == policy::MOST_REFUSALS {
-            store.doom_idle(&Class::BOTH, |_| true);
+            store.schedule_release(&Class::BOTH, |_| true);
         }
         allocator.drop_old_mappings(&mut store);
         let has_work = store.has_unmapping_to_do();
@@ -154,5 +154,5 @@ pub(super) fn shed(miss: &mut Miss<'_>, lacking: &'static str) -> Result<Step> {
         }
         allocator.free_unused_addresses();
     }
-    Ok(Step::Again)
+    Ok(Supply::Again)
 }

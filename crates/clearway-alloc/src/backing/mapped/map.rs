@@ -8,22 +8,22 @@ use clearway_queue::sync::{Backoff, Guard};
 use clearway_queue::{Call, Driver, Fence, QueueId, WaitKind};
 
 use super::layout::{self, NO_MAPPINGS};
-use crate::miss::{Miss, Step};
+use crate::miss::{Miss, Supply};
 use crate::pages::{Handle, Mapping, PageId, Pages, Parking, SpaceId};
 use crate::store::Store;
 use crate::{Action, Result};
 
-const PATIENCE_WITH_OTHER_TRIES: Duration = Duration::from_secs(1);
+const WAIT_FOR_OTHER_TRIES: Duration = Duration::from_secs(1);
 
 /// Mappings to make in one space, in address order.
-pub(super) struct Order {
+pub(super) struct MapRequest {
     pub space: SpaceId,
-    pub parts: Vec<Part>,
+    pub parts: Vec<MapPiece>,
     /// Whether access is set for one at a time.
     pub is_piecemeal: bool,
 }
 
-pub(super) struct Part {
+pub(super) struct MapPiece {
     range: Range,
     /// `None` for a new page.
     page: Option<PageId>,
@@ -34,7 +34,7 @@ pub(super) struct Part {
     is_mapped: bool,
 }
 
-impl Part {
+impl MapPiece {
     pub(super) fn new(range: Range) -> Self {
         Self { range, page: None, raw: None, parking: None, is_mapped: false }
     }
@@ -63,7 +63,7 @@ pub(super) fn runs(ranges: impl Iterator<Item = Range>) -> impl Iterator<Item = 
     })
 }
 
-impl Order {
+impl MapRequest {
     /// Each page, after its new address.
     pub(super) fn pages(&self) -> impl Iterator<Item = (Address, PageId)> {
         self.parts.iter().filter_map(|part| Some((part.range.start, part.page?)))
@@ -87,7 +87,7 @@ impl Order {
     }
 
     fn map_pages(&mut self, driver: &Driver) -> clearway_driver::Result<()> {
-        for Part { range, raw, is_mapped, .. } in &mut self.parts {
+        for MapPiece { range, raw, is_mapped, .. } in &mut self.parts {
             let Some(page) = *raw else { continue };
             // SAFETY: the order's claim keeps the page alive, and the range is a gap that the order has occupied.
             driver.try_call(|device| unsafe { device.map(range.start, length(range), page) })?;
@@ -123,9 +123,9 @@ impl Order {
 pub(super) fn carry_out(
     miss: &mut Miss<'_>,
     mut store: Guard<'_, Store>,
-    mut order: Order,
-    commit: impl FnOnce(&Miss<'_>, &mut Store, Option<&Order>) -> Step,
-) -> Result<Step> {
+    mut order: MapRequest,
+    commit: impl FnOnce(&Miss<'_>, &mut Store, Option<&MapRequest>) -> Supply,
+) -> Result<Supply> {
     let (allocator, promised) = (miss.allocator, order.new_bytes(false));
     let (driver, mut peers) = (&allocator.queues.driver, store.layout.peers.clone());
     runs(order.ranges()).for_each(|run| store.layout.space(order.space).occupy(run));
@@ -181,7 +181,7 @@ pub(super) fn carry_out(
 }
 
 /// Puts what the driver has done on the books. A page that it has made is left with no terms of parking.
-fn enter(miss: &Miss<'_>, store: &mut Store, order: &mut Order, is_announced: bool) {
+fn enter(miss: &Miss<'_>, store: &mut Store, order: &mut MapRequest, is_announced: bool) {
     for part in &mut order.parts {
         let bytes = length(&part.range);
         if let (None, Some(raw)) = (part.page, part.raw) {
@@ -201,18 +201,25 @@ fn enter(miss: &Miss<'_>, store: &mut Store, order: &mut Order, is_announced: bo
 }
 
 /// Leaves the reaper the mappings and the new pages of an order that has failed. No work has used them.
-fn give_up(miss: &Miss<'_>, store: &mut Store, order: Order) {
+fn give_up(miss: &Miss<'_>, store: &mut Store, order: MapRequest) {
     let fence = Fence::after(Vec::new());
     let mapped = order.parts.iter().filter(|part| part.is_mapped).map(|part| part.range.start);
     store.pages.close_mappings(mapped.collect(), fence.clone());
     let new = order.parts.iter().filter(|part| part.raw.is_none()).filter_map(|part| part.page);
     store.pages.park(
         new,
-        &Parking { origin: QueueId::NONE, fence, is_doomed: true, is_contested: false, is_reusable: false },
+        &Parking {
+            origin: QueueId::NONE,
+            fence,
+            is_to_release: true,
+            is_contested: false,
+            is_reusable: false,
+        },
     );
-    let is_alike = |a: &Part, b: &Part| {
+    let is_alike = |a: &MapPiece, b: &MapPiece| {
         a.parking.as_ref().zip(b.parking.as_ref()).is_some_and(|(a, b)| {
-            std::sync::Arc::ptr_eq(&a.fence, &b.fence) && (a.origin, a.is_doomed) == (b.origin, b.is_doomed)
+            std::sync::Arc::ptr_eq(&a.fence, &b.fence)
+                && (a.origin, a.is_to_release) == (b.origin, b.is_to_release)
         })
     };
     for parts in order.parts.chunk_by(is_alike) {
@@ -229,7 +236,7 @@ fn give_up(miss: &Miss<'_>, store: &mut Store, order: Order) {
 
 /// Deals with an error from the mapping calls. If they have never worked, the driver is asked for plainer pages,
 /// and then for segments.
-pub(super) fn survive(miss: &mut Miss<'_>, error: clearway_queue::Error) -> Result<Step> {
+pub(super) fn survive(miss: &mut Miss<'_>, error: clearway_queue::Error) -> Result<Supply> {
     let (allocator, driver) = (miss.allocator, &miss.allocator.queues.driver);
     if miss.had_mapped
         || !error.is_refusal()
@@ -240,14 +247,14 @@ pub(super) fn survive(miss: &mut Miss<'_>, error: clearway_queue::Error) -> Resu
     }
     miss.tries.mapping_errors += 1;
     if driver.call(|device| Ok(device.simplify_pages()))? || miss.tries.mapping_errors == 1 {
-        return Ok(Step::Again);
+        return Ok(Supply::Again);
     }
     // The tries of other threads end first. If each went on while another's was under way, none would decide,
     // and their faulty pages would fill a busy device.
     let (start, mut backoff) = (Instant::now(), Backoff::new());
     let is_open = |store: &Store| !store.layout.has_mapped && allocator.mode.fault().is_none();
     let mut store = allocator.store.lock();
-    while store.promised_bytes > 0 && is_open(&store) && start.elapsed() < PATIENCE_WITH_OTHER_TRIES {
+    while store.promised_bytes > 0 && is_open(&store) && start.elapsed() < WAIT_FOR_OTHER_TRIES {
         drop(store);
         backoff.sleep();
         store = allocator.store.lock();
@@ -263,5 +270,5 @@ pub(super) fn survive(miss: &mut Miss<'_>, error: clearway_queue::Error) -> Resu
             driver.name
         ));
     }
-    Ok(Step::Again)
+    Ok(Supply::Again)
 }

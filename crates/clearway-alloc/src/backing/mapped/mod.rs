@@ -16,7 +16,7 @@ pub(crate) use layout::Layout;
 use stitch::Found;
 
 use super::Backing;
-use crate::miss::{Miss, Step};
+use crate::miss::{Miss, Supply};
 use crate::pages::{Area, Batch, Home, PageId, SpaceId};
 use crate::steal::Wanted;
 use crate::store::Store;
@@ -25,14 +25,14 @@ use crate::{Allocator, Result, policy};
 pub(crate) struct Mapped;
 
 impl Backing for Mapped {
-    fn use_idle_memory(&self, miss: &mut Miss<'_>) -> Result<Step> {
+    fn use_idle_memory(&self, miss: &mut Miss<'_>) -> Result<Supply> {
         miss.rest_of_stitch = None;
-        if miss.is_hopeless() {
-            return Ok(Step::Nothing);
+        if miss.cannot_fit() {
+            return Ok(Supply::Nothing);
         }
         let mut store = miss.allocator.store.lock();
         if take_back(miss, &mut store) {
-            return Ok(Step::Again);
+            return Ok(Supply::Again);
         }
         let (room, reserved) = (miss.room(&store), store.pages.reserved_bytes() + store.promised_bytes);
         let target = policy::target(miss.demand, store.pages.old_mappings(), store.mapping_budget());
@@ -40,10 +40,10 @@ impl Backing for Mapped {
         let most = miss.request.bytes.next_multiple_of(miss.granule());
         if let Some(address) = stitch::reuse_a_window(miss, &mut store) {
             store.note_demand(miss.demand);
-            return Ok(Step::Placed(address));
+            return Ok(Supply::Placed(address));
         }
         if !is_too_much(most) {
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         let (shortfall, lacking) =
             extend::plan(miss, &mut store).map_or((most, most), |plan| (plan.bytes, plan.new_bytes()));
@@ -53,7 +53,7 @@ impl Backing for Mapped {
         if !is_too_much(if is_contested { shortfall } else { lacking })
             || !may_remap(miss, &mut store, is_full)
         {
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         // Once the target has begun to rise, the heap has that memory first, which is what makes misses rarer.
         let headroom = target.saturating_sub(reserved).min(room) / miss.granule() * miss.granule();
@@ -63,7 +63,7 @@ impl Backing for Mapped {
             && !is_full
         {
             miss.rest_of_stitch = Some(headroom);
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         let lacking = match stitch::gather(miss, &mut store, shortfall, is_full) {
             Found::All(claim) => return stitch::map_window(miss, store, claim),
@@ -74,7 +74,7 @@ impl Backing for Mapped {
             Found::TooLittle => lacking,
         };
         if !is_too_much(lacking) {
-            return Ok(Step::Nothing);
+            return Ok(Supply::Nothing);
         }
         let is_full = lacking > room;
         let waiting = store.pages.batches_of(miss.group()).filter(|batch| !miss.may_use(batch));
@@ -94,8 +94,8 @@ impl Backing for Mapped {
         miss.steal(store, wanted)
     }
 
-    fn grow(&self, miss: &mut Miss<'_>) -> Result<Step> {
-        if miss.is_hopeless() { Ok(Step::Nothing) } else { extend::extend(miss) }
+    fn grow(&self, miss: &mut Miss<'_>) -> Result<Supply> {
+        if miss.cannot_fit() { Ok(Supply::Nothing) } else { extend::extend(miss) }
     }
 }
 
@@ -134,7 +134,7 @@ fn take_back(miss: &Miss<'_>, store: &mut Store) -> bool {
     let mut returning = Vec::new();
     for batch in pages.batches_of(miss.group()).filter(|batch| miss.may_use(batch)) {
         let places = batch.placed(space).filter(|&(at, page)| pages.can_return(page, at));
-        if !batch.parking.is_doomed && !batch.parking.is_contested {
+        if !batch.parking.is_to_release && !batch.parking.is_contested {
             returning.extend(places);
         } else if returning.is_empty() {
             // Others need these too, so only one run that the block needs comes back.
@@ -146,7 +146,7 @@ fn take_back(miss: &Miss<'_>, store: &mut Store) -> bool {
         // It may have had two such places.
         if store.pages.can_return(page, address) {
             store.pages.claim(page);
-            let range = store.pages.settle(page, Home { address, stream: local.stream() }, class);
+            let range = store.pages.place(page, Home { address, stream: local.stream() }, class);
             store.caches[local.index].losses.make_up(length(&range));
             local.heaps[class as usize].add(range);
             any = true;

@@ -4,8 +4,8 @@ use clearway_heap::{Address, Heap, Holes, Range, length};
 use clearway_queue::sync::Guard;
 
 use super::layout;
-use super::map::{self, Order, Part};
-use crate::miss::{Miss, Step};
+use super::map::{self, MapPiece, MapRequest};
+use crate::miss::{Miss, Supply};
 use crate::pages::{Area, SpaceId};
 use crate::policy::Rate;
 use crate::request::{Request, Tag};
@@ -91,7 +91,7 @@ pub(super) fn gather(miss: &Miss<'_>, store: &mut Store, shortfall: u64, is_full
     Found::All(Claim::Made { block, window: gap.start, runs })
 }
 
-pub(super) fn map_window(miss: &mut Miss<'_>, store: Guard<'_, Store>, claim: Claim) -> Result<Step> {
+pub(super) fn map_window(miss: &mut Miss<'_>, store: Guard<'_, Store>, claim: Claim) -> Result<Supply> {
     let (block, window, runs) = match claim {
         Claim::Made { block, window, runs } => (block, window, runs),
         Claim::NeedsAddresses(bytes) => {
@@ -101,10 +101,10 @@ pub(super) fn map_window(miss: &mut Miss<'_>, store: Guard<'_, Store>, claim: Cl
     };
     let pages = runs.iter().flat_map(|run| store.pages.mappings().within(run.clone()));
     let parts = pages.scan(window, |at, (_, mapping)| {
-        Some(Part::in_heap(std::mem::replace(at, *at + mapping.bytes), mapping.page, &store.pages))
+        Some(MapPiece::in_heap(std::mem::replace(at, *at + mapping.bytes), mapping.page, &store.pages))
     });
     let order =
-        Order { space: windows_of(miss), parts: parts.collect(), is_piecemeal: miss.tries.refusals > 1 };
+        MapRequest { space: windows_of(miss), parts: parts.collect(), is_piecemeal: miss.tries.refusals > 1 };
     map::carry_out(miss, store, order, |miss, store, mapped| {
         let (index, request) = (miss.cache.index, miss.request);
         if mapped.is_some() {
@@ -118,6 +118,6 @@ pub(super) fn map_window(miss: &mut Miss<'_>, store: Guard<'_, Store>, claim: Cl
             }
             mapped.map(|_| heap.retag(id, request.tag()))
         });
-        placed.map_or(Step::Again, Step::Placed)
+        placed.map_or(Supply::Again, Supply::Placed)
     })
 }

@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 
 use super::kernels::{Product, Scattered, TILE_ROWS, WIDEST_PANEL};
-use super::machine::{Machine, Shared, pieces};
+use super::machine::{Machine, SharedSlice, pieces};
 
 /// The rows of a panel.
 const PANEL_DEPTH: usize = 256;
@@ -36,7 +36,7 @@ pub(super) struct Contraction {
 
 /// Which factor is packed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Order {
+pub(super) enum Packed {
     /// The second.
     Direct,
     /// The first, so that the image's patches become the columns of a matrix.
@@ -46,11 +46,11 @@ pub(super) enum Order {
 }
 
 impl Contraction {
-    fn arranged(self, order: Order) -> Self {
+    fn arranged(self, order: Packed) -> Self {
         let Self { groups, rows, columns, a, b, c, .. } = self;
         match order {
-            Order::Direct => self,
-            Order::Columns => Self {
+            Packed::Direct => self,
+            Packed::Columns => Self {
                 rows: columns,
                 columns: rows,
                 a: b,
@@ -58,7 +58,7 @@ impl Contraction {
                 c: Map { outer: c.inner, inner: c.outer, ..c },
                 ..self
             },
-            Order::Depthwise => {
+            Packed::Depthwise => {
                 assert!(a.group == 1 && columns == [1; 3]);
                 let (b, c) = (Map { outer: [0, 0, b.group], ..b }, Map { inner: [0, 0, c.group], ..c });
                 Self { groups: 1, columns: [1, 1, groups], b, c, ..self }
@@ -115,7 +115,7 @@ struct Task {
 }
 
 /// The elements that each thread needs for a panel and its sums, if they are to lie in the workspace.
-pub(super) fn scratch_elements(products: impl Iterator<Item = Contraction>, order: Order) -> usize {
+pub(super) fn scratch_elements(products: impl Iterator<Item = Contraction>, order: Packed) -> usize {
     let rows = products.map(|product| total(product.arranged(order).rows)).max().unwrap_or(0);
     (PANEL_DEPTH + rows.min(MOST_ROWS)) * WIDEST_PANEL
 }
@@ -131,17 +131,17 @@ struct Stack([MaybeUninit<f32>; (PANEL_DEPTH + MOST_ROWS_ON_STACK) * WIDEST_PANE
 /// else writes any of them, or reads the last tensor or the scratch. No two results share a place.
 pub(super) unsafe fn contract(
     machine: Machine,
-    (products, order): (impl Iterator<Item = Contraction> + Send, Order),
-    (mut tensors, mut lens): ([Shared; 3], [usize; 3]),
-    scratch: Option<(Shared, usize)>,
+    (products, order): (impl Iterator<Item = Contraction> + Send, Packed),
+    (mut tensors, mut lens): ([SharedSlice; 3], [usize; 3]),
+    scratch: Option<(SharedSlice, usize)>,
 ) {
-    if order == Order::Columns {
+    if order == Packed::Columns {
         tensors.swap(0, 1);
         lens.swap(0, 1);
     }
     let most_rows = if scratch.is_some() { MOST_ROWS } else { MOST_ROWS_ON_STACK };
     let tasks = products.flat_map(|product| {
-        assert!(product.fits(if order == Order::Columns { [lens[1], lens[0], lens[2]] } else { lens }));
+        assert!(product.fits(if order == Packed::Columns { [lens[1], lens[0], lens[2]] } else { lens }));
         let product = product.arranged(order);
         let (rows, panels) =
             (total(product.rows), pieces(total(product.columns), machine.kernels.panel_width));
@@ -169,13 +169,13 @@ pub(super) unsafe fn contract(
 /// # Safety
 /// The task lies within the tensors, and has its results to itself. `panel` is the caller's own, with
 /// room for [`PANEL_DEPTH`] rows and the task's.
-unsafe fn compute(machine: Machine, task: &Task, order: Order, tensors: [Shared; 3], panel: *mut f32) {
+unsafe fn compute(machine: Machine, task: &Task, order: Packed, tensors: [SharedSlice; 3], panel: *mut f32) {
     let (Task { product, group, rows, columns }, kernels) = (task, machine.kernels);
     let Contraction { a, b, c, depth, .. } = *product;
     let start = |at: usize, map: Map| tensors[at].offset(map.start + *group as isize * map.group);
     let (width, pitch) = (columns.1, columns.1.next_multiple_of(kernels.lanes));
     let (multiply, a_start) = match order {
-        Order::Depthwise => (kernels.multiply_apart, start(0, a).wrapping_add(columns.0)),
+        Packed::Depthwise => (kernels.multiply_apart, start(0, a).wrapping_add(columns.0)),
         _ => (kernels.multiply, start(0, a)),
     };
     let (mut row_table, mut column_table, mut depth_table) =

@@ -76,14 +76,14 @@ fn on_threads(count: usize, work: Work<'_>) {
 
 /// The start of some elements that several threads use, each in a part of its own.
 #[derive(Clone, Copy)]
-pub(super) struct Shared(pub *mut f32);
+pub(super) struct SharedSlice(pub *mut f32);
 
 // SAFETY: it is only an address. Each use of it is unsafe, and says why it does not race.
-unsafe impl Send for Shared {}
+unsafe impl Send for SharedSlice {}
 // SAFETY: as above.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for SharedSlice {}
 
-impl Shared {
+impl SharedSlice {
     pub(super) fn at(self, offset: usize) -> *mut f32 {
         self.0.wrapping_add(offset)
     }

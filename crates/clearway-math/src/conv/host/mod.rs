@@ -18,9 +18,9 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use clearway::Stream;
 
-use self::contraction::Order;
+use self::contraction::Packed;
 use self::lowering::Lowering;
-use self::machine::{Arena, Machine, Shared};
+use self::machine::{Arena, Machine, SharedSlice};
 use self::staging::TASK_ELEMENTS;
 use self::winograd::Winograd;
 use super::element::Kind;
@@ -98,7 +98,7 @@ pub(super) fn queue<T: Element>(
         // SAFETY: this closure was queued within `with_workspace`, so while it runs that many aligned bytes
         // are its own. On a host device they are mapped, and any are a valid `f32`.
         stream.run_repeating(operands, move |(a, b, c)| unsafe {
-            plan.run(a, b, c, Shared(std::ptr::with_exposed_provenance_mut(workspace)));
+            plan.run(a, b, c, SharedSlice(std::ptr::with_exposed_provenance_mut(workspace)));
         })
     })??)
 }
@@ -122,7 +122,7 @@ enum Core {
 
 struct Products {
     lowering: Lowering,
-    order: Order,
+    order: Packed,
     /// The image with its margins, and their sizes.
     padded: Option<(usize, [[usize; 2]; 2])>,
     /// The threads' panels and sums, and each thread's share of them.
@@ -166,12 +166,12 @@ impl Plan {
 
     /// # Safety
     /// The workspace is the caller's own, and has [`Self::workspace_bytes`].
-    unsafe fn run<T: Element>(&self, a: &[T], b: &[T], c: &mut [T], workspace: Shared) {
+    unsafe fn run<T: Element>(&self, a: &[T], b: &[T], c: &mut [T], workspace: SharedSlice) {
         assert!([a.len(), b.len(), c.len()] == self.problem.lens() && T::KIND == self.problem.kind);
         let Some(places) = self.widened else {
             let tensors = [a.as_ptr().cast_mut(), b.as_ptr().cast_mut(), c.as_mut_ptr()];
             // SAFETY: they are the problem's operands in `f32` (checked above), and only `c` is written.
-            return unsafe { self.run_wide(tensors.map(|start| Shared(start.cast())), workspace) };
+            return unsafe { self.run_wide(tensors.map(|start| SharedSlice(start.cast())), workspace) };
         };
         for (from, place) in [a, b].into_iter().zip(places) {
             // SAFETY: the plan took this part of the workspace for that operand.
@@ -181,7 +181,7 @@ impl Plan {
         }
         // SAFETY: those parts hold the operands, and nothing else in the plan overlaps them.
         let sums = unsafe {
-            self.run_wide(places.map(|place| Shared(workspace.at(place))), workspace);
+            self.run_wide(places.map(|place| SharedSlice(workspace.at(place))), workspace);
             from_raw_parts(workspace.at(places[2]), c.len())
         };
         let tasks = sums.chunks(TASK_ELEMENTS).zip(c.chunks_mut(TASK_ELEMENTS));
@@ -190,8 +190,9 @@ impl Plan {
 
     /// # Safety
     /// As for [`Self::run`], and `given` are the problem's operands. Nobody else writes them or reads the last.
-    unsafe fn run_wide(&self, given: [Shared; 3], workspace: Shared) {
-        let tensors = [0, 1, 2].map(|at| self.reordered[at].map_or(given[at], |it| Shared(workspace.at(it))));
+    unsafe fn run_wide(&self, given: [SharedSlice; 3], workspace: SharedSlice) {
+        let tensors =
+            [0, 1, 2].map(|at| self.reordered[at].map_or(given[at], |it| SharedSlice(workspace.at(it))));
         let sizes = self.problem.operands(self.problem.tensors()).map(|tensor| tensor.sizes);
         // SAFETY: each copy has a part of the workspace to itself, and the core was planned for the operands
         // as they then lie.
@@ -218,10 +219,10 @@ impl Products {
         arena: &mut Arena,
     ) -> Option<Self> {
         let (order, uses_workspace) = match method {
-            Method::Direct => (Order::Direct, false),
-            Method::Depthwise => (Order::Depthwise, false),
-            Method::Im2col => (Order::Columns, true),
-            _ => (Order::Direct, true),
+            Method::Direct => (Packed::Direct, false),
+            Method::Depthwise => (Packed::Depthwise, false),
+            Method::Im2col => (Packed::Columns, true),
+            _ => (Packed::Direct, true),
         };
         let (margins, mut padded) =
             (if uses_workspace { lowering::margins(problem) } else { [[0; 2]; 2] }, None);
@@ -242,16 +243,21 @@ impl Products {
 
     /// # Safety
     /// As for [`Plan::run_wide`], with the operands that these products were planned for.
-    unsafe fn run(&self, Plan { machine, problem, .. }: &Plan, mut tensors: [Shared; 3], workspace: Shared) {
+    unsafe fn run(
+        &self,
+        Plan { machine, problem, .. }: &Plan,
+        mut tensors: [SharedSlice; 3],
+        workspace: SharedSlice,
+    ) {
         if let Some((place, margins)) = self.padded {
             let (image, to) = (problem.operands(problem.tensors())[0], workspace.at(place));
             // SAFETY: the first is the image, and the plan took the second for its padded copy.
             let copies =
                 unsafe { (from_raw_parts(tensors[0].0, image.len()), from_raw_parts_mut(to, self.lens[0])) };
             staging::pad(*machine, (image, problem.conv.layout), margins, copies);
-            tensors[0] = Shared(to);
+            tensors[0] = SharedSlice(to);
         }
-        let scratch = self.scratch.map(|(place, each)| (Shared(workspace.at(place)), each));
+        let scratch = self.scratch.map(|(place, each)| (SharedSlice(workspace.at(place)), each));
         let products = (self.lowering.contractions(), self.order);
         // SAFETY: the scratch was sized for these products, and a lowering writes each result once.
         unsafe { contraction::contract(*machine, products, (tensors, self.lens), scratch) };

@@ -1,7 +1,7 @@
 //! Copies of an image in the form that an algorithm needs.
 
 use super::kernels::{Scattered, WIDEST_PANEL};
-use super::machine::{Machine, Shared, pieces};
+use super::machine::{Machine, SharedSlice, pieces};
 use crate::conv::shape::{Layout, Tensor};
 
 /// About how many elements one task copies.
@@ -44,7 +44,7 @@ pub(super) unsafe fn change_layout(
     machine: Machine,
     sizes: [usize; 4],
     into: Layout,
-    [from, to]: [Shared; 2],
+    [from, to]: [SharedSlice; 2],
 ) {
     const ROWS: usize = 256;
     let (channels, pixels) = (sizes[1], sizes[2] * sizes[3]);

@@ -57,7 +57,7 @@ fn every_instruction_set_and_thread_count_computes_the_definition_within_its_wor
                 let mut got = vec![f32::NAN; expected.len()];
                 let mut workspace = vec![f32::MAX; plan.elements + FENCE];
                 // SAFETY: the workspace is ours, and larger than the plan's.
-                unsafe { plan.run(&a, &b, &mut got, Shared(workspace.as_mut_ptr())) };
+                unsafe { plan.run(&a, &b, &mut got, SharedSlice(workspace.as_mut_ptr())) };
                 let case =
                     format!("{problem}: {name}, {}, {} threads", machine.kernels.name, machine.threads);
                 assert!(

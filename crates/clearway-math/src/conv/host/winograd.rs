@@ -6,7 +6,7 @@
 use std::ptr::null_mut;
 
 use super::kernels::{Points, Product, Scattered, TILE_ROWS, WIDEST_PANEL};
-use super::machine::{Arena, LINE, Machine, Shared, pieces};
+use super::machine::{Arena, LINE, Machine, SharedSlice, pieces};
 use super::transforms::{MOST_POINTS, Stage};
 use crate::conv::shape::{Layout, Pass, Problem, Tensor};
 
@@ -129,7 +129,7 @@ impl Winograd {
     /// # Safety
     /// `tensors` are the pass's operands, whose images have their channels last, and the workspace has
     /// what [`Self::new`] took. Nobody else writes any of them, or reads the result or the workspace.
-    pub(super) unsafe fn run(&self, [image, other, result]: [Shared; 3], workspace: Shared) {
+    pub(super) unsafe fn run(&self, [image, other, result]: [SharedSlice; 3], workspace: SharedSlice) {
         // SAFETY: each step is given the operands that it names, and ends before the next begins.
         unsafe {
             workspace.at(self.zeros).write_bytes(0, self.most_channels());
@@ -176,7 +176,7 @@ impl Winograd {
         unsafe { self.machine.kernels.transforms[stage.index(self.side)](from, to, channels) }
     }
 
-    fn filters_of(&self, panel: Panel, workspace: Shared) -> *mut f32 {
+    fn filters_of(&self, panel: Panel, workspace: SharedSlice) -> *mut f32 {
         workspace.at(self.filters + panel.index * self.points() * self.filter_plane())
     }
 
@@ -184,7 +184,7 @@ impl Winograd {
     ///
     /// # Safety
     /// As for [`Self::run`].
-    unsafe fn transform_filters(&self, filter: Shared, workspace: Shared) {
+    unsafe fn transform_filters(&self, filter: SharedSlice, workspace: SharedSlice) {
         let (kernels, steps) = (self.machine.kernels, self.filter.steps);
         let blocks = |panel| pieces(self.source.sizes[1], FILTER_BLOCK).map(move |block| (panel, block));
         self.machine.for_each(self.panels().flat_map(blocks), |_, (panel, (first, count))| {
@@ -232,7 +232,7 @@ impl Winograd {
 
     /// # Safety
     /// As for [`Self::run`], and the filters have been transformed.
-    unsafe fn convolve(&self, source: Shared, target: Shared, workspace: Shared) {
+    unsafe fn convolve(&self, source: SharedSlice, target: SharedSlice, workspace: SharedSlice) {
         let ([tiles, channels], points) = (self.tables(), self.points());
         let (source_plane, target_plane) = (self.source_plane(), self.target_plane());
         self.machine.for_each(pieces(self.tiles.iter().product(), self.block), |thread, (first, count)| {
@@ -276,7 +276,7 @@ impl Winograd {
     ///
     /// # Safety
     /// As for [`Self::run`].
-    unsafe fn sum_gradients(&self, source: Shared, gradient: Shared, workspace: Shared) {
+    unsafe fn sum_gradients(&self, source: SharedSlice, gradient: SharedSlice, workspace: SharedSlice) {
         let ([tiles, channels], points) = (self.tables(), self.points());
         let (source_plane, target_plane) = (self.source_plane(), self.target_plane());
         let targets = |panel: Panel| workspace.at(self.targets + panel.index * points * target_plane);
