@@ -9,6 +9,9 @@ static int running_on[MAX_RANKS];
 
 static void run(void *argument);
 
+/* A free can hold a driver call up. That must not stop the ranks on other devices, which share the lock. */
+#define UNLOCKED(call) ({ pthread_mutex_unlock(&lock); int status_ = (call); pthread_mutex_lock(&lock); status_; })
+
 static int connection(const Part *part) { return part->kind >= SEND ? part->peer : MAX_RANKS; }
 
 /* A connection is made at its first use, once its other ends want it too, and takes device memory. */
@@ -21,11 +24,12 @@ int try_launch(Comm *comm) {
             const Comm *other = comm->clique->member[i];
             if (at == MAX_RANKS ? !other->wants[at] : i == at && !other->wants[comm->rank]) return IN_PROGRESS;
         }
-        if (!comm->buffer[at]) TRY(allocate(&comm->buffer[at], CONNECTION_BYTES));
+        if (!comm->buffer[at]) TRY(UNLOCKED(allocate(&comm->buffer[at], CONNECTION_BYTES)));
     }
-    TRY(launch(kernel->stream, run, kernel));
     comm->queued++, counters.kernels++;
-    return OK;
+    int status = UNLOCKED(launch(kernel->stream, run, kernel));
+    if (status) comm->queued--, counters.kernels--;
+    return status;
 }
 
 /* The rank's first unfinished part of that kind, if its kernel is running. */

@@ -120,7 +120,7 @@ impl<'a> Trim<'a> {
             let begin = || {
                 Pauses::begin(
                     allocator,
-                    Waiter::Trim,
+                    if deadline.is_some() { Waiter::Trim } else { Waiter::Flush },
                     Some(driver.begin_wait(WaitKind::Memory, call, left())),
                 )
             };

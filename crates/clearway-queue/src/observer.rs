@@ -42,6 +42,11 @@ pub trait Observer: Any + Debug + Send + Sync {
     /// The later work of `queue` waits for `marker`.
     fn wait_for(&self, queue: &Queue, marker: &Marker) {}
 
+    /// Whether work is queued that ends only once other ranks have made their calls. It may poll.
+    fn has_pending_collective(&self) -> bool {
+        false
+    }
+
     /// A note for the work so far on `queue`.
     fn peek_queue(&self, queue: &Queue) -> Note {
         None

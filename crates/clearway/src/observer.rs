@@ -48,6 +48,10 @@ impl Observer for DeviceObserver {
         }
     }
 
+    fn has_pending_collective(&self) -> bool {
+        self.upstreams.has_unended()
+    }
+
     fn peek_queue(&self, queue: &Queue) -> Note {
         Past::note(Upstream::NOTHING, queue.stamp())
     }

@@ -88,11 +88,10 @@ fn probe(library: &str, vendor: &str) -> String {
         );
     }
     assert_eq!([waits(&report, "create"), waits(&report, "free")], [[false; 2], [true; 2]], "{report}");
-    assert_eq!(
-        entry(&report, "probe_free_behind_the_default_stream").1.matches("is not blocked").count(),
-        4,
-        "{report}"
-    );
+    // Of four other threads, NVIDIA's driver blocks the one that launches on the same device.
+    let unblocked =
+        entry(&report, "probe_free_behind_the_default_stream").1.matches("is not blocked").count();
+    assert_eq!(unblocked, if library == "libcuda.so.1" { 3 } else { 4 }, "{report}");
     report
 }
 

@@ -170,8 +170,8 @@ impl Pages {
     }
 
     /// Takes, for the reaper, the pages of each batch that is due.
-    pub(crate) fn begin_release(&mut self) -> Vec<(Parking, Vec<PageId>)> {
-        let due: Vec<_> = self.batches.extract_if(.., |_, batch| batch.is_due()).collect();
+    pub(crate) fn begin_release(&mut self, is_due: impl Fn(&Batch) -> bool) -> Vec<(Parking, Vec<PageId>)> {
+        let due: Vec<_> = self.batches.extract_if(.., |_, batch| is_due(batch)).collect();
         self.releasing_from = due.iter().map(|(_, batch)| batch.since).min();
         let begin = |(_, batch): (BatchId, Batch)| {
             let pages: Vec<_> = batch.by_size.into_iter().map(|(_, page)| page).collect();

@@ -67,6 +67,7 @@ impl Reaper {
         for fence in self.fences_of_calls() {
             let polled = driver.check().and_then(|()| fence.poll(queues, Duration::ZERO));
             let pass = match &polled {
+                Ok(_) if fence.known_passed() && self.defers_frees(driver) => break,
                 Ok(_) if fence.known_passed() => match queues.pass_to_release() {
                     None => break,
                     pass => pass,

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use calls::BackgroundCall;
-use clearway_queue::Need;
 use clearway_queue::sync::{self, Backoff, Condvar, Mutex, Rank};
+use clearway_queue::{Driver, Need};
 
 use crate::{Allocator, Error, Result};
 
@@ -41,7 +41,7 @@ struct State {
     /// Set while fences wait for a capture to end before they are recorded.
     put_off: Option<Need>,
     /// How many calls wait for it, of each [`Waiter`].
-    waiters: [u32; 2],
+    waiters: [u32; 3],
     /// While it is in the driver, when that last returned or was entered.
     busy_since: Option<Instant>,
     /// How often it has given up, and the latest reason.
@@ -55,7 +55,10 @@ struct State {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Waiter {
     Allocation,
+    /// A trim with a deadline.
     Trim,
+    /// One without.
+    Flush,
 }
 
 /// Counts a waiter until it is dropped.
@@ -120,6 +123,15 @@ impl Reaper {
         self.state.lock().waiters[Waiter::Allocation as usize] > 0
     }
 
+    /// Whether frees are to be put off. One would block launches until the pending collectives end, and the peers of
+    /// those may need one more launch from here. That risk is taken only for a caller who cannot do without.
+    fn defers_frees(&self, driver: &Driver) -> bool {
+        let waiters = self.state.lock().waiters;
+        waiters[Waiter::Allocation as usize] + waiters[Waiter::Flush as usize] == 0
+            && driver.info().free_blocks_launches
+            && driver.observer().has_pending_collective()
+    }
+
     pub(crate) fn busy_since(&self) -> Option<Instant> {
         self.state.lock().busy_since
     }
@@ -156,13 +168,13 @@ impl Reaper {
         let mut has_work = false;
         loop {
             let mut state = self.state.lock();
-            let may_work = |state: &State| allocator.config.background || state.waiters != [0; 2];
+            let may_work = |state: &State| allocator.config.background || state.waiters != [0; 3];
             while !(state.is_closing || (has_work || state.has_news) && may_work(&state)) {
                 state = self.news.wait(state);
                 (backoff, last_progress) = (Backoff::new(), Instant::now());
             }
             if !cfg!(loom)
-                && state.waiters == [0; 2]
+                && state.waiters == [0; 3]
                 && !state.has_news
                 && last_progress.elapsed() > DOZE_AFTER
             {

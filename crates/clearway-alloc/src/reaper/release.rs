@@ -12,7 +12,7 @@ use clearway_driver::Device;
 use clearway_heap::{Address, Range, length};
 
 use super::survive;
-use crate::pages::{Handle, Mapping, Page, PageId, State};
+use crate::pages::{Batch, Handle, Mapping, Page, PageId, State};
 use crate::store::Store;
 use crate::{Action, Allocator, Error, Notice, Result};
 
@@ -35,9 +35,11 @@ pub(super) fn release_what_is_due(allocator: &Allocator) -> Result<bool> {
     fences.extend(store.pages.mappings().closed().iter().map(|(fence, _)| fence.clone()));
     drop(store);
     allocator.poll(&fences, Duration::ZERO)?;
+    let defers_frees = allocator.reaper.defers_frees(&allocator.queues.driver);
+    let may_go = |batch: &Batch| batch.is_due() && !(defers_frees && batch.is_plain);
     let is_due = |store: &Store| {
         let is_closed = store.pages.mappings().closed().iter().any(|(fence, _)| fence.known_passed());
-        is_closed || store.pages.batches().any(|(_, batch)| batch.is_due())
+        is_closed || store.pages.batches().any(|(_, batch)| may_go(batch))
     };
     if !is_due(&allocator.store.lock()) {
         return Ok(false);
@@ -47,7 +49,7 @@ pub(super) fn release_what_is_due(allocator: &Allocator) -> Result<bool> {
     };
     let (batches, jobs) = {
         let store = &mut *allocator.store.lock();
-        let batches = store.pages.begin_release();
+        let batches = store.pages.begin_release(may_go);
         let jobs =
             plan(allocator, store, batches.iter().flat_map(|(_, pages)| pages.iter().copied()).collect());
         (batches, jobs)

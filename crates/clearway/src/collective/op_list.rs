@@ -167,8 +167,17 @@ impl OpList {
             self.poll_libraries(last);
             self.retire(last);
         }
+        !self.has_any_after(last)
+    }
+
+    /// Polls, and tells whether any operation has yet to end.
+    pub(super) fn has_unended(&self) -> bool {
+        self.has_any_after(self.poll())
+    }
+
+    fn has_any_after(&self, number: u64) -> bool {
         let ops = self.ops.lock();
-        self.retired() + ops.len() as u64 <= last
+        self.retired() + ops.len() as u64 > number
     }
 }
 

@@ -200,7 +200,7 @@ pub(crate) struct UpstreamTable {
 struct State {
     streams: BTreeMap<QueueId, StreamUpstream>,
     hardware_queues: BTreeMap<usize, Upstream>,
-    tracks: BTreeMap<QueueId, Arc<OpList>>,
+    op_lists: BTreeMap<QueueId, Arc<OpList>>,
     outlets: BTreeMap<QueueId, Weak<PeerStream>>,
 }
 
@@ -303,7 +303,7 @@ impl UpstreamTable {
     }
 
     pub(super) fn track_of(&self, queue: &Queue) -> Arc<OpList> {
-        self.state.lock().tracks.entry(queue.id).or_default().clone()
+        self.state.lock().op_lists.entry(queue.id).or_default().clone()
     }
 
     pub(super) fn outlet_of(&self, queue: QueueId, make: impl FnOnce() -> PeerStream) -> Arc<PeerStream> {
@@ -316,28 +316,33 @@ impl UpstreamTable {
         })
     }
 
-    fn tracks(&self) -> Vec<Arc<OpList>> {
-        self.state.lock().tracks.values().cloned().collect()
+    fn op_lists(&self) -> Vec<Arc<OpList>> {
+        self.state.lock().op_lists.values().cloned().collect()
     }
 
     /// The device's collectives that are not retired.
     pub(super) fn pending(&self) -> Vec<QueuedOp> {
-        self.tracks().iter().flat_map(|op_list| op_list.pending()).collect()
+        self.op_lists().iter().flat_map(|op_list| op_list.pending()).collect()
     }
 
     pub(crate) fn has_pending(&self, driver: &Driver) -> bool {
-        driver.check().is_ok() && !self.tracks().iter().all(|op_list| op_list.retire_ended())
+        driver.check().is_ok() && !self.op_lists().iter().all(|op_list| op_list.retire_ended())
+    }
+
+    /// Likewise, for a thread of Clearway's: it retires nothing, and calls no library.
+    pub(crate) fn has_unended(&self) -> bool {
+        self.op_lists().iter().any(|op_list| op_list.has_unended())
     }
 
     /// Forgets a stream whose work has ended.
     pub(crate) fn forget(&self, queue: QueueId) {
         // A library's error reaches only the collectives that are still listed.
-        let op_list = self.state.lock().tracks.get(&queue).cloned();
+        let op_list = self.state.lock().op_lists.get(&queue).cloned();
         if let Some(op_list) = op_list.filter(|_| !clearway_driver::in_host_function()) {
             op_list.poll_libraries(u64::MAX);
         }
         let mut state = self.state.lock();
-        let (_trail, op_list) = (state.streams.remove(&queue), state.tracks.remove(&queue));
+        let (_upstream, op_list) = (state.streams.remove(&queue), state.op_lists.remove(&queue));
         drop(state);
         op_list.inspect(|op_list| op_list.retire(u64::MAX));
     }
@@ -345,6 +350,6 @@ impl UpstreamTable {
     /// Forgets everything, since nobody can wait for the device any more.
     pub(crate) fn close(&self) {
         let state = std::mem::take(&mut *self.state.lock());
-        state.tracks.values().for_each(|op_list| op_list.retire(u64::MAX));
+        state.op_lists.values().for_each(|op_list| op_list.retire(u64::MAX));
     }
 }

@@ -152,7 +152,7 @@ fn read_dump(folder: &Path) -> Value {
     let files: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert_eq!(files.len(), 1, "{files:?}");
     let text = std::fs::read_to_string(&files[0]).unwrap();
-    assert!(text.starts_with("{\"format\": \"clearway-hang-dump\",\n \"version\": 1,"), "{text}");
+    assert!(text.starts_with(r#"{"format":"clearway-hang-dump","version":1,"#), "{text}");
     serde_json::from_str(&text).unwrap()
 }
 
