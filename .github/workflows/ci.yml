@@ -31,7 +31,7 @@ jobs:
           RUSTDOCFLAGS: --deny warnings
       - run: >-
           cargo package --locked --no-verify --workspace
-          --exclude clearway-bench --exclude clearway-conformance --exclude clearway-py --exclude clearway-testkit
+          --exclude clearway-bench --exclude clearway-conformance --exclude clearway-manual --exclude clearway-py --exclude clearway-testkit
 
   wheel:
     runs-on: ubuntu-24.04

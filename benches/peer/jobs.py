@@ -1,4 +1,4 @@
-"""Whole jobs under PyTorch's two allocators and Clearway's, as the Markdown tables of docs/jobs.md.
+"""Whole jobs under PyTorch's two allocators and Clearway's, as the Markdown tables of docs/internals/benchmarks.md.
 
     nullgpu/run python benches/peer/jobs.py FOLDER_OF_RECORDINGS [--steps N] [--tables NAME...]
 

@@ -1,5 +1,5 @@
 //! The memory that Clearway and its peers need for the same requests, as Markdown tables.
-//! `scripts/bench` runs it, and `docs/footprint.md` explains the figures.
+//! `scripts/bench` runs it, and `docs/internals/footprint.md` explains the figures.
 
 mod buffers;
 mod histories;
@@ -34,7 +34,7 @@ fn run() -> Result<()> {
     let sections = sections()?;
     if !pytorch::is_available() {
         eprintln!(
-            "note: without PEER_LIBRARY, PyTorch's allocator does not check its models. See docs/footprint.md"
+            "note: without PEER_LIBRARY, PyTorch's allocator does not check its models. See docs/internals/footprint.md"
         );
     }
     sections.iter().try_for_each(|(section, folder)| Ok(writeln!(out, "{}", section(folder)?)?))

@@ -20,6 +20,8 @@
 //!
 //! GPUs use NCCL or RCCL. Host devices work directly within a process, and across processes through MPI,
 //! with the feature `mpi`. One policy serves all three: see [`Group`] for order and failures.
+//!
+#![doc = include_str!("overview.md")]
 
 mod call;
 mod device_groups;

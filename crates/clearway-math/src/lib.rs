@@ -4,6 +4,8 @@
 //!
 //! One policy serves CUDA, ROCm and the host. The vendors' libraries are loaded when they are first
 //! needed, so a missing one is an error only for the calls that need it.
+//!
+#![doc = include_str!("blas/overview.md")]
 
 mod blas;
 pub mod conv;

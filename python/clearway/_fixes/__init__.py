@@ -1,4 +1,4 @@
-"""Removes PyTorch's and Triton's known waits for a whole device. `docs/fixes.md` describes each fix.
+"""Removes PyTorch's and Triton's known waits for a whole device. `docs/reference/fixes.md` describes each fix.
 
 This module, `counters` and `errors` load without PyTorch. The others import it, but never Inductor or Triton.
 """

@@ -1,4 +1,4 @@
-"""`clearway run --watch`: a thread that writes a dump when the process stands still. See `docs/hangs.md`.
+"""`clearway run --watch`: a thread that writes a dump when the process stands still. See `docs/guide/hangs.md`.
 
 It replaces nothing in PyTorch. It looks at the other threads' frames and at the flight recorder's counters.
 """

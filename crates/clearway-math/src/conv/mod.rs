@@ -20,6 +20,8 @@
 //! }
 //! # Ok::<(), clearway_math::Error>(())
 //! ```
+//!
+#![doc = include_str!("overview.md")]
 
 mod algorithm;
 mod cudnn;

@@ -14,6 +14,8 @@
 //! assert_eq!(stream.download(&x)?, [1.0f64, 2.0]);
 //! # Ok::<(), clearway_math::Error>(())
 //! ```
+//!
+#![doc = include_str!("overview.md")]
 
 mod diagonal;
 mod engine;

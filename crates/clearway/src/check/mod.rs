@@ -21,6 +21,8 @@
 //! assert_eq!((races[0].earlier.call, races[0].later.call), ("upload", "legacy_solve"));
 //! # Ok::<(), clearway::Error>(())
 //! ```
+//!
+#![doc = include_str!("overview.md")]
 
 mod monitor;
 mod races;

@@ -51,6 +51,8 @@
 //!
 //! Results are kept in a file in the user's cache folder, which `clearway tune` lists and clears. A test names
 //! [its own, or none](crate::Builder::tuning_file).
+//!
+#![doc = include_str!("overview.md")]
 
 mod candidate;
 mod entry;
