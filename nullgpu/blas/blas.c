@@ -3,25 +3,11 @@
 
 #include <sched.h>
 
-#ifdef NULLBLAS_ROCM_6
-#define SET_WORKSPACE rocblas_set_workspace
-#define GEMM hipblasGemmEx_v2
-#define GEMM_BATCHED hipblasGemmStridedBatchedEx_v2
-/* These take other enumerations in ROCm 6. */
-API int hipblasGemmEx(void) { return misuse(INVALID_VALUE); }
-API int hipblasGemmStridedBatchedEx(void) { return misuse(INVALID_VALUE); }
-#else
 #define SET_WORKSPACE EITHER(cublasSetWorkspace_v2, hipblasSetWorkspace)
 #define GEMM EITHER(cublasGemmEx, hipblasGemmEx)
 #define GEMM_BATCHED EITHER(cublasGemmStridedBatchedEx, hipblasGemmStridedBatchedEx)
-#endif
 
 enum { DEFAULT_ALGORITHM = EITHER(-1, 160), ROCBLAS_ARENA_BYTES = 32 << 20, NO_REDUCED_PRECISION = 16 };
-
-static atomic_int workspace_status;
-
-/* Makes setting a workspace return this status from now on. */
-API void nullblas_set_workspace_status(int status) { workspace_status = status; }
 
 API int EITHER(cublasCreate_v2, hipblasCreate)(Handle **out) { return create_handle(out, HIP ? ROCBLAS_ARENA_BYTES : 0); }
 API int EITHER(cublasDestroy_v2, hipblasDestroy)(Handle *handle) { return destroy_handle(handle); }
@@ -53,7 +39,7 @@ API int SET_WORKSPACE(Handle *handle, void *workspace, size_t bytes) {
     /* To rocBLAS, no memory means that it is to find its own. */
     handle->has_workspace = !HIP || (workspace && bytes);
     handle->workspace = workspace, handle->workspace_bytes = workspace ? bytes : 0;
-    return workspace_status;
+    return OK;
 }
 
 API int GEMM_BATCHED(Handle *handle, int op_a, int op_b, int m, int n, int k, const void *alpha,

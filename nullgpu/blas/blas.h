@@ -1,7 +1,7 @@
 /* Stand-ins for cuBLAS and cuBLASLt or, with NULLBLAS_HIP, for hipBLAS and hipBLASLt, in one library.
  *
  * They compute small products for real, on a stand-in driver that holds real memory, and refuse what
- * the vendor's library would. With NULLBLAS_ROCM_6 too, hipBLAS has the names of that release.
+ * the vendor's library would.
  */
 #pragma once
 #define _GNU_SOURCE

@@ -59,7 +59,7 @@ API const char *ncclGetErrorString(int status) {
 
 API const char *ncclGetLastError(const Comm *comm) { return (void)comm, ""; }
 
-/* The RCCL of ROCm 6 lacks it. */
+/* Older releases of RCCL lack it. */
 #ifndef NULLCCL_HIP
 API int ncclCommMemStats(Comm *comm, int stat, uint64_t *value) {
     LOCKED;

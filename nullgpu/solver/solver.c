@@ -70,27 +70,13 @@ static int needed(Routine routine, int m, int n) {
     return routine == GETRS && !HIP ? 0 : 64 * (routine + 1) + 3 * m + 2 * n;
 }
 
-static atomic_int rocm = 7;
+#define WORK(T) VECTOR(work, lwork)
 
-#ifdef NULLGPU_HIP
-/* Chooses the release to play, before its first use. ROCm 6 counts every workspace in bytes. */
-API void nullsolver_set_rocm(int major) { rocm = major; }
-
-API int rocblas_get_version_string(char *text, size_t room) {
-    const char *version = rocm == 6 ? "4.4.0.80e5394d" : "5.0.0.a5a1f2c4";
-    return room > strlen(version) ? strcpy(text, version), OK : 4;
-}
-#endif
-
-/* What an element counts for in the size of a workspace. */
-#define UNIT(T) (rocm == 6 ? (int)sizeof(T) : 1)
-#define WORK(T) VECTOR(work, lwork / UNIT(T))
-
-static int size(int unit, const Handle *handle, Routine routine, bool known_mode, int m, int n, int leading, int *out) {
+static int size(const Handle *handle, Routine routine, bool known_mode, int m, int n, int leading, int *out) {
     TRY(check_handle(handle));
     if (!known_mode) return misuse(UNSUPPORTED, "solver", "a mode that the stand-in lacks");
     if (m < 0 || n < 0 || leading < m || leading < 1) return misuse(BAD_VALUE, "solver", "a bad dimension");
-    *out = unit * needed(routine, m, n);
+    *out = needed(routine, m, n);
     return OK;
 }
 
@@ -114,7 +100,7 @@ static void perform(void *argument) {
 static int queue(Handle *handle, bool known_mode, Job job) {
     int least_work, capturing;
     Matrix sized = job.routine == GETRS ? job.b : job.a;
-    TRY(size(1, handle, job.routine, known_mode, sized.rows, sized.columns, sized.leading, &least_work));
+    TRY(size(handle, job.routine, known_mode, sized.rows, sized.columns, sized.leading, &least_work));
     if (!pthread_equal(handle->user, pthread_self()))
         return misuse(EXECUTION_FAILED, "solver", "the handle is shared between threads");
     if (job.work.rows < least_work || (uintptr_t)job.work.data % WORKSPACE_ALIGNMENT)
@@ -142,7 +128,7 @@ static int queue(Handle *handle, bool known_mode, Job job) {
 #define GETRS_SIZE(P, T) \
     API int NAME(P##getrs_bufferSize)(Handle *h, int op, int n, int nrhs, T *a, int lda, int *pivots, T *b, \
                                       int ldb, int *out) { \
-        return (void)a, (void)pivots, (void)b, size(UNIT(T), h, GETRS, op == NO_TRANSPOSE, n, nrhs, least(lda, ldb), out); \
+        return (void)a, (void)pivots, (void)b, size(h, GETRS, op == NO_TRANSPOSE, n, nrhs, least(lda, ldb), out); \
     }
 #define THIN (jobu == 'S' && jobvt == 'S')
 #else
@@ -154,7 +140,7 @@ static int queue(Handle *handle, bool known_mode, Job job) {
 #define ROUTINES(P, T) \
     GETRS_SIZE(P, T) \
     API int NAME(P##getrf_bufferSize)(Handle *h, int m, int n, T *a, int lda, int *out) { \
-        return (void)a, size(UNIT(T), h, GETRF, true, m, n, lda, out); \
+        return (void)a, size(h, GETRF, true, m, n, lda, out); \
     } \
     API int NAME(P##getrf)(Handle *h, int m, int n, T *a, int lda, T *work, ON_HIP(int lwork,) int *pivots, int *info) { \
         return queue(h, true, (Job){GETRF, MATRIX(a, m, n, lda), .pivots = VECTOR(pivots, least(m, n)), \
@@ -166,34 +152,34 @@ static int queue(Handle *handle, bool known_mode, Job job) {
                      .pivots = VECTOR(pivots, n), ON_HIP(.work = WORK(T),) .info = info}); \
     } \
     API int NAME(P##potrf_bufferSize)(Handle *h, int fill, int n, T *a, int lda, int *out) { \
-        return (void)a, size(UNIT(T), h, POTRF, fill == LOWER, n, n, lda, out); \
+        return (void)a, size(h, POTRF, fill == LOWER, n, n, lda, out); \
     } \
     API int NAME(P##potrf)(Handle *h, int fill, int n, T *a, int lda, T *work, int lwork, int *info) { \
         return queue(h, fill == LOWER, (Job){POTRF, MATRIX(a, n, n, lda), .work = WORK(T), .info = info}); \
     } \
     API int NAME(P##geqrf_bufferSize)(Handle *h, int m, int n, T *a, int lda, int *out) { \
-        return (void)a, size(UNIT(T), h, GEQRF, true, m, n, lda, out); \
+        return (void)a, size(h, GEQRF, true, m, n, lda, out); \
     } \
     API int NAME(P##geqrf)(Handle *h, int m, int n, T *a, int lda, T *tau, T *work, int lwork, int *info) { \
         return queue(h, true, (Job){GEQRF, MATRIX(a, m, n, lda), .vector = VECTOR(tau, least(m, n)), \
                                     .work = WORK(T), .info = info}); \
     } \
     API int NAME(P##orgqr_bufferSize)(Handle *h, int m, int n, int k, T *a, int lda, T *tau, int *out) { \
-        return (void)a, (void)tau, size(UNIT(T), h, ORGQR, m >= n && n >= k, m, n, lda, out); \
+        return (void)a, (void)tau, size(h, ORGQR, m >= n && n >= k, m, n, lda, out); \
     } \
     API int NAME(P##orgqr)(Handle *h, int m, int n, int k, T *a, int lda, T *tau, T *work, int lwork, int *info) { \
         return queue(h, m >= n && n >= k, (Job){ORGQR, MATRIX(a, m, n, lda), .vector = VECTOR(tau, k), \
                                                 .work = WORK(T), .info = info}); \
     } \
     API int NAME(P##syevd_bufferSize)(Handle *h, int job, int fill, int n, T *a, int lda, T *w, int *out) { \
-        return (void)a, (void)w, size(UNIT(T), h, SYEVD, job == VECTORS && fill == LOWER, n, n, lda, out); \
+        return (void)a, (void)w, size(h, SYEVD, job == VECTORS && fill == LOWER, n, n, lda, out); \
     } \
     API int NAME(P##syevd)(Handle *h, int job, int fill, int n, T *a, int lda, T *w, T *work, int lwork, int *info) { \
         return queue(h, job == VECTORS && fill == LOWER, (Job){SYEVD, MATRIX(a, n, n, lda), .vector = VECTOR(w, n), \
                                                                .work = WORK(T), .info = info}); \
     } \
     API int NAME(P##gesvd_bufferSize)(Handle *h, ON_HIP(signed char jobu, signed char jobvt,) int m, int n, int *out) { \
-        return size(UNIT(T), h, GESVD, THIN && m >= n, m, n, m, out); \
+        return size(h, GESVD, THIN && m >= n, m, n, m, out); \
     } \
     API int NAME(P##gesvd)(Handle *h, signed char jobu, signed char jobvt, int m, int n, T *a, int lda, T *s, T *u, \
                            int ldu, T *vt, int ldvt, T *work, int lwork, T *rwork, int *info) { \

@@ -20,7 +20,7 @@ FOR_EVER = 600
 
 
 def wait_until_the_other_is_stuck():
-    signs = (f"in {Path.cwd().name}", "in all_reduce", '"stuck": true')
+    signs = (f"in {Path.cwd().name}", "in all_reduce", '"stuck":true')
     while True:
         with contextlib.suppress(FileNotFoundError):
             if any(all(sign in dump.read_text() for sign in signs) for dump in Path().glob("*/*.json")):
@@ -102,7 +102,7 @@ def loop(rank, first, second):
 def disk(rank, first, second):
     # Nobody reads this pipe, so writing the dump blocks, as it does on a file server that has hung.
     os.makedirs("clearway-dumps", exist_ok=True)
-    os.mkfifo(f"clearway-dumps/clearway-watch-{os.uname().nodename}-{os.getpid()}.draft")
+    os.mkfifo(f"clearway-dumps/clearway-watch-{os.uname().nodename}-{os.getpid()}.json.{os.getpid()}-0.tmp")
     torch.cuda.init()
     kernel = ctypes.CDLL(None).sleep
     kernel(4)

@@ -121,7 +121,8 @@ class Scripted(parts.Check):
 
     def __init__(self, *broken):
         pytorch = parts.PyTorch("", is_cuda=True, computes=True, libraries=[])
-        super().__init__(Children(Report(None)), [], [], None, list(parts.PEERS), list(parts.WORKLOADS), pytorch)
+        super().__init__(Children(Report(None)), [], [], None, list(parts.PEERS), list(parts.WORKLOADS))
+        self.found = pytorch
         self.broken = broken
 
     def under(self, allocator, deadline, script, name, *arguments):

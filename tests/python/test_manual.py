@@ -75,7 +75,9 @@ def test_every_page_with_rust_is_a_doctest():
 @pytest.mark.parametrize("page", sorted({page for page, _ in blocks("python")}), ids=lambda page: page.stem)
 def test_the_python_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(text for where, text in blocks("python") if where == page))
-    command(CLEARWAY, "run", "example.py", cwd=tmp_path)
+    # NVIDIA's profiling library cannot attach to the stand-in.
+    devices = {"NULLGPU_DEVICES": "0"} if "torch.profiler" in page.read_text() else {}
+    command(CLEARWAY, "run", "example.py", cwd=tmp_path, **devices)
 
 
 def sessions():

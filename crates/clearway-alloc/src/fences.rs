@@ -8,7 +8,7 @@ use std::time::Duration;
 use clearway_queue::{Activity, Cover, Fence, GRACE, Need};
 
 use crate::pages::Batch;
-use crate::{Allocator, Result};
+use crate::{Allocator, Result, Trim};
 
 impl Allocator {
     /// Records them as far as `need` justifies. What a capture prevents is done when that ends.
@@ -30,14 +30,12 @@ impl Allocator {
         }
         // Beside captures that we cannot see, a cache is freed no sooner than PyTorch's allocator would free it.
         let spares_cache = need == Need::Optional && self.queues.expects_unseen_captures();
-        let is_of_a_graph = |batch: &Batch| batch.is_plain && batch.pool.is_for_graphs();
-        let has_graphs = || !self.store.lock().pages.open_fences(is_of_a_graph).is_empty();
-        let spares_graphs = need == Need::Optional && has_graphs() && !self.may_free_unasked();
+        let spares_graphs = need == Need::Optional && self.queues.driver.info().free_blocks_launches;
         let store = self.store.lock();
         let [mut known, mut whole] = [true, false].map(|is_plain| {
             store.pages.open_fences(|batch| {
                 let is_wanted = batch.parking.is_to_release || is_awaited;
-                let is_spared = spares_cache && batch.pool.caches() || spares_graphs && is_of_a_graph(batch);
+                let is_spared = spares_cache && batch.pool.caches() || spares_graphs && batch.is_of_a_graph();
                 batch.is_plain == is_plain && is_wanted && !is_spared
             })
         });
@@ -60,7 +58,17 @@ impl Allocator {
     /// every launch of the program's until the device has drained.
     pub(crate) fn may_free_unasked(&self) -> bool {
         !self.queues.driver.info().free_blocks_launches
-            || matches!(self.queues.activity(Need::Optional, Duration::ZERO), Ok(Activity::Idle))
+            || matches!(self.queues.activity(Need::Optional, GRACE), Ok(Activity::Idle))
+    }
+
+    /// Where a free stalls launches, a dropped graph's memory goes back only now, while the device is idle.
+    /// The caller waits for that, or its next launch would make the device busy first.
+    pub(crate) fn free_graphs_if_idle(self: &Arc<Self>) {
+        let is_spared = |batch: &Batch| batch.is_of_a_graph() && batch.parking.is_to_release;
+        let has_any = || !self.store.lock().pages.open_fences(is_spared).is_empty();
+        if self.queues.driver.info().free_blocks_launches && has_any() && self.may_free_unasked() {
+            Trim::finish_while_idle(self);
+        }
     }
 
     /// Records fences, and notes it if one has to go without its wait for the device.

@@ -126,7 +126,7 @@ impl Miss<'_> {
         let idle = holes.into_iter().flat_map(|hole| store.idle_in(donor.index, class, hole)).filter(suits);
         let is_needed = |idle: &Idle| (taken < bytes).then(|| taken += length(&idle.range)).is_some();
         let idle = idle.take_while(is_needed).collect();
-        store.park(local, idle, if wanted.is_full { Fate::Contested } else { Fate::Offered });
+        store.park(local, idle, if wanted.is_full { Fate::Contested } else { Fate::Reusable });
         store.caches[donor.index].has_lent_to_itself |= is_own && taken > 0;
         let losses = &mut store.caches[donor.index].losses;
         (losses.bytes, losses.is_unpaid) = (losses.bytes + taken, losses.is_unpaid || taken > 0);

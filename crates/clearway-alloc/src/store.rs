@@ -43,7 +43,7 @@ pub(crate) struct Idle {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Fate {
     /// Another heap could use them.
-    Offered,
+    Reusable,
     /// Another cannot do without them.
     Contested,
     /// The reaper is to release them.
@@ -96,7 +96,7 @@ impl Store {
         let cache = self.caches.vacancy(self.reporter.device);
         let local = &mut *cache.lock();
         let idle = Class::BOTH.into_iter().flat_map(|class| self.idle(local, class, GRAIN)).collect();
-        self.park(local, idle, Fate::Offered);
+        self.park(local, idle, Fate::Reusable);
         self.caches.fill(Entry::new(cache.clone(), pool.clone(), wants_pages), local);
         (local.pool, local.queue, local.has_raw_users, local.twin) = (pool.label, queue, false, None);
         local.set(SlowPath::Pool, !pool.caches() || !pool.uses_any_hole());

@@ -105,6 +105,12 @@ impl<'a> Trim<'a> {
         .map(drop)
     }
 
+    /// Waits for the releases that are pending, for as long as the device is idle. What is left stays pending.
+    pub(crate) fn finish_while_idle(allocator: &'a Arc<Allocator>) {
+        let wait = TrimWait::OwnWork(Some(Instant::now()));
+        let _ = Self::of_what_is_pending(allocator).finish(wait, Call::here("free"));
+    }
+
     /// Has the fences recorded, and **blocks** for the release as `wait` says.
     pub fn finish(mut self, wait: TrimWait, call: Call) -> Result<Trimmed> {
         let (allocator, driver) = (self.allocator, &self.allocator.queues.driver);
@@ -120,7 +126,7 @@ impl<'a> Trim<'a> {
             let begin = || {
                 Pauses::begin(
                     allocator,
-                    if deadline.is_some() { Waiter::Trim } else { Waiter::Flush },
+                    if deadline.is_some() { Waiter::Optional } else { Waiter::Required },
                     Some(driver.begin_wait(WaitKind::Memory, call, left())),
                 )
             };

@@ -65,10 +65,13 @@ pub(crate) struct Waiting<'a> {
 impl<'a> Waiting<'a> {
     /// Without a `call`, the caller counts the wait itself.
     pub(crate) fn begin(allocator: &'a Arc<Allocator>, call: Option<Call>) -> Self {
+        Self::begin_as(Waiter::Allocation, allocator, call)
+    }
+
+    fn begin_as(waiter: Waiter, allocator: &'a Arc<Allocator>, call: Option<Call>) -> Self {
         let (driver, timeout) = (&allocator.queues.driver, Some(allocator.config.oom_wait));
         let wait = call.map(|call| driver.begin_wait(WaitKind::Memory, call, timeout));
-        let (failures, pauses) =
-            (allocator.reaper.failures(), Pauses::begin(allocator, Waiter::Allocation, wait));
+        let (failures, pauses) = (allocator.reaper.failures(), Pauses::begin(allocator, waiter, wait));
         allocator.store.lock().pages.accounts.waits += 1;
         Self { allocator, since: Instant::now(), failures, pauses }
     }
@@ -113,7 +116,8 @@ impl Allocator {
             if self.queues.driver.gate.is_closed_by_this_thread() {
                 break;
             }
-            let waiting = waiting.get_or_insert_with(|| Waiting::begin(self, Some(call)));
+            let waiting =
+                waiting.get_or_insert_with(|| Waiting::begin_as(Waiter::Optional, self, Some(call)));
             if waiting.since.elapsed() >= self.config.oom_wait {
                 let what = format!(
                     "the work before {} of earlier uploads to {}",

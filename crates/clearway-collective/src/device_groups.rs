@@ -77,13 +77,13 @@ impl DeviceGroups {
     /// The ranks here, and those of each device that NCCL ties to this one within the process. `visit` is called
     /// for a device before its ranks are listed.
     fn tied_ranks(self: &Arc<Self>, visit: impl Fn(&Self)) -> Vec<Arc<Rank>> {
-        let (mut stations, mut ranks, mut done) = (vec![self.clone()], Vec::new(), 0);
-        while let Some(device_groups) = stations.get(done).cloned() {
+        let (mut tied, mut ranks, mut done) = (vec![self.clone()], Vec::new(), 0);
+        while let Some(device_groups) = tied.get(done).cloned() {
             visit(&device_groups);
             let own: Vec<_> = lock(&device_groups.ranks).iter().filter_map(Weak::upgrade).collect();
-            for tied in own.iter().flat_map(|rank| rank.transport.tied_stations()) {
-                if !stations.iter().any(|known| Arc::ptr_eq(known, &tied)) {
-                    stations.push(tied);
+            for other in own.iter().flat_map(|rank| rank.transport.tied_device_groups()) {
+                if !tied.iter().any(|known| Arc::ptr_eq(known, &other)) {
+                    tied.push(other);
                 }
             }
             ranks.extend(own);
@@ -104,7 +104,7 @@ impl DeviceGroups {
             .map_or(Ok(()), |error| Err(self.fail(error)))
     }
 
-    /// Fails every group here and at the stations that are tied to it, since an aborted kernel may still send. It
+    /// Fails every group here and on the devices that are tied to this one, since an aborted kernel may still send. It
     /// returns the first cause, and waits for no queued work. A stream's closure may call it.
     pub(crate) fn fail(self: &Arc<Self>, error: Error) -> Error {
         let cause = self.failure.get_or_init(|| error);

@@ -50,9 +50,9 @@ impl Transport {
         }
     }
 
-    /// The stations that nothing else would tell of a failure here.
-    pub(crate) fn tied_stations(&self) -> Vec<Arc<DeviceGroups>> {
-        if let Self::Nccl(communicator) = self { communicator.neighbours.stations() } else { Vec::new() }
+    /// The groups on other devices that nothing else would tell of a failure here.
+    pub(crate) fn tied_device_groups(&self) -> Vec<Arc<DeviceGroups>> {
+        if let Self::Nccl(communicator) = self { communicator.neighbours.tied() } else { Vec::new() }
     }
 
     /// Their devices.

@@ -105,7 +105,7 @@ impl Meeting<'_> {
         }
     }
 
-    fn ask_at(&self, address: SocketAddr, patience: Duration) -> Result<Option<UniqueId>, Fault> {
+    fn ask_at(&self, address: SocketAddr, most_wait: Duration) -> Result<Option<UniqueId>, Fault> {
         let greet = |mut stream: TcpStream| {
             // While nobody listens, the system can give us that very port, and connect it to itself.
             if stream.local_addr()? == address {
@@ -114,7 +114,7 @@ impl Meeting<'_> {
             stream.write_all(self.greeting(self.roster.rank as u64).as_flattened())?;
             stream.set_nonblocking(true).map(|()| stream)
         };
-        let Ok(stream) = TcpStream::connect_timeout(&address, patience).and_then(greet) else {
+        let Ok(stream) = TcpStream::connect_timeout(&address, most_wait).and_then(greet) else {
             return Ok(None);
         };
         let mut answer = Vec::new();

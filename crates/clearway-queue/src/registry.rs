@@ -172,7 +172,7 @@ impl Queues {
 
     /// Marks after all work so far: on the whole device if an event may cover that, and otherwise on the
     /// streams that we know. `None` during a capture.
-    pub fn marks(&self, need: Need) -> Result<Option<Vec<Marker>>> {
+    pub fn markers(&self, need: Need) -> Result<Option<Vec<Marker>>> {
         self.expects_unseen_captures();
         self.marks_over(if self.may_record_device_event(need) { Cover::Device } else { Cover::KnownStreams })
     }
@@ -222,9 +222,9 @@ impl Queues {
         self.open_device_waits().first().map(|wait| wait.since)
     }
 
-    /// Whether fresh [markers](Self::marks) pass within `grace`.
+    /// Whether fresh [markers](Self::markers) pass within `grace`.
     pub fn activity(&self, need: Need, grace: Duration) -> Result<Activity> {
-        let Some(markers) = of_live_work(self.marks(need))? else { return Ok(Activity::Capturing) };
+        let Some(markers) = of_live_work(self.markers(need))? else { return Ok(Activity::Capturing) };
         let Some(_pass) = self.driver.gate.pass() else { return Ok(Activity::Capturing) };
         Ok(match self.unless_capturing(all_over(&markers, grace))? {
             Some(true) => Activity::Idle,

@@ -54,7 +54,7 @@ impl Event {
     #[track_caller]
     fn wait_within(&self, timeout: Option<Duration>) -> Result<()> {
         Wait::begin(self.device.driver(), WaitKind::Event, Call::here("Event::wait"), timeout)
-            .for_mark(&self.marker, format_args!("the event"))
+            .for_marker(&self.marker, format_args!("the event"))
     }
 
     /// The device's time from `start` to this event, or `None` until both are done.

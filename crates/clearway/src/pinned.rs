@@ -55,7 +55,7 @@ impl<'a> OnHost<'a> {
                 marker.observe();
             } else {
                 let wait = wait.get_or_insert_with(|| Wait::begin(driver, kind, call, timeout));
-                wait.for_mark(marker, format_args!("a copy of the pinned buffer"))?;
+                wait.for_marker(marker, format_args!("a copy of the pinned buffer"))?;
             }
         }
         block.check_contents()?;

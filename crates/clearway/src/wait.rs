@@ -96,16 +96,22 @@ impl<'a> Wait<'a> {
     }
 
     /// **Blocks** until the work before a marker has ended. `what` names it in the error for a timeout.
-    pub(crate) fn for_mark(&self, marker: &Marker, what: std::fmt::Arguments<'_>) -> Result<()> {
-        self.for_marks(marker.driver(), marker.queue(), std::slice::from_ref(marker), marker.upstream(), what)
+    pub(crate) fn for_marker(&self, marker: &Marker, what: std::fmt::Arguments<'_>) -> Result<()> {
+        self.for_markers(
+            marker.driver(),
+            marker.queue(),
+            std::slice::from_ref(marker),
+            marker.upstream(),
+            what,
+        )
     }
 
-    /// Likewise for markers that together follow all work on the device, which is `upstream` these collectives.
+    /// Likewise for markers that together follow all work on the device, which is behind these collectives.
     pub(crate) fn for_device(&self, markers: &[Marker], upstream: &Upstream) -> Result<()> {
-        self.for_marks(self.driver, QueueId::NONE, markers, upstream, format_args!("the work"))
+        self.for_markers(self.driver, QueueId::NONE, markers, upstream, format_args!("the work"))
     }
 
-    fn for_marks(
+    fn for_markers(
         &self,
         driver: &Driver,
         queue: QueueId,

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use clearway::cudarc::CudarcStream;
 use clearway::{Backend, Builder, Device, MemoryMode};
 use clearway_driver::RawStream;
-use clearway_testkit::{BlasRelease, BlasStandIn, Gate, StandIn};
+use clearway_testkit::{BlasStandIn, BlasVendor, Gate, StandIn};
 use cudarc::driver::{CudaContext, CudaStream};
 
 /// Runs `test` in a process of its own, since cudarc loads its libraries once, from the loader's path.
@@ -27,7 +27,7 @@ fn on_stand_in(test: impl FnOnce(&StandIn, &Device)) {
         return assert!(text.contains("ok. 1 passed"), "{text}{}", String::from_utf8_lossy(&output.stderr));
     };
     let driver = StandIn::new();
-    let blas = BlasStandIn::new(&driver, BlasRelease::Cuda);
+    let blas = BlasStandIn::new(&driver, BlasVendor::Cuda);
     symlink(driver.path(), Path::new(&folder).join("libcuda.so")).unwrap();
     symlink(blas.path(), Path::new(&folder).join("libcublas.so")).unwrap();
     let runtime =

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use clearway_conformance::CASES;
-use clearway_testkit::{BlasRelease, BlasStandIn, DnnStandIn, StandIn};
+use clearway_testkit::{BlasStandIn, BlasVendor, DnnStandIn, StandIn};
 
 const FAITHFUL: [(&str, &str); 7] = [
     ("NULLGPU_REAL_MEMORY", "1"),
@@ -24,9 +24,9 @@ fn gpu_check_with(libraries: &[&str], settings: &[(&str, &str)], arguments: &[&s
     let (cuda, hip, folder) = (StandIn::new(), StandIn::hip(), tempfile::tempdir().unwrap());
     for name in libraries {
         let (driver, release) = if name.contains("hip") || name.contains("MIOpen") {
-            (&hip, BlasRelease::Rocm7)
+            (&hip, BlasVendor::Rocm)
         } else {
-            (&cuda, BlasRelease::Cuda)
+            (&cuda, BlasVendor::Cuda)
         };
         if name.contains("solver") {
             // The stand-in driver has the solver's functions, and they must see its state.

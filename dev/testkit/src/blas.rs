@@ -14,13 +14,11 @@ use crate::library::private_copy;
 
 /// Whose libraries a [`BlasStandIn`] plays.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum BlasRelease {
+pub enum BlasVendor {
     /// cuBLAS and cuBLASLt.
     Cuda,
     /// hipBLAS and hipBLASLt of ROCm 7.
-    Rocm7,
-    /// Those of ROCm 6, with no `hipblasSetWorkspace`, and with `_v2` products.
-    Rocm6,
+    Rocm,
 }
 
 /// One file that is both BLAS and Lt, and computes small products on a [`StandIn`] driver.
@@ -33,8 +31,8 @@ pub struct BlasStandIn {
 
 impl BlasStandIn {
     /// A copy that shares no state with any other, on a driver of the same vendor that holds real memory.
-    pub fn new(driver: &StandIn, release: BlasRelease) -> Self {
-        let defines = &["-DNULLBLAS_HIP", "-DNULLBLAS_ROCM_6"][..release as usize];
+    pub fn new(driver: &StandIn, release: BlasVendor) -> Self {
+        let defines = &["-DNULLBLAS_HIP"][..release as usize];
         Self::load(driver, &["blas"], defines)
     }
 
@@ -98,11 +96,5 @@ impl BlasStandIn {
         type Set = unsafe extern "C" fn(c_int, c_int, c_int);
         // SAFETY: that is its signature.
         unsafe { self.symbol::<Set>("nullblas_set_delays")(fastest, others, unaligned) }
-    }
-
-    /// Makes setting a workspace return `status` from now on.
-    pub fn set_workspace_status(&self, status: i32) {
-        // SAFETY: that is its signature.
-        unsafe { self.symbol::<unsafe extern "C" fn(c_int)>("nullblas_set_workspace_status")(status) }
     }
 }

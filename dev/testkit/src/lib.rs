@@ -14,7 +14,7 @@ mod stand_in;
 
 use std::time::{Duration, Instant};
 
-pub use blas::{BlasRelease, BlasStandIn};
+pub use blas::{BlasStandIn, BlasVendor};
 pub use dnn::DnnStandIn;
 pub use front::{Front, Watcher};
 pub use gate::Gate;

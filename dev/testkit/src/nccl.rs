@@ -15,7 +15,7 @@ impl NcclStandIn {
         Self::load(driver, false)
     }
 
-    /// Like [`Self::new`], but the RCCL of ROCm 6, on a HIP runtime.
+    /// Like [`Self::new`], but RCCL, on a HIP runtime.
     pub fn rccl(driver: &StandIn) -> Self {
         Self::load(driver, true)
     }

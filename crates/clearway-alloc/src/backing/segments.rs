@@ -9,7 +9,7 @@ use crate::miss::{Miss, Supply};
 use crate::pages::{Handle, Home, Mapping, PageId};
 use crate::steal::Wanted;
 use crate::store::{Fate, Idle, Store};
-use crate::{Action, Class, PoolKind, Result, policy};
+use crate::{Action, Class, PoolKind, Result, Trim, policy};
 
 pub(crate) struct Segments;
 
@@ -62,13 +62,14 @@ impl Backing for Segments {
             drop(store);
             return miss.ask_driver(None);
         }
-        if may_shed {
-            shed_pinned(miss, &mut store, bytes);
-        }
+        let has_shed = may_shed && shed_pinned(miss, &mut store, bytes);
         store.promised_bytes += bytes;
         drop(store);
 
         let driver = &allocator.queues.driver;
+        if has_shed && driver.info().free_blocks_launches {
+            Trim::finish_while_idle(allocator);
+        }
         let made =
             driver.try_call(|device| miss.pool.allocate_segment(device, allocator.malloc.get(), bytes));
         if let Ok(address) = made {
@@ -129,8 +130,8 @@ fn outgrown(miss: &Miss<'_>, store: &Store, local: &CacheState, bytes: u64) -> O
 }
 
 /// The host never refuses until it is too late, so segments that are too short are let go. One that PyTorch would have
-/// made long enough gives way at once, so that there are never more than it would hold.
-fn shed_pinned(miss: &Miss<'_>, store: &mut Store, bytes: u64) {
+/// made long enough gives way at once. It returns whether anything is to be released.
+fn shed_pinned(miss: &Miss<'_>, store: &mut Store, bytes: u64) -> bool {
     store.note_demand(miss.demand);
     if store.pages.reserved_bytes() + bytes > policy::most_pinned(store.peak_demand) {
         store.schedule_release(&Class::BOTH, |_| true);
@@ -139,8 +140,6 @@ fn shed_pinned(miss: &Miss<'_>, store: &mut Store, bytes: u64) {
         let outgrown = outgrown(miss, store, local, bytes);
         store.park(local, Vec::from_iter(outgrown), Fate::Release);
     }
-    if store.pending_release_bytes() > 0 {
-        // Without a thread the memory stays cached, which is safe.
-        let _ = miss.allocator.reaper.wake(miss.allocator);
-    }
+    // Without a thread the memory stays cached, which is safe.
+    store.pending_release_bytes() > 0 && miss.allocator.reaper.wake(miss.allocator).is_ok()
 }

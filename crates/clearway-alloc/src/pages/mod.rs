@@ -354,7 +354,7 @@ impl Pages {
             return Ok(());
         }
         Err(format!(
-            "all, placed, moving, parked and marked bytes, and mappings, are {found:?}, not {counted:?}"
+            "all, placed, moving, parked and unreleased bytes, and mappings, are {found:?}, not {counted:?}"
         ))
     }
 }

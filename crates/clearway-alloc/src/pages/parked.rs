@@ -78,6 +78,10 @@ impl Batch {
         self.by_place.remove(&(space, address));
     }
 
+    pub(crate) fn is_of_a_graph(&self) -> bool {
+        self.is_plain && self.pool.is_for_graphs()
+    }
+
     /// Whether its pages may go back to the driver now.
     pub(crate) fn is_due(&self) -> bool {
         let Parking { fence, is_to_release, .. } = &self.parking;

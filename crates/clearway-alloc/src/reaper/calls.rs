@@ -26,7 +26,7 @@ impl std::fmt::Debug for BackgroundCall {
 }
 
 impl Allocator {
-    /// Has the reaper do a background call. Without a thread it stays undone, which is safe.
+    /// Has the reaper make a call. Without a thread it is never made, which is safe.
     pub fn call_in_background(self: &Arc<Self>, call: BackgroundCall) {
         let goal = call.after.goal();
         let mut state = self.reaper.state.lock();
@@ -35,7 +35,7 @@ impl Allocator {
         let fences: Vec<_> = fences.filter(|fence| fence.goal() <= goal).cloned().collect();
         drop(state);
         let _ = self.reaper.wake(self);
-        // A fence that is refused now is recorded with a later background call's, or by a miss or a trim.
+        // A fence that is refused now is recorded with a later call's, or by a miss or a trim.
         let _ = match self.record(&fences, goal, Need::Required) {
             Ok(false) if goal == Cover::Device => self.record_fences(Need::Required),
             Ok(false) => self.record_fences(Need::Optional),
@@ -44,7 +44,7 @@ impl Allocator {
     }
 }
 
-/// A new background call has the fences of so many earlier ones recorded too, where that was refused.
+/// A new call has the fences of so many earlier ones recorded too, where that was refused.
 const EARLIER_FENCES: usize = 64;
 
 impl Reaper {
@@ -57,13 +57,13 @@ impl Reaper {
         self.state.lock().calls.iter().map(|call| call.after.clone()).collect()
     }
 
-    /// Does the background calls whose time has come, and tells whether there were any. One that the driver refuses
+    /// Makes the calls whose time has come, and tells whether there were any. One that the driver refuses
     /// is given up, since a second try could destroy what it holds twice. So is one whose time cannot be
     /// told on the last try.
     pub(super) fn make_calls(&self, allocator: &Allocator, is_last_try: bool) -> Result<bool> {
         let (queues, driver) = (&allocator.queues, &allocator.queues.driver);
         let (mut did_any, mut outcome, mut at) = (false, Ok(()), 0);
-        // Only this thread takes background calls from the list.
+        // Only this thread takes calls from the list.
         for fence in self.fences_of_calls() {
             let polled = driver.check().and_then(|()| fence.poll(queues, Duration::ZERO));
             let pass = match &polled {

@@ -55,10 +55,10 @@ struct State {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Waiter {
     Allocation,
-    /// A trim with a deadline.
-    Trim,
-    /// One without.
-    Flush,
+    /// One who can do without a release, such as a trim with a deadline.
+    Optional,
+    /// One who cannot, such as a flush with none.
+    Required,
 }
 
 /// Counts a waiter until it is dropped.
@@ -127,7 +127,7 @@ impl Reaper {
     /// those may need one more launch from here. That risk is taken only for a caller who cannot do without.
     fn defers_frees(&self, driver: &Driver) -> bool {
         let waiters = self.state.lock().waiters;
-        waiters[Waiter::Allocation as usize] + waiters[Waiter::Flush as usize] == 0
+        waiters[Waiter::Allocation as usize] + waiters[Waiter::Required as usize] == 0
             && driver.info().free_blocks_launches
             && driver.observer().has_pending_collective()
     }

@@ -4,6 +4,7 @@
 //! is seen to block, the rest are made at the same time, and share its wait.
 
 use std::cmp::Reverse;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -28,7 +29,7 @@ enum Job {
     Release(PageId),
 }
 
-/// Returns whether anything was due.
+/// Returns whether anything was due, and nothing had to be put off.
 pub(super) fn release_what_is_due(allocator: &Allocator) -> Result<bool> {
     let store = allocator.store.lock();
     let mut fences = store.pages.open_fences(|batch| batch.parking.is_to_release && !batch.is_due());
@@ -57,7 +58,11 @@ pub(super) fn release_what_is_due(allocator: &Allocator) -> Result<bool> {
     let (error, gone) = (OnceLock::new(), std::sync::Mutex::new(Vec::new()));
     let round = Round { allocator, gone: &gone };
     allocator.reaper.state.lock().busy_since = Some(Instant::now());
-    share_waits(jobs, |job| _ = round.run(job).map_err(|refusal| error.set(refusal)));
+    let has_deferred = AtomicBool::new(false);
+    share_waits(jobs, |job| match round.is_deferred(&job) {
+        true => has_deferred.store(true, Ordering::Relaxed),
+        false => _ = round.run(job).map_err(|refusal| error.set(refusal)),
+    });
     allocator.reaper.state.lock().busy_since = None;
     allocator.store.lock().pages.end_release(batches);
     drop((pass, mappings));
@@ -65,7 +70,7 @@ pub(super) fn release_what_is_due(allocator: &Allocator) -> Result<bool> {
         .unwrap_or_else(PoisonError::into_inner)
         .into_iter()
         .for_each(|page| survive(|| drop(page)));
-    error.into_inner().map_or(Ok(true), Err)
+    error.into_inner().map_or(Ok(!has_deferred.into_inner()), Err)
 }
 
 fn plan(allocator: &Allocator, store: &mut Store, pages: Vec<PageId>) -> Vec<Job> {
@@ -133,6 +138,13 @@ struct Round<'a> {
 }
 
 impl Round<'_> {
+    /// A collective may have been queued since the round began. The segment is then parked again.
+    fn is_deferred(&self, job: &Job) -> bool {
+        let Allocator { reaper, queues, store, .. } = self.allocator;
+        matches!(job, Job::Release(page) if !store.lock().pages[*page].is_mapped())
+            && reaper.defers_frees(&queues.driver)
+    }
+
     fn run(&self, job: Job) -> Result<()> {
         let (run, notices) = match job {
             Job::Release(page) => return self.release(page),

@@ -10,6 +10,7 @@ use clearway_queue::{Call, Cover, Fence, Marker, Need, WaitKind, twice};
 
 use super::MAGIC;
 use super::page_server::{Connection, ServerAddress};
+use crate::reaper::Waiter;
 use crate::{Allocator, BackgroundCall, Error, Result};
 
 /// With this many imports still to close, a new one first gives the reaper so long to catch up.
@@ -57,7 +58,8 @@ impl Import {
         let mut wait = None;
         while allocator.reaper.calls_waiting() >= BACKLOG && start.elapsed() < BACKLOG_WAIT {
             wait.get_or_insert_with(|| {
-                driver.begin_wait(WaitKind::Memory, Call::here("import"), Some(BACKLOG_WAIT))
+                let counted = driver.begin_wait(WaitKind::Memory, Call::here("import"), Some(BACKLOG_WAIT));
+                (counted, allocator.reaper.await_as(Waiter::Required))
             });
             backoff.sleep();
         }
@@ -105,9 +107,10 @@ impl Drop for Import {
         let (address, reserved_bytes, pages) =
             (self.address, self.reserved_bytes, std::mem::take(&mut self.pages));
         let (allocator, gate) = (&self.allocator, self.allocator.queues.driver.gate.clone());
-        let no_new_peer = allocator.mappings.read();
-        allocator.store.lock().layout.imports.retain(|range| range.start != address);
-        drop(no_new_peer);
+        if reserved_bytes > 0 {
+            let _no_new_peer = allocator.mappings.read();
+            allocator.store.lock().layout.imports.retain(|range| range.start != address);
+        }
         // SAFETY: all of these are the import's alone, and the background call follows all work that could use them.
         let run = Box::new(move |device: &dyn clearway_driver::Device| unsafe {
             if reserved_bytes == 0 {

@@ -49,14 +49,8 @@ impl Api {
         self.outcome(call.name, unsafe { (call.pointer)(&mut version) }).map(|_| version)
     }
 
-    /// Whether a rank's kernel writes straight into the buffers of the other ranks in its process.
-    pub(super) fn writes_to_neighbours(&self) -> Result<bool, Fault> {
-        let is_disabled = std::env::var_os("NCCL_P2P_DIRECT_DISABLE").is_some_and(|value| value == "1");
-        Ok(self.version()? < 22300 && !is_disabled)
-    }
-
     /// Fails if the library would block a call until other ranks arrive, where no timeout reaches it.
-    pub(super) fn check_keeps_timeouts(&self, vendor: Vendor) -> Result<(), Fault> {
+    pub(super) fn check_keeps_timeouts(&self) -> Result<(), Fault> {
         let refuse = |message: String| Err(Error::InvalidArgument(message).into());
         let blocking = std::env::var_os("NCCL_COMM_BLOCKING");
         if let Some(value) = blocking.filter(|value| !value.is_empty() && value != "0") {
@@ -65,12 +59,13 @@ impl Api {
             ));
         }
         let version = self.version()?;
-        let connects_late = std::env::var_os("NCCL_RUNTIME_CONNECT").is_none_or(|value| value != "0");
-        if vendor == Vendor::Cuda && version / 100 == 222 && connects_late {
+        // Earlier releases write into other ranks' buffers after an abort, or block while they connect.
+        if version < 22300 {
             return refuse(format!(
-                "NCCL 2.22.{} blocks while it connects at a collective's first use, so no timeout can be kept: \
-                 set NCCL_RUNTIME_CONNECT=0, or use another release",
-                version % 100
+                "{} is release {}.{}, in which a failure can hang or corrupt memory: install 2.23 or later",
+                self.name,
+                version / 10000,
+                version / 100 % 100
             ));
         }
         Ok(())

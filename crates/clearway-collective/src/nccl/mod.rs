@@ -119,7 +119,7 @@ impl Communicator {
         watch: Watch<'_>,
     ) -> Result<Self, Fault> {
         let api = Api::load(stream.device(), vendor)?;
-        api.check_keeps_timeouts(vendor)?;
+        api.check_keeps_timeouts()?;
         let (init, size, rank) = (api.functions.init, roster.size() as c_int, roster.rank as c_int);
         Self::set_up(api, init.name, roster, terms, stream, watch, || {
             let (mut handle, mut config) = (0, Config::NON_BLOCKING);
@@ -203,7 +203,6 @@ impl Communicator {
             communicator.watchdog.await_abort(ABORT_WAIT);
         };
         // The first collective also makes the first connections, which the user's would else wait for.
-        let ready = ready.and_then(|()| communicator.refuse_direct_writes());
         let warmed_up = ready.inspect_err(give_up).and_then(|()| {
             let (pattern, output) = (Pattern::AllReduce(Reduction::Max), flag.address());
             let movement = Movement { pattern, element: Type::U8, count: 1, input: 0, output };
@@ -224,20 +223,6 @@ impl Communicator {
             communicator.guard = Guard::Messages { forecasts: Mutex::default(), side: stream };
         }
         Ok(communicator)
-    }
-
-    /// Such a library's kernels cannot reach mapped memory, and after an abort they may write to a buffer that its own
-    /// rank has since freed.
-    fn refuse_direct_writes(&self) -> Result<(), Fault> {
-        let api = &self.watchdog.link.api;
-        if self.neighbours.devices().len() < 2 || !api.writes_to_neighbours()? {
-            return Ok(());
-        }
-        Err(Fault::Failed(Error::InvalidArgument(format!(
-            "{} before 2.23 writes straight into the buffers of the other ranks in its process, which can corrupt \
-             memory: set NCCL_P2P_DIRECT_DISABLE=1, or use a later release",
-            api.name
-        ))))
     }
 
     /// Has the watchdog abort it. It never waits.

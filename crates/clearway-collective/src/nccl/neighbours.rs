@@ -66,7 +66,7 @@ impl Neighbours {
         lock(&self.state).places.values().map(|place| place.device.clone()).collect()
     }
 
-    pub(crate) fn stations(&self) -> Vec<Arc<DeviceGroups>> {
+    pub(crate) fn tied(&self) -> Vec<Arc<DeviceGroups>> {
         lock(&self.state).places.values().filter_map(|place| place.device_groups.upgrade()).collect()
     }
 

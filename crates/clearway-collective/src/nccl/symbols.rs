@@ -11,8 +11,8 @@ use crate::Reduction;
 use crate::element::Type;
 
 pub(super) const SPECS: [&Spec; 2] = [
-    &Spec { name: "NCCL", files: &["libnccl.so.2"], product: "NCCL 2.18 or later" },
-    &Spec { name: "RCCL", files: &["librccl.so.1", "librccl.so"], product: "the RCCL of ROCm 6 or later" },
+    &Spec { name: "NCCL", files: &["libnccl.so.2"], product: "NCCL 2.23 or later" },
+    &Spec { name: "RCCL", files: &["librccl.so.1", "librccl.so"], product: "the RCCL of ROCm 7 or later" },
 ];
 
 pub(super) type Status = c_int;
@@ -81,7 +81,7 @@ pub(super) fn operator(how: Reduction) -> (Operator, &'static str) {
 }
 
 table! {
-    /// What both have had since 2.18.
+    /// What both have.
     Functions {
         fn version(*mut c_int) -> Status = ncclGetVersion;
         fn unique_id(*mut RawId) -> Status = ncclGetUniqueId;

@@ -42,10 +42,10 @@ fn a_threads_own_stream_is_refused_since_another_thread_would_mistake_it() {
 }
 
 #[test]
-fn the_one_release_of_nccl_that_blocks_at_a_first_use_is_refused() {
+fn a_release_that_cannot_be_aborted_safely_is_refused() {
     let rig = Rig::new(Kind::Nccl, 1);
     rig.library().set_version(22203);
-    assert_refused(GroupOptions::new().local(&rig.devices), "NCCL 2.22.3 blocks");
+    assert_refused(GroupOptions::new().local(&rig.devices), "NCCL is release 2.22");
     rig.library().set_version(22304);
     assert_eq!(rig.world().len(), 1);
 }
@@ -153,14 +153,6 @@ fn a_destroy_that_hangs_holds_up_no_release() {
 }
 
 #[test]
-fn ranks_of_one_process_are_refused_where_the_library_writes_to_their_buffers() {
-    let rig = Rig::new(Kind::Nccl, 2);
-    rig.library().set_version(22105);
-    assert_refused(GroupOptions::new().local(&rig.devices), "NCCL_P2P_DIRECT_DISABLE=1");
-    assert_eq!(GroupOptions::new().local(&rig.devices[..1]).unwrap().len(), 1);
-}
-
-#[test]
 fn one_thread_for_two_ranks_is_told_so_long_before_the_timeout() {
     let builder = builder().deadlock_grace(BRIEF / 20);
     let rig = Rig::with(Kind::Nccl, 2, builder.collective_timeout(std::time::Duration::MAX));
@@ -256,7 +248,7 @@ fn a_missing_library_says_what_to_install() {
     unsafe {
         rig.devices[0].interop().use_library_file("NCCL", &rig.library().path().with_extension("absent"))
     };
-    assert_refused(GroupOptions::new().local(&rig.devices), "Install NCCL 2.18");
+    assert_refused(GroupOptions::new().local(&rig.devices), "Install NCCL 2.23");
 }
 
 #[test]

@@ -85,8 +85,7 @@ fn every_signature_layout_and_constant_matches_cuda_h() {
 
 #[test]
 fn every_signature_layout_and_constant_matches_hip_runtime_api_h() {
-    let source =
-        "#include <hip/hip_runtime_api.h>\ntypedef hipMemcpyKind CopyKind; typedef const void *Source;";
+    let source = "#include <hip/hip_runtime_api.h>\ntypedef hipMemcpyKind CopyKind; typedef const void *ConstDevicePtr;";
     shared(Vendor::Hip, source, hip::CONSTANTS)
         .functions(&[hip::Runtime::SIGNATURES])
         .check("HIP_INCLUDE_DIR");

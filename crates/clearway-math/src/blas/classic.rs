@@ -10,7 +10,7 @@ use clearway::{Device, Stream};
 use clearway_driver::loader::Vendor;
 
 use super::shape::{Call, Product};
-use super::status::{Caller, from_rocblas};
+use super::status::Caller;
 use super::symbols::*;
 use super::{Element, Share};
 use crate::handles::{Demand, Handle, HandlePool};
@@ -22,8 +22,6 @@ pub(super) struct Classic {
     products: Products,
     precision: Option<Precision>,
     workspaces: Workspaces,
-    /// Whether `workspaces` is rocBLAS's, whose statuses differ.
-    sets_through_rocblas: bool,
     pool: Arc<HandlePool<Session<false>>>,
     self_sufficient_pool: Arc<HandlePool<Session<true>>>,
 }
@@ -58,37 +56,20 @@ struct Pointers {
 impl Classic {
     pub(super) fn load(device: &Device, vendor: Vendor) -> Result<Self> {
         let library = device.interop().load(vendor.pick(&BLAS))?;
-        // SAFETY: it is this vendor's BLAS. A library with the `_v2` products is from ROCm 6, where those
-        // have our signatures and the plain names have others. hipBLAS's handle is rocBLAS's own.
-        let (handles, products, workspaces, sets_through_rocblas) = unsafe {
-            let products = match library.function("hipblasGemmEx_v2") {
-                Ok(single) if vendor == Vendor::Hip => {
-                    Products { single, batched: library.function("hipblasGemmStridedBatchedEx_v2")? }
-                }
-                _ => Products::find(&library, vendor)?,
-            };
-            let (workspaces, through_rocblas) = match Workspaces::find(&library, vendor) {
-                Err(_) if vendor == Vendor::Hip => {
-                    (Workspaces { set: RocblasWorkspaces::find(&library, vendor)?.set }, true)
-                }
-                found => (found?, false),
-            };
-            (Handles::find(&library, vendor)?, products, workspaces, through_rocblas)
+        // SAFETY: it is this vendor's BLAS. Before ROCm 7 the products have other signatures, but such a library
+        // lacks the call for workspaces.
+        let (workspaces, handles, products) = unsafe {
+            (
+                Workspaces::find(&library, vendor)?,
+                Handles::find(&library, vendor)?,
+                Products::find(&library, vendor)?,
+            )
         };
         // SAFETY: on CUDA it is cuBLAS.
         let precision =
             (vendor == Vendor::Cuda).then(|| unsafe { Precision::find(&library, vendor) }).transpose()?;
         let (pool, self_sufficient_pool) = (HandlePool::of(device), HandlePool::of(device));
-        Ok(Self {
-            vendor,
-            handles,
-            products,
-            precision,
-            workspaces,
-            sets_through_rocblas,
-            pool,
-            self_sufficient_pool,
-        })
+        Ok(Self { vendor, handles, products, precision, workspaces, pool, self_sufficient_pool })
     }
 
     /// rocBLAS takes a size of 0 as leave to allocate, where cuBLAS does without.
@@ -115,7 +96,7 @@ impl Classic {
         // SAFETY: the pointer is to a live local.
         caller.call(self.handles.create, |create| unsafe { create(&mut raw) })?;
         let session = Session { raw, vendor: self.vendor, destroy: self.handles.destroy.pointer };
-        // Before ROCm 7 atomics are on by default, and make results differ from run to run.
+        // Atomics make results differ from run to run.
         // SAFETY: the handle is live.
         let mut ready =
             caller.call(self.handles.set_atomics, |set| unsafe { set(raw, self.vendor.pick(NO_ATOMICS)) });
@@ -151,8 +132,7 @@ impl Classic {
     ) -> Result<()> {
         caller.call(self.workspaces.set, |set| {
             // SAFETY: as the caller says.
-            let status = unsafe { set(handle, start, bytes as usize) };
-            if self.sets_through_rocblas { from_rocblas(status) } else { status }
+            unsafe { set(handle, start, bytes as usize) }
         })
     }
 

@@ -9,7 +9,6 @@ use clearway_driver::loader::headers::{Header, Type};
 
 use super::classic::Classic;
 use super::lt::Lt;
-use super::status::{HIP_UNKNOWN, from_rocblas};
 use super::symbols::*;
 
 const TYPES: &[Type] = c_types! {
@@ -66,33 +65,7 @@ fn every_signature_layout_and_constant_matches_cublas() {
 fn every_signature_layout_and_constant_matches_hipblas() {
     shared(Vendor::Hip, "#include <hipblaslt/hipblaslt.h>")
         .functions(&[HipVersion::SIGNATURES])
-        .constants([("HIPBLAS_STATUS_UNKNOWN", HIP_UNKNOWN)])
         .check("HIPBLAS_INCLUDE_PATH");
-}
-
-#[test]
-fn the_workspace_call_and_its_statuses_match_rocblas_h() {
-    let mut claims = Vec::new();
-    for (name, status, meaning) in [
-        ("success", 0, SUCCESS),
-        ("invalid_handle", 1, NOT_INITIALIZED),
-        ("not_implemented", 2, NOT_SUPPORTED),
-        ("invalid_pointer", 3, INVALID_VALUE),
-        ("invalid_size", 4, INVALID_VALUE),
-        ("memory_error", 5, ALLOC_FAILED),
-        ("internal_error", 6, INTERNAL_ERROR),
-        ("size_increased", 9, SUCCESS),
-        ("size_unchanged", 10, SUCCESS),
-        ("invalid_value", 11, INVALID_VALUE),
-    ] {
-        assert_eq!(from_rocblas(status), Vendor::Hip.pick(meaning), "{name}");
-        claims.push(format!("rocblas_status_{name} == {status}"));
-    }
-    Header::new(Vendor::Hip, "#include <rocblas/rocblas.h>")
-        .types(c_types! { Status = "rocblas_status"; BlasHandle = "rocblas_handle"; })
-        .functions(&[RocblasWorkspaces::SIGNATURES])
-        .claims(claims)
-        .check("ROCBLAS_INCLUDE_PATH");
 }
 
 #[test]

@@ -6,9 +6,6 @@ use clearway_driver::loader::{Function, Vendor};
 use super::symbols::*;
 use crate::{Error, Result};
 
-/// hipBLAS's own word for a status of rocBLAS that it has no word for.
-pub(super) const HIP_UNKNOWN: Status = 11;
-
 const MEANINGS: &[(&[Status], &str)] = &[
     (
         NOT_INITIALIZED,
@@ -44,21 +41,4 @@ impl Caller<'_> {
             known.map_or("the cause is unknown. Turn on the library's log to see it", |known| known.1);
         Err(Error::library(self.device, function.name, status, meaning))
     }
-}
-
-/// hipBLAS's status for one of rocBLAS.
-pub(super) fn from_rocblas(status: Status) -> Status {
-    Vendor::Hip.pick(match status {
-        // Success, and the two answers to a size query.
-        0 | 9 | 10 => SUCCESS,
-        // An invalid handle.
-        1 => NOT_INITIALIZED,
-        // Not implemented.
-        2 => NOT_SUPPORTED,
-        // An invalid pointer, size or value.
-        3 | 4 | 11 => INVALID_VALUE,
-        5 => ALLOC_FAILED,
-        6 => INTERNAL_ERROR,
-        _ => &[HIP_UNKNOWN],
-    })
 }

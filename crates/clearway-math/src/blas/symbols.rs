@@ -11,11 +11,11 @@ use clearway_driver::table;
 use super::element::Kind;
 
 const CUDA: &str = "cuBLAS 12 or later";
-const ROCM: &str = "ROCm 6 or later";
+const ROCM: &str = "ROCm 7 or later";
 
 pub(super) const BLAS: [&Spec; 2] = [
     &Spec { name: "cuBLAS", files: &["libcublas.so.13", "libcublas.so.12"], product: CUDA },
-    &Spec { name: "hipBLAS", files: &["libhipblas.so.3", "libhipblas.so.2", "libhipblas.so"], product: ROCM },
+    &Spec { name: "hipBLAS", files: &["libhipblas.so.3", "libhipblas.so"], product: ROCM },
 ];
 
 pub(super) const LT: [&Spec; 2] = [
@@ -116,7 +116,7 @@ table! {
 }
 
 table! {
-    /// What BLAS has under the same names since CUDA 12 and ROCm 6.
+    /// What BLAS has under the same names since CUDA 12 and ROCm 7.
     Handles {
         fn create(*mut BlasHandle) -> Status = cublasCreate_v2 | hipblasCreate;
         fn destroy(BlasHandle) -> Status = cublasDestroy_v2 | hipblasDestroy;
@@ -126,21 +126,12 @@ table! {
 }
 
 table! {
-    /// hipBLAS has it from ROCm 7.
     Workspaces {
         fn set(BlasHandle, *mut c_void, usize) -> Status = cublasSetWorkspace_v2 | hipblasSetWorkspace;
     }
 }
 
 table! {
-    /// What hipBLAS's stands for, and all that ROCm 6 has. Its statuses are rocBLAS's.
-    RocblasWorkspaces {
-        fn set(BlasHandle, *mut c_void, usize) -> Status = rocblas_set_workspace;
-    }
-}
-
-table! {
-    /// Before ROCm 7, hipBLAS has these signatures under names that end in `_v2`.
     Products {
         fn single(
             BlasHandle, Operation, Operation, c_int, c_int, c_int,

@@ -56,10 +56,10 @@ fn the_vector_copy_matches_cublas_v2_h() {
 }
 
 #[test]
-fn the_version_call_and_the_vector_copy_match_rocblas_h() {
+fn the_vector_copy_matches_rocblas_h() {
     header(Vendor::Hip, "rocblas/rocblas.h")
         .types(c_types! { Status = "rocblas_status"; RawStream = "hipStream_t"; })
-        .functions(&[RocblasVersion::SIGNATURES, Vectors::SIGNATURES])
+        .functions(&[Vectors::SIGNATURES])
         .check("ROCBLAS_INCLUDE_PATH");
 }
 

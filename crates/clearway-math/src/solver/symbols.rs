@@ -2,7 +2,7 @@
 //!
 //! Arrays are all `*mut`, since the vendors disagree on which are `const`.
 
-use std::ffi::{c_char, c_int, c_schar, c_void};
+use std::ffi::{c_int, c_schar, c_void};
 
 use clearway_driver::loader::{Function, Library};
 use clearway_driver::table;
@@ -66,13 +66,6 @@ table! {
         fn create(*mut RawHandle) -> Status = cusolverDnCreate | hipsolverCreate;
         fn destroy(RawHandle) -> Status = cusolverDnDestroy | hipsolverDestroy;
         fn set_stream(RawHandle, RawStream) -> Status = cusolverDnSetStream | hipsolverSetStream;
-    }
-}
-
-table! {
-    /// The release of the rocBLAS that hipSOLVER is linked to.
-    RocblasVersion {
-        fn get(*mut c_char, usize) -> Status = rocblas_get_version_string;
     }
 }
 

@@ -11,9 +11,7 @@ use clearway::{Buffer, Device, Operands, PinnedBuffer, Pointers, Stream};
 use clearway_driver::loader::{Function, Library, Spec, Vendor};
 
 use super::engine::{Routines, loaded, scratch};
-use super::symbols::{
-    self, CudaOnly, Handles, HipOnly, Named, RawHandle, RocblasVersion, Shared, Status, THIN, Vectors,
-};
+use super::symbols::{self, CudaOnly, Handles, HipOnly, Named, RawHandle, Shared, Status, THIN, Vectors};
 use super::{Real, Svd};
 use crate::handles::{Handle, HandlePool, Lease};
 use crate::{Error, Result};
@@ -36,8 +34,6 @@ pub(super) struct Dense {
     vendor: Vendor,
     handles: Handles,
     vectors: Vectors,
-    /// Whether the size of every workspace is known to be in bytes.
-    counts_bytes: bool,
     pool: Arc<HandlePool<SolverHandle>>,
     single: Table<f32>,
     double: Table<f64>,
@@ -107,35 +103,20 @@ impl Handle for SolverHandle {
     }
 }
 
-/// Whether hipSOLVER is of ROCm 6, whose rocBLAS is release 4. It has no version call of its own.
-///
-/// # Safety
-/// The library is hipSOLVER.
-unsafe fn is_of_rocm_6(library: &Library) -> bool {
-    let mut text = [0u8; 256];
-    // SAFETY: hipSOLVER is linked to rocBLAS, which is told the length of the text.
-    unsafe {
-        RocblasVersion::find(library, Vendor::Hip)
-            .is_ok_and(|version| (version.get.pointer)(text.as_mut_ptr().cast(), text.len()) == 0)
-            && text.starts_with(b"4.")
-    }
-}
-
 impl Dense {
     pub(super) fn of(device: &Device, vendor: Vendor) -> Result<Arc<Self>> {
         loaded(device, || {
             let library = device.interop().load(&SPECS[vendor as usize])?;
             // SAFETY: it is that vendor's solver.
-            let (handles, vectors, single, double, counts_bytes) = unsafe {
+            let (handles, vectors, single, double) = unsafe {
                 (
                     Handles::find(&library, vendor)?,
                     Vectors::find(&library, vendor)?,
                     Table::find(&library, vendor)?,
                     Table::find(&library, vendor)?,
-                    vendor == Vendor::Hip && is_of_rocm_6(&library),
                 )
             };
-            Ok(Self { vendor, handles, vectors, counts_bytes, pool: HandlePool::of(device), single, double })
+            Ok(Self { vendor, handles, vectors, pool: HandlePool::of(device), single, double })
         })
     }
 
@@ -190,8 +171,8 @@ impl Call<'_> {
 
     /// A workspace of the size that `ask` reports, and that size.
     ///
-    /// cuSOLVER counts it in elements, and ROCm 6's hipSOLVER in bytes. Later ones count either, by the routine
-    /// and the environment, and are moving to elements, so only as many elements are sure to be enough.
+    /// cuSOLVER counts it in elements. hipSOLVER counts elements or bytes, by the routine and the environment,
+    /// and is moving to elements, so only as many elements are sure to be enough.
     /// It is never empty, which hipSOLVER would take as leave to allocate for itself.
     fn workspace<T: Real, F>(
         &self,
@@ -218,9 +199,8 @@ impl Call<'_> {
             )));
         }
         let size = size.max(1);
-        let len = (size as usize).div_ceil(if self.dense.counts_bytes { size_of::<T>() } else { 1 });
         // SAFETY: only the library sees it, and assumes nothing of its contents.
-        Ok((unsafe { scratch(self.stream, len + more) }?, size))
+        Ok((unsafe { scratch(self.stream, size as usize + more) }?, size))
     }
 
     /// # Safety

@@ -3,7 +3,7 @@
 use std::thread;
 
 use clearway::PoolOptions;
-use clearway_testkit::{BlasRelease, PATIENCE, eventually, workspace_bytes};
+use clearway_testkit::{BlasVendor, PATIENCE, eventually, workspace_bytes};
 
 use crate::rig::{MIB, PROVIDERS, Rig, Square, everywhere, hold, on_gpus};
 
@@ -98,7 +98,7 @@ fn capture_with_no_handle_ready_is_told_to_warm_up_and_stays_valid() {
 #[test]
 fn rocm_handle_of_a_live_graph_is_lent_to_no_stream_and_no_other_graph() {
     for provider in PROVIDERS {
-        Rig::on(BlasRelease::Rocm7).run(|rig| {
+        Rig::on(BlasVendor::Rocm).run(|rig| {
             let (stream, blas) = (rig.stream(), rig.through(provider));
             let mut square = Square::new(&stream, 3);
             blas.warm_up(1).unwrap();

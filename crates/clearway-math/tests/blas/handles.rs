@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clearway::check::Use;
 use clearway_math::{BlasProvider, Error, Gemm};
-use clearway_testkit::{BlasRelease, PATIENCE, eventually};
+use clearway_testkit::{BlasVendor, PATIENCE, eventually};
 
 use crate::rig::{MIB, PROVIDERS, RELEASES, Rig, Square, everywhere, everywhere_with, hold, on_gpus};
 
@@ -82,7 +82,7 @@ fn warm_up_with_a_deadline_gives_up_before_it_enters_the_library() {
 #[test]
 fn rocm_library_is_never_asked_for_a_handle_that_has_no_room() {
     for provider in PROVIDERS {
-        Rig::on(BlasRelease::Rocm7).run(|rig| {
+        Rig::on(BlasVendor::Rocm).run(|rig| {
             let (stream, blas) = (rig.stream(), rig.through(provider));
             let (mut square, driver) =
                 (Square::new(&stream, 2), rig.vendor().driver.backend().open(1).unwrap());
@@ -127,7 +127,7 @@ fn handles_are_destroyed_by_no_caller_and_only_once_the_device_is_idle() {
 
 #[test]
 fn new_hipblaslt_handle_serves_no_stream_before_the_default_stream_has_cleared_its_memory() {
-    Rig::on(BlasRelease::Rocm7).run(|rig| {
+    Rig::on(BlasVendor::Rocm).run(|rig| {
         let (stream, blas) = (rig.stream(), rig.through(BlasProvider::Lt));
         let mut square = Square::new(&stream, 2);
         for handles in 1..=5 {
@@ -142,7 +142,7 @@ fn new_hipblaslt_handle_serves_no_stream_before_the_default_stream_has_cleared_i
 #[test]
 fn rocm_handle_changes_streams_only_once_its_work_has_ended() {
     for provider in PROVIDERS {
-        Rig::on(BlasRelease::Rocm7).run(|rig| {
+        Rig::on(BlasVendor::Rocm).run(|rig| {
             let (streams, blas) = ([(); 4].map(|()| rig.stream()), rig.through(provider));
             let mut squares = streams.each_ref().map(|stream| Square::new(stream, 2));
             blas.warm_up(2).unwrap();
@@ -160,7 +160,7 @@ fn rocm_handle_changes_streams_only_once_its_work_has_ended() {
 #[test]
 fn handles_that_a_burst_leaves_over_are_destroyed_down_to_the_warm_up_and_four() {
     for provider in PROVIDERS {
-        Rig::on(BlasRelease::Rocm7).run(|rig| {
+        Rig::on(BlasVendor::Rocm).run(|rig| {
             let (stream, blas) = (rig.stream(), rig.through(provider));
             let mut square = Square::new(&stream, 2);
             blas.set_workspace_bytes(1024);
@@ -214,7 +214,7 @@ fn stand_in_refuses_a_missing_or_misaligned_workspace_and_a_shared_handle() {
     type Gemm = unsafe extern "C" fn(
         usize, Int, Int, Int, Int, Int, Data, Data, Int, Int, Data, Int, Int, Data, Data, Int, Int, Int, Int,
     ) -> Int;
-    let rig = Rig::on(BlasRelease::Cuda);
+    let rig = Rig::on(BlasVendor::Cuda);
     let (library, interop, mut handle) = (&rig.vendor().library, rig.device.interop(), 0);
     // SAFETY: these are the signatures. Every product has no matrices, so none is queued.
     let gemm = |handle| unsafe {

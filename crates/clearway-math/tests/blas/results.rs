@@ -2,7 +2,7 @@
 
 use clearway::{Backend, Runtime, Stream};
 use clearway_math::{Activation, Blas, BlasProvider, Element, Epilogue, Error, Gemm, bf16, f16};
-use clearway_testkit::{BlasRelease, workspace_bytes};
+use clearway_testkit::{BlasVendor, workspace_bytes};
 
 use crate::rig::{PROVIDERS, Rig, Square, everywhere, on_gpus};
 
@@ -113,7 +113,7 @@ fn factor_of_zero_leaves_its_matrices_unread() {
 
 #[test]
 fn product_that_does_not_fit_its_buffers_is_refused_before_any_call() {
-    Rig::on(BlasRelease::Cuda).run(|rig| {
+    Rig::on(BlasVendor::Cuda).run(|rig| {
         let stream = rig.stream();
         let zeros = |stream: &Stream, len| stream.zeros::<f32>(len).unwrap();
         let (a, b, mut c, gemm) =
@@ -162,7 +162,7 @@ fn preferred_library_computes_the_product() {
 
 #[test]
 fn missing_lt_is_an_error_only_for_an_epilogue() {
-    Rig::on(BlasRelease::Cuda).run(|rig| {
+    Rig::on(BlasVendor::Cuda).run(|rig| {
         // SAFETY: there is no such file.
         unsafe {
             rig.device
@@ -180,25 +180,6 @@ fn missing_lt_is_an_error_only_for_an_epilogue() {
             matches!(&error, Error::Unsupported(text) if text.contains("cuda:1 cannot load cuBLASLt")),
             "{error}"
         );
-    });
-}
-
-#[test]
-fn every_rocblas_status_becomes_hipblas_own_and_an_unknown_one_is_an_error() {
-    Rig::on(BlasRelease::Rocm6).run(|rig| {
-        let stream = rig.stream();
-        let mut square = Square::new(&stream, 3);
-        let by_rocblas_status = [0, 1, 7, 3, 3, 2, 6, 11, 11, 0, 0, 3, 11, 11, 11, 11];
-        for (status, expected) in (0..).zip(by_rocblas_status).chain([(99, 11), (-1, 11)]) {
-            rig.vendor().library.set_workspace_status(status);
-            match square.queue(&rig.blas, &stream) {
-                Ok(()) => assert_eq!(expected, 0, "for {status}"),
-                Err(Error::Library(error)) => {
-                    assert_eq!((error.call, error.code), ("rocblas_set_workspace", expected))
-                }
-                Err(error) => panic!("{error}"),
-            }
-        }
     });
 }
 
@@ -222,7 +203,7 @@ fn host_product_ends_while_every_thread_of_rayons_global_pool_waits_for_one() {
 
 #[test]
 fn neither_cuda_library_is_allowed_to_add_partial_sums_in_16_bits() {
-    Rig::on(BlasRelease::Cuda).run(|rig| {
+    Rig::on(BlasVendor::Cuda).run(|rig| {
         let stream = rig.stream();
         for provider in crate::rig::PROVIDERS {
             Square::new(&stream, 3).queue(&rig.through(provider), &stream).unwrap();

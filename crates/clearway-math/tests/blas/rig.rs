@@ -3,11 +3,11 @@
 use clearway::{Backend, Buffer, Builder, Device, Stream};
 use clearway_math::{Blas, BlasProvider, Gemm};
 pub(crate) use clearway_testkit::hold;
-use clearway_testkit::{BlasRelease, BlasStandIn, PATIENCE, StandIn, StandsIn, builder_on, driver_for};
+use clearway_testkit::{BlasStandIn, BlasVendor, PATIENCE, StandIn, StandsIn, builder_on, driver_for};
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const PROVIDERS: [BlasProvider; 2] = [BlasProvider::Blas, BlasProvider::Lt];
-pub(crate) const RELEASES: [BlasRelease; 3] = [BlasRelease::Cuda, BlasRelease::Rocm7, BlasRelease::Rocm6];
+pub(crate) const RELEASES: [BlasVendor; 2] = [BlasVendor::Cuda, BlasVendor::Rocm];
 
 pub(crate) struct Rig {
     pub device: Device,
@@ -17,17 +17,17 @@ pub(crate) struct Rig {
 }
 
 pub(crate) struct Vendor {
-    pub release: BlasRelease,
+    pub release: BlasVendor,
     pub driver: StandIn,
     pub library: BlasStandIn,
 }
 
 impl Rig {
     /// It takes the second device, so that a call that fails to select it shows.
-    pub(crate) fn new(release: Option<BlasRelease>, set_up: impl Fn(Builder) -> Builder) -> Self {
+    pub(crate) fn new(release: Option<BlasVendor>, set_up: impl Fn(Builder) -> Builder) -> Self {
         println!("on {release:?}");
         let vendor = release.map(|release| {
-            let backend = if release == BlasRelease::Cuda { Backend::Cuda } else { Backend::Hip };
+            let backend = if release == BlasVendor::Cuda { Backend::Cuda } else { Backend::Hip };
             let driver = driver_for(backend, 2).unwrap();
             Vendor { release, library: BlasStandIn::new(&driver, release), driver }
         });
@@ -37,7 +37,7 @@ impl Rig {
         Self { blas: Blas::new(&device), device, vendor }
     }
 
-    pub(crate) fn on(release: BlasRelease) -> Self {
+    pub(crate) fn on(release: BlasVendor) -> Self {
         Self::new(Some(release), |builder| builder)
     }
 
@@ -63,7 +63,7 @@ impl Rig {
     }
 
     pub(crate) fn is_rocm(&self) -> bool {
-        self.vendor.as_ref().is_some_and(|vendor| vendor.release != BlasRelease::Cuda)
+        self.vendor.as_ref().is_some_and(|vendor| vendor.release != BlasVendor::Cuda)
     }
 
     pub(crate) fn stream(&self) -> Stream {

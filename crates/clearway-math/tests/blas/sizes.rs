@@ -4,7 +4,7 @@ use std::process::Command;
 
 use clearway::interop::BlasWorkspace;
 use clearway::{Device, Runtime};
-use clearway_testkit::{BlasRelease, StandIn, workspace_bytes};
+use clearway_testkit::{BlasVendor, StandIn, workspace_bytes};
 
 use crate::rig::{MIB, PROVIDERS, Rig, Square};
 
@@ -100,7 +100,7 @@ fn variables_reach_each_library_and_the_setter_overrides_them() {
             "{text}"
         );
     }
-    Rig::on(BlasRelease::Cuda).run(|rig| {
+    Rig::on(BlasVendor::Cuda).run(|rig| {
         let stream = rig.stream();
         let mut square = Square::new(&stream, 2);
         let mut told = || {

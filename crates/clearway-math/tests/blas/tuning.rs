@@ -2,7 +2,7 @@
 
 use clearway::tune::{self, Mode, Source};
 use clearway_math::{Activation, Blas, Element, Epilogue, Gemm, bf16, f16};
-use clearway_testkit::{BlasRelease, eventually};
+use clearway_testkit::{BlasVendor, eventually};
 
 use crate::rig::{MIB, RELEASES, Rig, everywhere, everywhere_with, hold, on_gpus};
 
@@ -89,7 +89,7 @@ fn the_fastest_algorithm_is_found_once_and_then_used() {
 
 #[test]
 fn padding_is_chosen_where_aligned_sizes_are_faster_with_the_copies_counted() {
-    Rig::on(BlasRelease::Cuda).run(|rig| {
+    Rig::on(BlasVendor::Cuda).run(|rig| {
         let (blas, stream) = (rig.blas.clone().tuned(), rig.stream());
         blas.warm_up(1).unwrap();
         rig.vendor().library.set_delays(0, 0, SLOW);
@@ -111,7 +111,7 @@ fn only_a_compute_bound_product_with_unaligned_sizes_is_tried_padded() {
 #[test]
 fn an_untuned_product_and_tuning_that_is_off_time_nothing() {
     for (mode, is_tuned) in [(Mode::Search, false), (Mode::Off, true), (Mode::Deterministic, true)] {
-        Rig::new(Some(BlasRelease::Cuda), |builder| builder.tuning(mode)).run(|rig| {
+        Rig::new(Some(BlasVendor::Cuda), |builder| builder.tuning(mode)).run(|rig| {
             multiply(
                 &if is_tuned { rig.blas.clone().tuned() } else { rig.blas.clone() },
                 &rig.stream(),
@@ -150,7 +150,7 @@ fn a_padded_product_can_be_captured_and_is_plain_where_its_copies_do_not_fit() {
 
 #[test]
 fn tuning_creates_no_handle_while_the_device_is_busy() {
-    Rig::on(BlasRelease::Rocm7).run(|rig| {
+    Rig::on(BlasVendor::Rocm).run(|rig| {
         let (blas, stream) = (rig.blas.clone().tuned(), rig.stream());
         rig.blas.warm_up(1).unwrap();
         let (gate, operation) = (hold(&stream), plain(&blas, &Gemm::new(8, 8, 8)));
@@ -166,7 +166,7 @@ fn tuning_creates_no_handle_while_the_device_is_busy() {
 /// A trial that outlasts the deadline keeps its handle, and the caller would then wait to create another.
 #[test]
 fn on_rocm_trials_leave_the_callers_handles_alone_and_a_tuned_warm_up_makes_their_own() {
-    Rig::on(BlasRelease::Rocm7).run(|rig| {
+    Rig::on(BlasVendor::Rocm).run(|rig| {
         let (blas, stream, busy) = (rig.blas.clone().tuned(), rig.stream(), rig.stream());
         let operation = plain(&blas, &Gemm::new(8, 8, 8));
         rig.blas.warm_up(1).unwrap();

@@ -4,7 +4,7 @@ use std::thread;
 
 use clearway::Category;
 use clearway_math::BlasProvider;
-use clearway_testkit::{BlasRelease, PATIENCE, workspace_bytes};
+use clearway_testkit::{BlasVendor, PATIENCE, workspace_bytes};
 
 use crate::rig::{MIB, PROVIDERS, Rig, Square, everywhere, everywhere_with, hold};
 
@@ -147,25 +147,23 @@ fn workspace_in_use_is_neither_cleared_nor_taken_by_its_own_allocation() {
 
 #[test]
 fn memory_that_hipblas_takes_for_itself_is_warned_of_and_counts_as_outside() {
-    for release in [BlasRelease::Rocm7, BlasRelease::Rocm6] {
-        Rig::on(release).run(|rig| {
-            let (stream, outside) = (rig.stream(), || rig.device.ledger().unwrap().outside_bytes);
-            let mut square = Square::new(&stream, 2);
-            square.queue(&rig.blas, &stream).unwrap();
-            assert_eq!(outside(), 0);
-            rig.blas.set_workspace_bytes(0);
-            assert!(rig.blas.workspace().warnings[0].contains("hipBLAS allocates for itself on hip:1"));
-            square.queue(&rig.blas, &stream).unwrap();
-            square.check(&stream);
-            assert_eq!((outside(), workspace_bytes(&rig.device)), (32 * MIB, 0));
-            assert!(
-                rig.device.library_waits().iter().any(|wait| (wait.call, wait.count) == ("hipblasGemmEx", 1))
-            );
+    Rig::on(BlasVendor::Rocm).run(|rig| {
+        let (stream, outside) = (rig.stream(), || rig.device.ledger().unwrap().outside_bytes);
+        let mut square = Square::new(&stream, 2);
+        square.queue(&rig.blas, &stream).unwrap();
+        assert_eq!(outside(), 0);
+        rig.blas.set_workspace_bytes(0);
+        assert!(rig.blas.workspace().warnings[0].contains("hipBLAS allocates for itself on hip:1"));
+        square.queue(&rig.blas, &stream).unwrap();
+        square.check(&stream);
+        assert_eq!((outside(), workspace_bytes(&rig.device)), (32 * MIB, 0));
+        assert!(
+            rig.device.library_waits().iter().any(|wait| (wait.call, wait.count) == ("hipblasGemmEx", 1))
+        );
 
-            rig.blas.warm_up(1).unwrap();
-            let error = rig.device.capture(|stream| Ok(square.queue(&rig.blas, stream)?)).unwrap_err();
-            assert!(error.to_string().contains("give it a workspace, or prefer Lt"), "{error}");
-            rig.device.capture(|stream| Ok(square.queue(&rig.through(BlasProvider::Lt), stream)?)).unwrap();
-        });
-    }
+        rig.blas.warm_up(1).unwrap();
+        let error = rig.device.capture(|stream| Ok(square.queue(&rig.blas, stream)?)).unwrap_err();
+        assert!(error.to_string().contains("give it a workspace, or prefer Lt"), "{error}");
+        rig.device.capture(|stream| Ok(square.queue(&rig.through(BlasProvider::Lt), stream)?)).unwrap();
+    });
 }

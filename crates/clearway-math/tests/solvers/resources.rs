@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clearway::{Backend, Buffer, Category, Stream};
+use clearway::{Buffer, Category, Stream};
 use clearway_math::Error;
 use clearway_math::solver::{Provider, Solver};
 use clearway_testkit::{PATIENCE, eventually, library_waits};
@@ -86,24 +86,6 @@ fn workspaces_stand_in_the_ledger_and_nothing_is_left_behind() {
         assert_eq!(after.categories[&Category::Buffer], before.categories[&Category::Buffer]);
         assert_eq!(after.outside_bytes, before.outside_bytes);
     });
-}
-
-#[test]
-fn a_workspace_that_rocm_6_counts_in_bytes_is_no_larger_than_one_counted_in_elements() {
-    let peaks = [6, 7].map(|release| {
-        let mut peak_bytes = 0;
-        Rig::on(Backend::Hip, Provider::Native).run(|rig @ Rig { stream, solver, device, .. }| {
-            // SAFETY: that is its signature.
-            unsafe { rig.stand_in().symbol::<unsafe extern "C" fn(i32)>("nullsolver_set_rocm")(release) };
-            let (a, tracker) = (positive_definite(stream), device.track());
-            queue_all(solver, stream, &a);
-            iterate_all(solver, stream, &a);
-            stream.synchronize().unwrap();
-            peak_bytes = tracker.report().categories[&Category::Workspace].peak_bytes;
-        });
-        peak_bytes
-    });
-    assert_eq!(peaks[0], peaks[1]);
 }
 
 #[test]

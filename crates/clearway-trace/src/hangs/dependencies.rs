@@ -308,9 +308,12 @@ fn has_yet_to_answer(job: &Job, index: usize, peer: u32) -> bool {
         let Transfer { direction, peer: Peer::RankPosition { own, .. }, number } = operation.transfer? else {
             return None;
         };
-        let lane = job.groups[job.places[index]?.0].progress.get(&peer)?.lane?;
+        let group_view = job.groups[job.places[index]?.0].progress.get(&peer)?.group_view?;
         let answer = if direction == Direction::Send { Direction::Receive } else { Direction::Send };
-        Some(job.record.lanes[lane].transfers.as_ref()?.get(&(answer, own)).copied().unwrap_or(0) >= number?)
+        Some(
+            job.record.group_views[group_view].transfers.as_ref()?.get(&(answer, own)).copied().unwrap_or(0)
+                >= number?,
+        )
     };
     // With nothing queued ahead of it, it would have finished by now.
     answered().map_or(operation.queue.is_none(), |answered| !answered)

@@ -126,34 +126,34 @@ pub(super) fn interpret(
     mut site: impl FnMut(usize) -> Option<String>,
 ) -> Record {
     let on_host = entries.first().map(|entry| entry.name.on_host);
-    let lane = |Group { name, description, members }: &Group| GroupView {
+    let group_view = |Group { name, description, members }: &Group| GroupView {
         name: name.clone(),
         description: description.clone(),
         members: members.clone(),
         on_host,
         ..GroupView::default()
     };
-    let mut record = Record { lanes: groups.iter().map(lane).collect(), ..Record::default() };
+    let mut record = Record { group_views: groups.iter().map(group_view).collect(), ..Record::default() };
     record.lacks_entries =
         entries.is_empty() && counters.iter().any(|(_, counters)| counters.enqueued > counters.completed);
 
     // A group that was made anew under its old name starts counting again.
-    let mut starts = vec![0; record.lanes.len()];
+    let mut starts = vec![0; record.group_views.len()];
     for (index, entry) in entries.iter().enumerate() {
-        let lane = &mut record.lanes[entry.group];
-        if lane.issued > Some(entry.collective) && (!entry.is_transfer || lane.id != entry.id) {
+        let group_view = &mut record.group_views[entry.group];
+        if group_view.issued > Some(entry.collective) && (!entry.is_transfer || group_view.id != entry.id) {
             starts[entry.group] = index;
-            lane.issued = None;
+            group_view.issued = None;
         }
-        lane.issued = lane.issued.max(Some(entry.collective));
-        (lane.id, lane.on_host) = (entry.id, Some(entry.name.on_host));
-        lane.numbering = lane.numbering.max(entry.numbering());
-        lane.hides_failure |= entry.has_ended() && entry.state != State::Completed;
-        lane.retires_at_issue |= entry.state == State::Unobserved;
+        group_view.issued = group_view.issued.max(Some(entry.collective));
+        (group_view.id, group_view.on_host) = (entry.id, Some(entry.name.on_host));
+        group_view.numbering = group_view.numbering.max(entry.numbering());
+        group_view.hides_failure |= entry.has_ended() && entry.state != State::Completed;
+        group_view.retires_at_issue |= entry.state == State::Unobserved;
     }
     attach_counters(&mut record, counters);
 
-    let launches = launches(entries, &starts, &record.lanes);
+    let launches = launches(entries, &starts, &record.group_views);
     let follows = |before: &Entry, after: &Entry| {
         before.record.zip(after.record).is_none_or(|(before, after)| before.checked_add(1) >= Some(after))
     };
@@ -164,18 +164,18 @@ pub(super) fn interpret(
     let last_finished = launches.iter().rfind(|launch| launch.finished).map(|launch| launch.first);
     let overtaken_up_to = last_gap.max(last_finished);
     let takes_any = entries.iter().any(|entry| matches!(entry.name.kind, Kind::Transfer(_, Peer::Any)));
-    for lane in &mut record.lanes {
-        lane.transfers = (is_whole && !takes_any).then(HashMap::new);
+    for group_view in &mut record.group_views {
+        group_view.transfers = (is_whole && !takes_any).then(HashMap::new);
     }
 
     let mut queue = None;
     for launch in launches.iter().filter(|launch| launch.first >= starts[launch.entries[0].group]) {
         let (head, last) = (&launch.entries[0], &launch.entries[launch.entries.len() - 1]);
-        let lane = &mut record.lanes[head.group];
+        let group_view = &mut record.group_views[head.group];
         let overtaken = Some(launch.first) <= overtaken_up_to;
         let first_pending = record.pending.len();
         let mut pending = |index, sequence, call, transfer| Pending {
-            lane: head.group,
+            group_view: head.group,
             sequence,
             call,
             transfer,
@@ -194,13 +194,13 @@ pub(super) fn interpret(
             let call = whole_call(launch.entries, is_cut);
             if !launch.finished {
                 record.pending.push(pending(0, head.collective, call.clone(), None));
-                lane.finished.get_or_insert(head.collective.saturating_sub(1));
+                group_view.finished.get_or_insert(head.collective.saturating_sub(1));
             }
-            lane.history.push((head.collective, call));
+            group_view.history.push((head.collective, call));
         }
         for (index, entry) in launch.entries.iter().enumerate() {
             let Kind::Transfer(direction, peer) = entry.name.kind else { continue };
-            let number = match (&mut lane.transfers, peer) {
+            let number = match (&mut group_view.transfers, peer) {
                 (Some(counts), Peer::RankPosition { peer, .. }) => {
                     Some(*counts.entry((direction, peer)).and_modify(|count| *count += 1).or_insert(1))
                 }
@@ -217,16 +217,16 @@ pub(super) fn interpret(
             record.queues.push((first_pending..record.pending.len()).collect());
         }
     }
-    for lane in &mut record.lanes {
-        lane.finished = lane.finished.or(lane.issued);
+    for group_view in &mut record.group_views {
+        group_view.finished = group_view.finished.or(group_view.issued);
     }
     record
 }
 
-fn launches<'a>(entries: &'a [Entry], starts: &[usize], lanes: &[GroupView]) -> Vec<Launch<'a>> {
+fn launches<'a>(entries: &'a [Entry], starts: &[usize], group_views: &[GroupView]) -> Vec<Launch<'a>> {
     let mut launches = Vec::with_capacity(entries.len());
-    let mut uses_batches = vec![false; lanes.len()];
-    let mut last_finished = vec![None; lanes.len()];
+    let mut uses_batches = vec![false; group_views.len()];
+    let mut last_finished = vec![None; group_views.len()];
     let mut first = 0;
     for batch in entries.chunk_by(Entry::shares_batch) {
         let (head, last) = (&batch[0], &batch[batch.len() - 1]);
@@ -246,7 +246,7 @@ fn launches<'a>(entries: &'a [Entry], starts: &[usize], lanes: &[GroupView]) -> 
         if head.name.on_host {
             continue;
         }
-        let Counters { enqueued, completed } = lanes[head.group].counters.unwrap_or_default();
+        let Counters { enqueued, completed } = group_views[head.group].counters.unwrap_or_default();
         let sequence =
             Some(if head.transfer > 0 && head.is_transfer { head.transfer } else { head.collective });
         // The counters hold the number of the last operation of either kind.
@@ -280,17 +280,20 @@ fn whole_call(batch: &[Entry], is_cut: bool) -> Arc<Call> {
 /// rise in the order in which the groups were made.
 fn attach_counters(record: &mut Record, counters: Vec<(u64, Counters)>) {
     let mut counters = BTreeMap::from_iter(counters);
-    let named = record.lanes.iter_mut().filter(|lane| !lane.name.is_empty());
+    let named = record.group_views.iter_mut().filter(|group_view| !group_view.name.is_empty());
     let numbered: Option<BTreeMap<u64, _>> =
-        named.map(|lane| Some((lane.name.parse().ok()?, lane))).collect();
-    if let Some(lanes) = numbered
-        && lanes.len() == counters.len()
-        && lanes.values().zip(counters.keys()).all(|(lane, &id)| lane.id.is_none_or(|known| known == id))
+        named.map(|group_view| Some((group_view.name.parse().ok()?, group_view))).collect();
+    if let Some(group_views) = numbered
+        && group_views.len() == counters.len()
+        && group_views
+            .values()
+            .zip(counters.keys())
+            .all(|(group_view, &id)| group_view.id.is_none_or(|known| known == id))
     {
-        lanes.into_values().zip(counters.keys()).for_each(|(lane, &id)| lane.id = Some(id));
+        group_views.into_values().zip(counters.keys()).for_each(|(group_view, &id)| group_view.id = Some(id));
     }
-    for lane in &mut record.lanes {
-        lane.counters = lane.id.and_then(|id| counters.remove(&id));
+    for group_view in &mut record.group_views {
+        group_view.counters = group_view.id.and_then(|id| counters.remove(&id));
     }
     record.loose_counters = counters.into_iter().map(|(id, counters)| (None, id, counters)).collect();
 }

@@ -22,13 +22,13 @@ pub(super) struct Group {
     /// The members that have a dump.
     pub(super) progress: BTreeMap<u32, MemberCounts>,
     /// Every view of it. A rank with two kinds of dump has two.
-    pub(super) lanes: Vec<usize>,
+    pub(super) group_views: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct MemberCounts {
     /// The member's fullest view.
-    pub(super) lane: Option<usize>,
+    pub(super) group_view: Option<usize>,
     pub(super) issued: u64,
     /// The collective up to which all have surely succeeded.
     pub(super) finished: u64,
@@ -42,9 +42,9 @@ impl Group {
     }
 
     /// The members that have yet to issue a collective which could not have finished without them.
-    pub(super) fn out_of_date(&self, lanes: &[GroupView]) -> Vec<u32> {
+    pub(super) fn out_of_date(&self, group_views: &[GroupView]) -> Vec<u32> {
         let proof = |progress: &MemberCounts| {
-            let mut history = lanes[progress.lane?].history.iter();
+            let mut history = group_views[progress.group_view?].history.iter();
             let (sequence, _) = history
                 .rfind(|(sequence, call)| *sequence <= progress.finished && call.family.needs_everyone())?;
             Some(*sequence)
@@ -63,18 +63,19 @@ pub(super) fn join(
     dumped: &BTreeSet<u32>,
     world: &Arc<[u32]>,
 ) -> Result<Vec<Group>, String> {
-    let mut is_used: Vec<_> = record.lanes.iter().map(|lane| lane.issued.is_some()).collect();
-    record.pending.iter().for_each(|operation| is_used[operation.lane] = true);
+    let mut is_used: Vec<_> =
+        record.group_views.iter().map(|group_view| group_view.issued.is_some()).collect();
+    record.pending.iter().for_each(|operation| is_used[operation.group_view] = true);
     let loose: HashMap<_, _> =
         record.loose_counters.iter().map(|&(rank, id, counters)| ((rank, id), counters)).collect();
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
-    for (index, lane) in record.lanes.iter().enumerate() {
-        if let Some(rank) = lane.rank {
-            by_name.entry((lane.name.len(), &lane.name)).or_default().push((rank, index));
+    for (index, group_view) in record.group_views.iter().enumerate() {
+        if let Some(rank) = group_view.rank {
+            by_name.entry((group_view.name.len(), &group_view.name)).or_default().push((rank, index));
         }
     }
-    by_name.retain(|_, views| views.iter().any(|&(_, lane)| is_used[lane]));
-    let unseen: usize = by_name.values().map(|views| unseen_members(views, &record.lanes, world)).sum();
+    by_name.retain(|_, views| views.iter().any(|&(_, group_view)| is_used[group_view]));
+    let unseen: usize = by_name.values().map(|views| unseen_members(views, &record.group_views, world)).sum();
     if unseen > MAX_UNSEEN_MEMBERS {
         return Err(format!(
             "The dumps were not joined: their groups have {unseen} members whose dumps do not show the group, \
@@ -83,18 +84,20 @@ pub(super) fn join(
     }
     let mut groups = Vec::new();
     for views in by_name.values() {
-        for (members, views) in namesakes(views, &record.lanes, world) {
-            let used = || views.iter().filter(|&&(_, lane)| is_used[lane]);
-            let mut sides: BTreeSet<_> = used().map(|&(_, lane)| record.lanes[lane].on_host).collect();
+        for (members, views) in namesakes(views, &record.group_views, world) {
+            let used = || views.iter().filter(|&&(_, group_view)| is_used[group_view]);
+            let mut sides: BTreeSet<_> =
+                used().map(|&(_, group_view)| record.group_views[group_view].on_host).collect();
             if sides.len() > 1 {
                 sides.remove(&None);
             }
             for side in sides {
-                let fits = |&&(_, lane): &&(u32, usize)| {
-                    side.is_none() || record.lanes[lane].on_host.is_none_or(|on_host| Some(on_host) == side)
+                let fits = |&&(_, group_view): &&(u32, usize)| {
+                    side.is_none()
+                        || record.group_views[group_view].on_host.is_none_or(|on_host| Some(on_host) == side)
                 };
                 let views: Vec<_> = views.iter().filter(fits).copied().collect();
-                let mut group = assemble(members.clone(), &views, &record.lanes, world);
+                let mut group = assemble(members.clone(), &views, &record.group_views, world);
                 group.on_host = side == Some(true);
                 group.progress = progress(&group, &views, record, &loose, dumped);
                 groups.push(group);
@@ -107,10 +110,10 @@ pub(super) fn join(
 type Views = Vec<(u32, usize)>;
 
 /// How many more members the groups of one name are said to have than there are views of them.
-fn unseen_members(views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> usize {
-    let lists = views.iter().filter_map(|&(_, lane)| match &lanes[lane].members {
+fn unseen_members(views: &Views, group_views: &[GroupView], world: &Arc<[u32]>) -> usize {
+    let lists = views.iter().filter_map(|&(_, group_view)| match &group_views[group_view].members {
         Some(list) => Some(if list.is_empty() { world } else { list }),
-        None => (lanes[lane].description.as_deref() == Some("default_pg")).then_some(world),
+        None => (group_views[group_view].description.as_deref() == Some("default_pg")).then_some(world),
     });
     let sizes: HashMap<_, _> = lists.map(|list| (Arc::as_ptr(list), list.len())).collect();
     sizes.values().sum::<usize>().saturating_sub(views.len())
@@ -118,10 +121,14 @@ fn unseen_members(views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> usi
 
 /// Groups that were split from one parent may share a name, and differ in their members. Lists that
 /// overlap cannot both be right, so the one that more ranks give wins.
-fn namesakes(views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> Vec<(Option<Arc<[u32]>>, Views)> {
+fn namesakes(
+    views: &Views,
+    group_views: &[GroupView],
+    world: &Arc<[u32]>,
+) -> Vec<(Option<Arc<[u32]>>, Views)> {
     let mut votes = HashMap::new();
-    for &(rank, lane) in views {
-        let Some(list) = &lanes[lane].members else { continue };
+    for &(rank, group_view) in views {
+        let Some(list) = &group_views[group_view].members else { continue };
         let list = if list.is_empty() { world } else { list };
         if list.binary_search(&rank).is_ok() || list.contains(&rank) {
             votes.entry(Arc::as_ptr(list)).or_insert((0, list)).0 += 1;
@@ -138,16 +145,21 @@ fn namesakes(views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> Vec<(Opt
     }
     let others = if groups.len() == 1 { 0 } else { groups.len() };
     groups.push((None, Vec::new()));
-    for &(rank, lane) in views {
-        groups[owner.get(&rank).copied().unwrap_or(others)].1.push((rank, lane));
+    for &(rank, group_view) in views {
+        groups[owner.get(&rank).copied().unwrap_or(others)].1.push((rank, group_view));
     }
     groups
 }
 
-fn assemble(listed: Option<Arc<[u32]>>, views: &Views, lanes: &[GroupView], world: &Arc<[u32]>) -> Group {
-    let seen = || views.iter().map(|&(_, lane)| &lanes[lane]);
-    let name = seen().next().map_or("", |lane| &lane.name);
-    let description = seen().find_map(|lane| lane.description.as_deref());
+fn assemble(
+    listed: Option<Arc<[u32]>>,
+    views: &Views,
+    group_views: &[GroupView],
+    world: &Arc<[u32]>,
+) -> Group {
+    let seen = || views.iter().map(|&(_, group_view)| &group_views[group_view]);
+    let name = seen().next().map_or("", |group_view| &group_view.name);
+    let description = seen().find_map(|group_view| group_view.description.as_deref());
     // A group of one cannot hang, so with two ranks there is only one other that matters.
     let is_world = description == Some("default_pg") || name == "0" || world.len() == 2;
     let listed = listed.or_else(|| is_world.then(|| world.clone()));
@@ -162,9 +174,9 @@ fn assemble(listed: Option<Arc<[u32]>>, views: &Views, lanes: &[GroupView], worl
         members: members.into(),
         members_are_known: listed.is_some(),
         on_host: false,
-        numbering: seen().map(|lane| lane.numbering).max().unwrap_or_default(),
+        numbering: seen().map(|group_view| group_view.numbering).max().unwrap_or_default(),
         progress: BTreeMap::new(),
-        lanes: views.iter().map(|&(_, lane)| lane).collect(),
+        group_views: views.iter().map(|&(_, group_view)| group_view).collect(),
     }
 }
 
@@ -175,7 +187,7 @@ fn progress(
     loose: &HashMap<(Option<u32>, u64), Counters>,
     dumped: &BTreeSet<u32>,
 ) -> BTreeMap<u32, MemberCounts> {
-    let lanes = &record.lanes;
+    let group_views = &record.group_views;
     let counted = |counters: Counters| {
         let count = |number: Option<u64>| match group.numbering {
             Numbering::Plain => Some(number.unwrap_or(0)),
@@ -184,20 +196,20 @@ fn progress(
         };
         count(counters.enqueued).zip(count(counters.completed))
     };
-    let hides_failure = views.iter().any(|&(_, lane)| lanes[lane].hides_failure);
+    let hides_failure = views.iter().any(|&(_, group_view)| group_views[group_view].hides_failure);
     let mut progress = BTreeMap::<u32, MemberCounts>::new();
     for &(rank, index) in views {
-        let lane = &lanes[index];
-        let counters = lane.counters.and_then(counted);
-        let (issued, finished) = match lane.issued {
+        let group_view = &group_views[index];
+        let counters = group_view.counters.and_then(counted);
+        let (issued, finished) = match group_view.issued {
             Some(issued) => {
-                let finished = lane.finished.unwrap_or(0);
+                let finished = group_view.finished.unwrap_or(0);
                 (Some(issued), counters.map_or(finished, |(_, completed)| finished.min(completed)))
             }
             None => (counters.map(|(enqueued, _)| enqueued), counters.map_or(0, |(_, completed)| completed)),
         };
         let view = MemberCounts {
-            lane: Some(index),
+            group_view: Some(index),
             issued: issued.unwrap_or(0),
             finished: if hides_failure { 0 } else { finished },
             is_exact: issued.is_some(),
@@ -211,7 +223,7 @@ fn progress(
     // A member with no word on the group has either finished what the others wait in, or not issued it.
     let most_issued = progress.values().map(|view| view.issued).max().unwrap_or(0);
     let most_finished = progress.values().map(|view| view.finished).max().unwrap_or(0);
-    let usual_id = views.iter().find_map(|&(_, lane)| lanes[lane].id);
+    let usual_id = views.iter().find_map(|&(_, group_view)| group_views[group_view].id);
     for &rank in group.members.iter().filter(|rank| dumped.contains(rank)) {
         let view = progress.entry(rank).or_default();
         if !view.is_exact {

@@ -7,7 +7,7 @@ use clearway::hang_dump::{self, Ahead, Collective, Group, HangDump, VERSION};
 use serde::Deserialize;
 
 use super::HostWait;
-use super::cursor::read_json;
+use super::cursor::{Cursor, read_json};
 use super::model::{
     Call, Direction, Dump, Family, GroupView, Peer, Pending, Process, Record, Transfer, Wait, as_rank,
     at_most, own_frame,
@@ -25,6 +25,15 @@ const MAX_WAITS: usize = 4096;
 pub(super) fn read(input: Input<'_>, lists: &mut MemberLists) -> Result<Dump, ReadError> {
     let mut dump = Dump::default();
     read_json(input, |json| {
+        // Another version may give any other field another shape.
+        let mut version = None;
+        json.clone().fields(|value, name| match name {
+            b"version" => value.number().map(|number| version = number),
+            _ => value.skip(),
+        })?;
+        if version != Some(VERSION) {
+            return json.skip().map(|()| Err(other_version(version)));
+        }
         let file = HangDump::<&[u8]>::deserialize(json)?;
         Scanner::new(file.flight_recorders.unwrap_or(b"{}")).fields(|recorder, _| {
             recorder::read(recorder, lists).map(|read| dump.record.append(read.record))
@@ -33,20 +42,22 @@ pub(super) fn read(input: Input<'_>, lists: &mut MemberLists) -> Result<Dump, Re
     })?
 }
 
+fn other_version(version: Option<u64>) -> ReadError {
+    let found = version.map_or("no version".into(), |version| format!("version {version}"));
+    ReadError::PastLimit {
+        cause: format!("the hang dump has {found}, and this Clearway reads version {VERSION}"),
+        advice: "Check it with the Clearway that wrote it",
+    }
+}
+
 /// Adds all but the flight recorders.
 fn complete(mut dump: Dump, file: HangDump<&[u8]>, lists: &mut MemberLists) -> Result<Dump, ReadError> {
-    if file.version != Some(VERSION) {
-        let found = file.version.map_or("no version".into(), |version| format!("version {version}"));
-        return Err(ReadError::PastLimit {
-            cause: format!("the hang dump has {found}, and this Clearway reads version {VERSION}"),
-            advice: "Check it with the Clearway that wrote it",
-        });
-    }
-    let lanes: Vec<_> = file.groups.into_iter().flatten().map(|group| lane_of(group, lists)).collect();
+    let group_views: Vec<_> =
+        file.groups.into_iter().flatten().map(|group| group_view_of(group, lists)).collect();
     let (operations, threads) = (file.collectives.unwrap_or_default(), file.waits.unwrap_or_default());
     (dump.time_ns, dump.world_size) = (file.time_ns.unwrap_or(0), rank(file.world_size));
     dump.ranks.extend(file.ranks.into_iter().flatten().filter_map(as_rank));
-    dump.ranks.extend(lanes.iter().filter_map(|lane| lane.rank));
+    dump.ranks.extend(group_views.iter().filter_map(|group_view| group_view.rank));
     dump.ranks.extend(operations.iter().filter_map(|operation| rank(operation.rank)));
     dump.ranks.extend(threads.iter().filter_map(|thread| rank(thread.rank)));
     dump.ranks.sort_unstable();
@@ -55,11 +66,11 @@ fn complete(mut dump: Dump, file: HangDump<&[u8]>, lists: &mut MemberLists) -> R
     at_most(MAX_WAITS, threads.len(), "waits")?;
 
     // The recorder's own entries say more than the summary of them, which still has the best lists of members.
-    let listed = if dump.record.lanes.is_empty() {
-        dump.record.lanes = lanes;
+    let listed = if dump.record.group_views.is_empty() {
+        dump.record.group_views = group_views;
         operations
     } else {
-        add_members(&mut dump.record, lanes);
+        add_members(&mut dump.record, group_views);
         Vec::new()
     };
     let sole_rank = dump.ranks.first().copied().filter(|_| dump.ranks.len() == 1);
@@ -81,7 +92,7 @@ fn group_name(name: &Option<String>) -> Arc<str> {
     name.as_deref().unwrap_or_default().into()
 }
 
-fn lane_of(group: Group, lists: &mut MemberLists) -> GroupView {
+fn group_view_of(group: Group, lists: &mut MemberLists) -> GroupView {
     let members: Vec<_> = group.members.into_iter().flatten().filter_map(as_rank).collect();
     GroupView {
         name: group_name(&group.name),
@@ -110,16 +121,16 @@ fn host_wait(wait: hang_dump::Wait) -> HostWait {
 
 fn add_members(record: &mut Record, listed: Vec<GroupView>) {
     let lists: HashMap<_, _> =
-        listed.into_iter().filter_map(|lane| Some((lane.name, lane.members?))).collect();
-    for lane in &mut record.lanes {
-        lane.members = lists.get(&lane.name).cloned().or(lane.members.take());
+        listed.into_iter().filter_map(|group_view| Some((group_view.name, group_view.members?))).collect();
+    for group_view in &mut record.group_views {
+        group_view.members = lists.get(&group_view.name).cloned().or(group_view.members.take());
     }
     // A group that was never used is in no recorder, and the other members may be waiting in it.
     let mut unused = lists;
-    record.lanes.iter().for_each(|lane| drop(unused.remove(&lane.name)));
+    record.group_views.iter().for_each(|group_view| drop(unused.remove(&group_view.name)));
     let mut unused = Vec::from_iter(unused);
     unused.sort();
-    record.lanes.extend(unused.into_iter().map(|(name, all)| GroupView {
+    record.group_views.extend(unused.into_iter().map(|(name, all)| GroupView {
         name,
         members: Some(all),
         ..GroupView::default()
@@ -127,18 +138,18 @@ fn add_members(record: &mut Record, listed: Vec<GroupView>) {
 }
 
 fn add_operations(record: &mut Record, listed: &[Collective], sole_rank: Option<u32>) {
-    let mut lanes: HashMap<_, _> = record
-        .lanes
+    let mut group_views: HashMap<_, _> = record
+        .group_views
         .iter()
         .enumerate()
-        .map(|(index, lane)| ((lane.name.clone(), lane.rank), index))
+        .map(|(index, group_view)| ((group_view.name.clone(), group_view.rank), index))
         .collect();
     for operation in listed {
         let (name, rank) = (group_name(&operation.group), rank(operation.rank).or(sole_rank));
         let (sequence, peer) = (operation.sequence.unwrap_or(0), self::rank(operation.peer));
-        let index = *lanes.entry((name.clone(), rank)).or_insert_with(|| {
-            record.lanes.push(GroupView { name, rank, ..GroupView::default() });
-            record.lanes.len() - 1
+        let index = *group_views.entry((name.clone(), rank)).or_insert_with(|| {
+            record.group_views.push(GroupView { name, rank, ..GroupView::default() });
+            record.group_views.len() - 1
         });
         let name = operation.operation.as_deref().unwrap_or("collective");
         let call = Arc::new(Call::new(name, operation.elements, operation.element_type.as_deref()));
@@ -148,10 +159,10 @@ fn add_operations(record: &mut Record, listed: &[Collective], sole_rank: Option<
             number: Some(sequence),
         });
         if transfer.is_none() {
-            let lane = &mut record.lanes[index];
-            lane.issued = lane.issued.max(Some(sequence));
-            lane.finished = lane.finished.min(sequence.checked_sub(1));
-            lane.history.push((sequence, call.clone()));
+            let group_view = &mut record.group_views[index];
+            group_view.issued = group_view.issued.max(Some(sequence));
+            group_view.finished = group_view.finished.min(sequence.checked_sub(1));
+            group_view.history.push((sequence, call.clone()));
         }
         record.pending.push(Pending {
             transfer,
@@ -159,18 +170,22 @@ fn add_operations(record: &mut Record, listed: &[Collective], sole_rank: Option<
             ..Pending::new(index, sequence, call)
         });
     }
-    record.lanes.iter_mut().for_each(|lane| lane.history.sort_by_key(|&(sequence, _)| sequence));
+    record
+        .group_views
+        .iter_mut()
+        .for_each(|group_view| group_view.history.sort_by_key(|&(sequence, _)| sequence));
 }
 
 /// Turns each `behind` into indices.
 fn link(dump: &mut Dump, listed: &[Collective], threads: Vec<hang_dump::Wait>, sole_rank: Option<u32>) {
     /// A collective, a send and a receive for each peer may all have one number.
     const MAX_NAMESAKES: usize = 64;
-    let Record { lanes, pending, queues, waits, .. } = &mut dump.record;
+    let Record { group_views, pending, queues, waits, .. } = &mut dump.record;
     let mut by_number = HashMap::<_, Vec<_>>::new();
     for (index, operation) in pending.iter().enumerate() {
-        let lane = &lanes[operation.lane];
-        let namesakes = by_number.entry((lane.name.clone(), lane.rank, operation.sequence)).or_default();
+        let group_view = &group_views[operation.group_view];
+        let namesakes =
+            by_number.entry((group_view.name.clone(), group_view.rank, operation.sequence)).or_default();
         namesakes.extend((namesakes.len() < MAX_NAMESAKES).then_some(index));
     }
     let resolve = |references: &[Ahead], own: Option<usize>| -> Vec<usize> {
@@ -193,7 +208,11 @@ fn link(dump: &mut Dump, listed: &[Collective], threads: Vec<hang_dump::Wait>, s
         let behind = thread.behind.as_ref().map(|references| resolve(references, None));
         let mut ranks: Vec<_> = match rank(thread.rank) {
             Some(rank) => vec![rank],
-            None => behind.iter().flatten().filter_map(|&index| lanes[pending[index].lane].rank).collect(),
+            None => behind
+                .iter()
+                .flatten()
+                .filter_map(|&index| group_views[pending[index].group_view].rank)
+                .collect(),
         };
         ranks.sort_unstable();
         ranks.dedup();

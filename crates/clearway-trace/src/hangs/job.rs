@@ -74,7 +74,7 @@ impl Job {
             record.append(dump.record);
         }
         let mut seen = HashSet::new();
-        let lists = record.lanes.iter().filter_map(|lane| lane.members.as_ref());
+        let lists = record.group_views.iter().filter_map(|group_view| group_view.members.as_ref());
         let listed = lists.filter(|list| seen.insert(Arc::as_ptr(list))).flat_map(|list| list.iter()).max();
         let world: Arc<[u32]> = (0..world_size.max(listed.map_or(0, |rank| rank + 1))).collect();
         let size_is_unknown = !states_size && listed.is_none();
@@ -86,7 +86,7 @@ impl Job {
         let places = number_operations(&mut record, &mut groups);
         let mut out_of_date = BTreeSet::new();
         for group in &mut groups {
-            let behind = group.out_of_date(&record.lanes);
+            let behind = group.out_of_date(&record.group_views);
             if !behind.is_empty() {
                 // It may also be that an abort ended the others' operations, so their ends prove nothing more.
                 group.progress.values_mut().for_each(|progress| progress.finished = 0);
@@ -119,12 +119,18 @@ impl Job {
 
     fn list_by_rank(&mut self) {
         for (index, operation) in self.record.pending.iter().enumerate() {
-            let rank = self.record.lanes[operation.lane].rank.filter(|rank| self.ranks.contains_key(rank));
+            let rank = self.record.group_views[operation.group_view]
+                .rank
+                .filter(|rank| self.ranks.contains_key(rank));
             let (Some(rank), Some((group, _))) = (rank, self.places[index]) else {
                 self.places[index] = None;
                 continue;
             };
-            if self.groups[group].progress.get(&rank).is_some_and(|view| view.lane == Some(operation.lane)) {
+            if self.groups[group]
+                .progress
+                .get(&rank)
+                .is_some_and(|view| view.group_view == Some(operation.group_view))
+            {
                 self.ranks.entry(rank).or_default().pending.push(index);
             }
         }
@@ -145,7 +151,7 @@ impl Job {
 
     /// Every operation that has a place has a rank.
     pub(super) fn rank_of(&self, pending: usize) -> u32 {
-        self.record.lanes[self.pending(pending).lane].rank.unwrap_or_default()
+        self.record.group_views[self.pending(pending).group_view].rank.unwrap_or_default()
     }
 
     pub(super) fn waits(&self, rank: u32) -> impl Iterator<Item = &Wait> + Clone {
@@ -181,38 +187,42 @@ impl Job {
 fn reopen_unobserved(record: &mut Record, groups: &[Group]) {
     for group in groups {
         let least = group.progress.values().map(|view| view.issued).min().unwrap_or(0);
-        let lanes = group.progress.values().filter_map(|view| view.lane);
-        for lane in lanes.filter(|&lane| record.lanes[lane].retires_at_issue) {
-            let next = record.lanes[lane].history.iter().find(|(sequence, _)| *sequence > least);
-            record.pending.extend(next.map(|(sequence, call)| Pending::new(lane, *sequence, call.clone())));
+        let group_views = group.progress.values().filter_map(|view| view.group_view);
+        for group_view in group_views.filter(|&group_view| record.group_views[group_view].retires_at_issue) {
+            let next = record.group_views[group_view].history.iter().find(|(sequence, _)| *sequence > least);
+            record
+                .pending
+                .extend(next.map(|(sequence, call)| Pending::new(group_view, *sequence, call.clone())));
         }
     }
 }
 
 /// Where entries count sends and receives too, members can only be matched by what they have pending.
 fn number_operations(record: &mut Record, groups: &mut [Group]) -> Vec<Option<(usize, u64)>> {
-    let mut group_of = vec![None; record.lanes.len()];
+    let mut group_of = vec![None; record.group_views.len()];
     for (index, group) in groups.iter().enumerate() {
-        for &lane in &group.lanes {
-            group_of[lane].get_or_insert(index);
+        for &group_view in &group.group_views {
+            group_of[group_view].get_or_insert(index);
             if group.numbering == Numbering::EntriesMixed {
-                record.lanes[lane].history.clear();
+                record.group_views[group_view].history.clear();
             }
         }
     }
     let place = |operation: &Pending| {
-        let group = group_of[operation.lane]?;
+        let group = group_of[operation.group_view]?;
         if operation.transfer.is_some() || groups[group].numbering != Numbering::EntriesMixed {
             return Some((group, operation.sequence));
         }
-        let history = &mut record.lanes[operation.lane].history;
+        let history = &mut record.group_views[operation.group_view].history;
         history.push((history.len() as u64 + 1, operation.call.clone()));
         Some((group, history.len() as u64))
     };
     let places = record.pending.iter().map(place).collect();
     for group in groups.iter_mut().filter(|group| group.numbering == Numbering::EntriesMixed) {
         for progress in group.progress.values_mut() {
-            progress.issued = progress.lane.map_or(0, |lane| record.lanes[lane].history.len() as u64);
+            progress.issued = progress
+                .group_view
+                .map_or(0, |group_view| record.group_views[group_view].history.len() as u64);
             (progress.finished, progress.is_exact) = (0, false);
         }
     }
@@ -220,8 +230,12 @@ fn number_operations(record: &mut Record, groups: &mut [Group]) -> Vec<Option<(u
 }
 
 fn first_mismatch(index: usize, group: &Group, record: &Record) -> Option<Mismatch> {
-    let histories =
-        || group.progress.iter().filter_map(|(&rank, view)| Some((rank, &record.lanes[view.lane?].history)));
+    let histories = || {
+        group
+            .progress
+            .iter()
+            .filter_map(|(&rank, view)| Some((rank, &record.group_views[view.group_view?].history)))
+    };
     let mut usual = HashMap::<u64, &Call>::new();
     let mut first = None;
     for (number, call) in histories().flat_map(|(_, history)| history) {

@@ -259,7 +259,7 @@ fn add_group(name: &str, group: &Group<'_>, world_size: u32, records: &mut BTree
     let name = Arc::<str>::from(name);
     for (&rank, view) in &group.views {
         let record = records.entry(rank).or_default();
-        let mut lane = GroupView {
+        let mut group_view = GroupView {
             rank: Some(rank),
             name: name.clone(),
             description: description.clone(),
@@ -269,8 +269,8 @@ fn add_group(name: &str, group: &Group<'_>, world_size: u32, records: &mut BTree
         let oldest = view.oldest().filter(|_| is_comparable);
         if is_comparable {
             let enqueued = view.counters.and_then(|counters| counters.enqueued);
-            lane.issued = enqueued.max(oldest).or(Some(0));
-            lane.finished = oldest.map_or(enqueued, |oldest| oldest.checked_sub(1));
+            group_view.issued = enqueued.max(oldest).or(Some(0));
+            group_view.finished = oldest.map_or(enqueued, |oldest| oldest.checked_sub(1));
         }
         if view.oldest().is_some() || view.has_failed() {
             let operation = view.operation().or_else(|| names.get(&oldest?).copied());
@@ -279,30 +279,34 @@ fn add_group(name: &str, group: &Group<'_>, world_size: u32, records: &mut BTree
             let side = usize::from(Family::of(operation) == Family::AllGather);
             let elements = view.timeout.and_then(|timeout| timeout.elements[side]).filter(|_| is_comparable);
             let call = Arc::new(Call::new(operation, elements, None));
-            lane.history
+            group_view
+                .history
                 .extend(oldest.filter(|_| view.timeout.is_some()).map(|oldest| (oldest, call.clone())));
             let timeout_ms = view.timeout.and_then(|timeout| timeout.timeout_ms.or(timeout.waited_ms));
             record.pending.push(Pending {
                 timed_out: view.timeout.is_some(),
                 timeout_ns: timeout_ms.and_then(|timeout_ms| timeout_ms.checked_mul(1_000_000)),
-                ..Pending::new(record.lanes.len(), oldest.unwrap_or(Pending::UNNUMBERED), call)
+                ..Pending::new(record.group_views.len(), oldest.unwrap_or(Pending::UNNUMBERED), call)
             });
         }
-        record.lanes.push(lane);
+        record.group_views.push(group_view);
     }
 }
 
 /// Marks in real dumps what the logs say has timed out. Returns the ranks that the logs show to be waiting.
 pub(super) fn confirm(logged: &[Dump], dumps: &mut [Dump]) -> BTreeSet<u32> {
-    let key = |lanes: &[GroupView], one: &Pending| (lanes[one.lane].rank, lanes[one.lane].name.clone());
+    let key = |group_views: &[GroupView], one: &Pending| {
+        (group_views[one.group_view].rank, group_views[one.group_view].name.clone())
+    };
     let mut timeouts = HashMap::new();
-    for Record { lanes, pending, .. } in logged.iter().map(|dump| &dump.record) {
-        timeouts
-            .extend(pending.iter().filter(|one| one.timed_out).map(|one| (key(lanes, one), one.sequence)));
+    for Record { group_views, pending, .. } in logged.iter().map(|dump| &dump.record) {
+        timeouts.extend(
+            pending.iter().filter(|one| one.timed_out).map(|one| (key(group_views, one), one.sequence)),
+        );
     }
-    for Record { lanes, pending, .. } in dumps.iter_mut().map(|dump| &mut dump.record) {
+    for Record { group_views, pending, .. } in dumps.iter_mut().map(|dump| &mut dump.record) {
         for one in pending.iter_mut().filter(|one| !one.overtaken) {
-            let logged = timeouts.remove(&key(lanes, one));
+            let logged = timeouts.remove(&key(group_views, one));
             one.timed_out |=
                 logged.is_some_and(|number| [Pending::UNNUMBERED, one.sequence].contains(&number));
         }

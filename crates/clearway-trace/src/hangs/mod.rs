@@ -68,7 +68,7 @@ impl Dumps {
     }
 
     fn add(&mut self, path: &Path, dump: Dump) -> Result<(), ReadError> {
-        model::at_most(MAX_GROUPS_PER_DUMP, dump.record.lanes.len(), "groups")?;
+        model::at_most(MAX_GROUPS_PER_DUMP, dump.record.group_views.len(), "groups")?;
         self.dumps.push(Dump { path: path.into(), ..dump });
         Ok(())
     }

@@ -91,7 +91,7 @@ impl fmt::Display for Process {
 /// Operations and waits, which refer to each other by index.
 #[derive(Default)]
 pub(super) struct Record {
-    pub(super) lanes: Vec<GroupView>,
+    pub(super) group_views: Vec<GroupView>,
     /// Each rank's are in the order of issue.
     pub(super) pending: Vec<Pending>,
     /// Sets of `pending` that something is queued behind.
@@ -105,11 +105,11 @@ pub(super) struct Record {
 
 impl Record {
     pub(super) fn append(&mut self, other: Self) {
-        let (lanes, pending, queues) = (self.lanes.len(), self.pending.len(), self.queues.len());
+        let (group_views, pending, queues) = (self.group_views.len(), self.pending.len(), self.queues.len());
         let shifted = |indices: Vec<usize>| indices.into_iter().map(|index| index + pending).collect();
-        self.lanes.extend(other.lanes);
+        self.group_views.extend(other.group_views);
         self.pending.extend(other.pending.into_iter().map(|operation| Pending {
-            lane: operation.lane + lanes,
+            group_view: operation.group_view + group_views,
             queue: operation.queue.map(|queue| queue + queues),
             ..operation
         }));
@@ -122,8 +122,8 @@ impl Record {
 
     /// Gives `rank` to whatever names none.
     pub(super) fn assign(&mut self, rank: u32) {
-        let lanes = self.lanes.iter_mut().map(|lane| &mut lane.rank);
-        for slot in lanes.chain(self.loose_counters.iter_mut().map(|(rank, ..)| rank)) {
+        let group_views = self.group_views.iter_mut().map(|group_view| &mut group_view.rank);
+        for slot in group_views.chain(self.loose_counters.iter_mut().map(|(rank, ..)| rank)) {
             slot.get_or_insert(rank);
         }
     }
@@ -179,7 +179,7 @@ pub(super) enum Numbering {
 
 /// An operation that has not finished.
 pub(super) struct Pending {
-    pub(super) lane: usize,
+    pub(super) group_view: usize,
     pub(super) sequence: u64,
     pub(super) call: Arc<Call>,
     pub(super) transfer: Option<Transfer>,
@@ -201,9 +201,9 @@ impl Pending {
     pub(super) const UNNUMBERED: u64 = 0;
 
     /// A collective of which nothing else is known.
-    pub(super) fn new(lane: usize, sequence: u64, call: Arc<Call>) -> Self {
+    pub(super) fn new(group_view: usize, sequence: u64, call: Arc<Call>) -> Self {
         Self {
-            lane,
+            group_view,
             sequence,
             call,
             transfer: None,

@@ -55,8 +55,8 @@ impl Clues {
                 rest = before;
             }
         }
-        let named = dump.record.lanes.iter().filter(|lane| !lane.name.is_empty());
-        let mut lists: Vec<_> = named.filter_map(|lane| lane.members.as_deref()).collect();
+        let named = dump.record.group_views.iter().filter(|group_view| !group_view.name.is_empty());
+        let mut lists: Vec<_> = named.filter_map(|group_view| group_view.members.as_deref()).collect();
         lists.retain(|members| !members.is_empty());
         lists.sort_by_key(|members| members.len());
         let possible = lists.split_first().map(|(shortest, others)| {

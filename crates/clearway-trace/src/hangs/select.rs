@@ -80,8 +80,8 @@ fn superseded(dumps: &[Dump]) -> HashSet<usize> {
     let mut by_source = BTreeMap::<_, Vec<usize>>::new();
     for (index, dump) in dumps.iter().enumerate() {
         // A rank has one recorder for the host's groups and one for its device's.
-        let on_host =
-            dump.process.is_none() && dump.record.lanes.iter().any(|lane| lane.on_host == Some(true));
+        let on_host = dump.process.is_none()
+            && dump.record.group_views.iter().any(|group_view| group_view.on_host == Some(true));
         for &rank in &dump.ranks {
             by_source.entry((rank, dump.process.is_some(), on_host)).or_default().push(index);
         }

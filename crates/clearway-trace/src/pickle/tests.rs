@@ -218,7 +218,6 @@ fn padding_may_follow_the_pickle_but_a_second_pickle_may_not() {
 fn other_kinds_of_file_are_named() {
     for (file, kind) in [
         (&b""[..], "empty"),
-        (b"\xef\xbb\xbf\n{\"traceEvents\": []}", "JSON"),
         (&gzip(b"[]"), "JSON"),
         (&gzip(&gzip(PYTHON_4)), "gzip inside gzip"),
         (b"PK\x03\x04", "torch.save"),

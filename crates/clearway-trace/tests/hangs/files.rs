@@ -131,9 +131,10 @@ fn no_wrong_value_in_a_dump_of_either_kind_causes_a_panic() {
 #[test]
 fn a_hang_dump_of_a_later_version_or_of_deep_nesting_is_refused_with_the_reason() {
     let deep = format!(r#"{{"pg_config": {{}}, "entries": {}"#, "[".repeat(100_000));
-    for (content, reason) in
-        [(r#"{"format": "clearway-hang-dump", "version": 2}"#, "version 2"), (&deep, "deep")]
-    {
+    for (content, reason) in [
+        (r#"{"format": "clearway-hang-dump", "groups": {"a": 1}, "version": 2}"#, "version 2"),
+        (&deep, "deep"),
+    ] {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, content).unwrap();
         let error = clearway_trace::check::check(&[&file], |_, _| {}).unwrap_err().to_string();

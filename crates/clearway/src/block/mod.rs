@@ -153,7 +153,7 @@ impl Block {
     pub(crate) fn origin(&self, reader: &Arc<Driver>) -> Upstream {
         self.with_usage(|usage| {
             let mut origin = usage.origin.clone();
-            usage.writer.iter().for_each(|writer| origin.add_mark(writer, reader));
+            usage.writer.iter().for_each(|writer| origin.add_marker(writer, reader));
             origin
         })
     }
@@ -174,11 +174,11 @@ impl Block {
                 )));
             }
             let readers = if writes { &usage.readers[..] } else { &[] };
-            let readers = readers.iter().filter(|marker| !marker.has_succeeded(false));
+            let readers = readers.iter().filter(|marker| !marker.needs_no_wait(false));
             Ok(usage
                 .writer
                 .iter()
-                .filter(|marker| !marker.has_succeeded(true))
+                .filter(|marker| !marker.needs_no_wait(true))
                 .chain(readers)
                 .cloned()
                 .collect())
@@ -218,7 +218,7 @@ impl Block {
                 let old = usage.readers.len().saturating_sub(2);
                 // No write will wait for a read that is dropped, so the checker must count it as waited for.
                 let is_spent =
-                    |other: &mut Marker| other.has_succeeded(false) || has_many && other.known_passed();
+                    |other: &mut Marker| other.needs_no_wait(false) || has_many && other.known_passed();
                 usage.readers.extract_if(..old, is_spent).for_each(|other| other.observe());
                 usage.readers.push(marker.clone());
             }

@@ -360,7 +360,7 @@ impl Suspicion {
     }
 }
 
-/// Looks for a deadlock, if it is time to, on behalf of a thread whose work is `upstream` some collectives.
+/// Looks for a deadlock, if it is time to, on behalf of a thread whose work is behind some collectives.
 pub(crate) fn look(driver: &Driver, thread: &Arc<Thread>, upstream: &Upstream) {
     thread_local!(static SUSPICION: RefCell<Suspicion> = RefCell::default());
     /// Every thread in a cycle finds it, and one breaks it.

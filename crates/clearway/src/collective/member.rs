@@ -113,7 +113,7 @@ impl Membership {
         } else if let Some(stranger) = peers.chain([*rank]).find(|rank| !members.contains(rank)) {
             format!("names rank {stranger}, but the members are {members:?}: use their global ranks")
         } else {
-            let op_list = self.driver.upstreams().track_of(queue);
+            let op_list = self.driver.upstreams().op_list_of(queue);
             if op_list.len() >= POLL_FROM {
                 op_list.retire_ended();
             }

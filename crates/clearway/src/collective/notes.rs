@@ -145,7 +145,7 @@ pub(crate) trait MarkerExt {
     /// Whether waiting for it would change nothing. Work that only the runtime has seen end is still waited
     /// for while the checker is on, so that its verdicts do not depend on timing. So is a failed collective,
     /// by whoever uses its result.
-    fn has_succeeded(&self, uses_result: bool) -> bool;
+    fn needs_no_wait(&self, uses_result: bool) -> bool;
 }
 
 impl MarkerExt for Marker {
@@ -163,7 +163,7 @@ impl MarkerExt for Marker {
     }
 
     #[inline]
-    fn has_succeeded(&self, uses_result: bool) -> bool {
+    fn needs_no_wait(&self, uses_result: bool) -> bool {
         self.known_passed()
             && Past::of(self.note()).is_none_or(|past| {
                 !past.is_news.load(Ordering::Acquire) && (!uses_result || past.upstream.is_spent())

@@ -94,7 +94,7 @@ impl OpList {
     }
 
     /// Adds the groups of those operations, each once.
-    pub(super) fn add_seats(&self, last: u64, memberships: &mut Vec<Arc<Membership>>) {
+    pub(super) fn add_memberships(&self, last: u64, memberships: &mut Vec<Arc<Membership>>) {
         for (_, op) in self.until(&self.ops.lock(), last) {
             if op.is_open() && !memberships.iter().any(|membership| Arc::ptr_eq(membership, &op.membership)) {
                 memberships.push(op.membership.clone());
@@ -105,7 +105,7 @@ impl OpList {
     /// Asks the libraries of those operations for errors.
     pub(super) fn poll_libraries(&self, last: u64) {
         let mut memberships = Vec::new();
-        self.add_seats(last, &mut memberships);
+        self.add_memberships(last, &mut memberships);
         memberships.iter().for_each(|membership| membership.poll());
     }
 

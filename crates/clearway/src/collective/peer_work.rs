@@ -33,7 +33,7 @@ impl PeerWork {
     pub(super) fn of(marker: &Marker) -> Self {
         let make = || PeerStream { driver: marker.driver().clone(), sound_until: AtomicU64::new(0) };
         Self {
-            peer_stream: marker.driver().upstreams().outlet_of(marker.queue(), make),
+            peer_stream: marker.driver().upstreams().peer_stream_of(marker.queue(), make),
             ticket: marker.ticket(),
         }
     }

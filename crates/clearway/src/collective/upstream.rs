@@ -72,7 +72,7 @@ impl Upstream {
 
     /// Adds the work before `marker`, for a user of its results on the device of `user`.
     #[inline]
-    pub(crate) fn add_mark(&mut self, marker: &Marker, user: &Arc<Driver>) {
+    pub(crate) fn add_marker(&mut self, marker: &Marker, user: &Arc<Driver>) {
         self.add(marker.upstream());
         if !Arc::ptr_eq(marker.driver(), user) && !marker.known_passed() {
             self.add(&Self::of(Vec::new(), vec![PeerWork::of(marker)]));
@@ -155,7 +155,7 @@ impl Upstream {
     /// Asks the libraries of its unfinished collectives for errors.
     pub(crate) fn poll_libraries(&self) {
         let mut memberships: Vec<Arc<Membership>> = Vec::new();
-        self.links().iter().for_each(|link| link.op_list.add_seats(link.last, &mut memberships));
+        self.links().iter().for_each(|link| link.op_list.add_memberships(link.last, &mut memberships));
         memberships.iter().for_each(|membership| membership.poll());
     }
 
@@ -201,7 +201,7 @@ struct State {
     streams: BTreeMap<QueueId, StreamUpstream>,
     hardware_queues: BTreeMap<usize, Upstream>,
     op_lists: BTreeMap<QueueId, Arc<OpList>>,
-    outlets: BTreeMap<QueueId, Weak<PeerStream>>,
+    peer_streams: BTreeMap<QueueId, Weak<PeerStream>>,
 }
 
 #[derive(Debug)]
@@ -302,16 +302,20 @@ impl UpstreamTable {
         }
     }
 
-    pub(super) fn track_of(&self, queue: &Queue) -> Arc<OpList> {
+    pub(super) fn op_list_of(&self, queue: &Queue) -> Arc<OpList> {
         self.state.lock().op_lists.entry(queue.id).or_default().clone()
     }
 
-    pub(super) fn outlet_of(&self, queue: QueueId, make: impl FnOnce() -> PeerStream) -> Arc<PeerStream> {
-        let outlets = &mut self.state.lock().outlets;
-        outlets.get(&queue).and_then(Weak::upgrade).unwrap_or_else(|| {
+    pub(super) fn peer_stream_of(
+        &self,
+        queue: QueueId,
+        make: impl FnOnce() -> PeerStream,
+    ) -> Arc<PeerStream> {
+        let peer_streams = &mut self.state.lock().peer_streams;
+        peer_streams.get(&queue).and_then(Weak::upgrade).unwrap_or_else(|| {
             let peer_stream = Arc::new(make());
-            outlets.retain(|_, peer_stream| peer_stream.strong_count() > 0);
-            outlets.insert(queue, Arc::downgrade(&peer_stream));
+            peer_streams.retain(|_, peer_stream| peer_stream.strong_count() > 0);
+            peer_streams.insert(queue, Arc::downgrade(&peer_stream));
             peer_stream
         })
     }

@@ -258,7 +258,7 @@ impl Device {
         // The driver's own wait would notice no failure and no deadlock.
         let upstream = driver.upstreams().of_device();
         if !upstream.is_empty() {
-            wait.for_device(&self.marks()?, &upstream)?;
+            wait.for_device(&self.markers()?, &upstream)?;
             if self.allocator().queues.has_device_events {
                 return Ok(());
             }
@@ -269,8 +269,8 @@ impl Device {
         Ok(())
     }
 
-    fn marks(&self) -> Result<Vec<Marker>> {
-        self.allocator().queues.marks(Need::Required)?.ok_or_else(|| self.is_capturing())
+    fn markers(&self) -> Result<Vec<Marker>> {
+        self.allocator().queues.markers(Need::Required)?.ok_or_else(|| self.is_capturing())
     }
 
     /// Like [`Self::synchronize`], but gives up with [`Error::Timeout`]. Without
@@ -279,7 +279,7 @@ impl Device {
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
         let (driver, call) = (self.driver(), Call::here("Device::synchronize"));
         driver.permit_device_wait(call)?;
-        let (upstream, markers) = (driver.upstreams().of_device(), self.marks()?);
+        let (upstream, markers) = (driver.upstreams().of_device(), self.markers()?);
         Wait::begin(driver, WaitKind::Device, call, Some(timeout)).for_device(&markers, &upstream)
     }
 

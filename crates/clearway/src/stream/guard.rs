@@ -181,7 +181,7 @@ impl Stream {
                 let marker = self.mark(false)?;
                 Wait::begin(self.device().driver(), WaitKind::Stream, named, guard.timeout)
                     .counting_from(start)
-                    .for_mark(&marker, format_args!("the work before {}", guard.call))?;
+                    .for_marker(&marker, format_args!("the work before {}", guard.call))?;
             }
             let pass = theirs.handle().is_null().then(|| self.device().driver().gate.pass().ok_or(()));
             let _pass = pass.transpose().map_err(|()| {

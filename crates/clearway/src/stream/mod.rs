@@ -286,7 +286,7 @@ impl Stream {
         self.queue().wait_for(&event.marker)?;
         if event.device != *self.device() {
             let mut causes = Upstream::default();
-            causes.add_mark(&event.marker, self.device().driver());
+            causes.add_marker(&event.marker, self.device().driver());
             self.stand_behind(&causes);
         }
         Ok(())
@@ -319,7 +319,7 @@ impl Stream {
     fn wait(&self, call: Call, timeout: Option<Duration>) -> Result<()> {
         let marker = self.mark(false)?;
         Wait::begin(self.device().driver(), WaitKind::Stream, call, timeout)
-            .for_mark(&marker, format_args!("the work of stream {}", self.id()))
+            .for_marker(&marker, format_args!("the work of stream {}", self.id()))
     }
 }
 

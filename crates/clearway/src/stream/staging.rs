@@ -69,7 +69,7 @@ impl Stream {
         pairs().try_for_each(|(access, copy)| self.copy_block(call, Transfer::ToHost, access.block, copy))?;
         let marker = self.mark(false)?;
         Wait::begin(self.device().driver(), WaitKind::Stream, call, timeout)
-            .for_mark(&marker, format_args!("the staging on stream {}", self.id()))?;
+            .for_marker(&marker, format_args!("the staging on stream {}", self.id()))?;
         copies.iter().try_for_each(Block::check_contents)?;
         let regions: Vec<_> = pairs().map(|(access, copy)| (copy.address, access.len)).collect();
         // SAFETY: each region is a pinned block of its own, with its operand's length, that only this call

@@ -262,7 +262,10 @@ impl<O: Operation> Search<'_, O> {
     /// Whether the work ended before the deadline.
     fn waits_for(&self, marker: &Marker) -> Result<bool> {
         let wait = Wait::begin(self.device.driver(), WaitKind::Stream, self.call, Some(self.time));
-        match wait.counting_from(self.start).without_dump().for_mark(marker, format_args!("a tuner's trial"))
+        match wait
+            .counting_from(self.start)
+            .without_dump()
+            .for_marker(marker, format_args!("a tuner's trial"))
         {
             // A collective's failure is for those who wait for its result.
             Err(Error::Timeout { .. } | Error::Collective(_) | Error::Deadlock(_)) => Ok(false),

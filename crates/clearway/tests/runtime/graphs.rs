@@ -72,7 +72,7 @@ fn dropping_a_graph_on_a_busy_device_makes_no_free_that_would_block_launches() {
 
         rig.drain(later);
         rig.cache(&other, 64 * MIB);
-        eventually("the release after a miss on the idle device", || rig.driver.counter("frees") == Some(1));
+        assert_eq!(rig.driver.counter("frees"), Some(1), "the free is over before the next launch");
     });
 }
 

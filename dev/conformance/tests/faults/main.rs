@@ -14,7 +14,7 @@ use clearway::CollectiveErrorKind::Timeout;
 use clearway::Error::{Collective, DeviceFailed};
 use clearway::PoolOptions;
 use clearway_math::Error::Runtime;
-use clearway_testkit::{BlasRelease, PATIENCE};
+use clearway_testkit::{BlasVendor, PATIENCE};
 
 use rig::{CHECKED, MAPPED, MIB, Machine, Rig, SEGMENT, SetUp};
 use saboteur::{Effect, Fault, selects_a_device};
@@ -86,7 +86,7 @@ fn try_each(what: &str, faults: &[Fault], mut test: impl FnMut(Fault)) -> Vec<St
     failures.iter().map(|fault| format!("{} in {what}", fault.function)).collect()
 }
 
-fn each_call_fails_in_turn(release: BlasRelease, set_up: SetUp, takes: impl Fn(&Part) -> bool) {
+fn each_call_fails_in_turn(release: BlasVendor, set_up: SetUp, takes: impl Fn(&Part) -> bool) {
     let (mut spare, mut failures) = (None, Vec::new());
     for part in PARTS.iter().filter(|part| takes(part)) {
         let machine = spare.get_or_insert_with(|| Machine::new(release));
@@ -111,7 +111,7 @@ macro_rules! on_each_platform {
             use super::*;
             $(#[test]
             fn $test() {
-                each_call_fails_in_turn(BlasRelease::$release, $set_up, $takes);
+                each_call_fails_in_turn(BlasVendor::$release, $set_up, $takes);
             })*
         }
     };
@@ -119,19 +119,18 @@ macro_rules! on_each_platform {
 
 on_each_platform! {
     in_the_runtime_on_cuda: Cuda, MAPPED, |part| !part.needs_libraries;
-    in_the_runtime_on_rocm: Rocm7, SEGMENT, |part| !part.needs_libraries;
-    in_the_runtime_on_rocm_with_mapping: Rocm7, MAPPED, |part| !part.needs_libraries;
+    in_the_runtime_on_rocm: Rocm, SEGMENT, |part| !part.needs_libraries;
+    in_the_runtime_on_rocm_with_mapping: Rocm, MAPPED, |part| !part.needs_libraries;
     in_the_runtime_with_the_checker_on: Cuda, CHECKED, |part| !part.needs_libraries;
     in_the_libraries_on_cuda: Cuda, MAPPED, |part| part.needs_libraries && part.name != "tuned_products";
-    in_the_libraries_on_rocm: Rocm7, SEGMENT, |part| part.needs_libraries && part.name != "tuned_products";
+    in_the_libraries_on_rocm: Rocm, SEGMENT, |part| part.needs_libraries && part.name != "tuned_products";
     in_the_tuner_on_cuda: Cuda, MAPPED, |part| part.name == "tuned_products";
-    in_the_tuner_on_rocm: Rocm7, SEGMENT, |part| part.name == "tuned_products";
-    in_the_products_on_rocm_6: Rocm6, SEGMENT, |part| part.name == "products";
+    in_the_tuner_on_rocm: Rocm, SEGMENT, |part| part.name == "tuned_products";
 }
 
 #[test]
 fn a_call_that_is_refused_while_the_driver_starts_can_be_tried_again() {
-    for release in [BlasRelease::Cuda, BlasRelease::Rocm7] {
+    for release in [BlasVendor::Cuda, BlasVendor::Rocm] {
         let mut machine = Machine::new(release);
         machine.saboteur.arm(None);
         drop(Rig::open(&machine, MAPPED).unwrap());
@@ -157,7 +156,7 @@ fn a_call_that_is_refused_while_the_driver_starts_can_be_tried_again() {
 
 #[test]
 fn a_page_that_can_be_neither_mapped_nor_released_shares_its_address_with_no_other() {
-    let machine = Machine::new(BlasRelease::Cuda);
+    let machine = Machine::new(BlasVendor::Cuda);
     let rig = Rig::open(&machine, MAPPED).unwrap();
     let stream = rig.device.new_stream().unwrap();
     // Until a mapping has worked, a refused one is tried again.
@@ -179,7 +178,7 @@ fn has_failed<T>(result: Result<T, impl Into<clearway_math::Error>>) -> bool {
     matches!(result.map_err(Into::into), Err(Runtime(DeviceFailed(_))))
 }
 
-fn the_device_fails_at_each_function(release: BlasRelease, set_up: SetUp) {
+fn the_device_fails_at_each_function(release: BlasVendor, set_up: SetUp) {
     let (mut tried, mut failures) = (std::collections::HashSet::new(), Vec::new());
     for part in PARTS {
         let machine = Machine::new(release);
@@ -251,10 +250,10 @@ fn the_device_fails_at_each_function(release: BlasRelease, set_up: SetUp) {
 
 #[test]
 fn after_a_sticky_error_every_call_says_so_and_the_other_cuda_device_works() {
-    the_device_fails_at_each_function(BlasRelease::Cuda, MAPPED);
+    the_device_fails_at_each_function(BlasVendor::Cuda, MAPPED);
 }
 
 #[test]
 fn after_a_sticky_error_every_call_says_so_and_the_other_rocm_device_works() {
-    the_device_fails_at_each_function(BlasRelease::Rocm7, SEGMENT);
+    the_device_fails_at_each_function(BlasVendor::Rocm, SEGMENT);
 }

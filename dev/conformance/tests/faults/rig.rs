@@ -10,7 +10,7 @@ use clearway_driver::cuda::Cuda;
 use clearway_driver::hip::Hip;
 use clearway_math::Blas;
 use clearway_testkit::{
-    BlasRelease, BlasStandIn, DnnStandIn, Front, NcclStandIn, PATIENCE, StandIn, StandsIn, Switches,
+    BlasStandIn, BlasVendor, DnnStandIn, Front, NcclStandIn, PATIENCE, StandIn, StandsIn, Switches,
 };
 
 use crate::saboteur::{Fault, Saboteur, is_a_descriptor};
@@ -49,8 +49,8 @@ fn driver(is_rocm: bool) -> StandIn {
 }
 
 impl Machine {
-    pub(crate) fn new(release: BlasRelease) -> Self {
-        let is_rocm = release != BlasRelease::Cuda;
+    pub(crate) fn new(release: BlasVendor) -> Self {
+        let is_rocm = release != BlasVendor::Cuda;
         let driver = Arc::new(driver(is_rocm));
         let (saboteur, blas) = (Saboteur::new(driver.clone()), BlasStandIn::new(&driver, release));
         let dnn = DnnStandIn::new(&driver);

@@ -93,7 +93,10 @@ impl Story<'_> {
         let more = if sides.len() > MAX_PARTS { ", and others yet other things" } else { "" };
         let has_ended = !sides.iter().flat_map(|side| &side.1).any(|&rank| pending_on(rank).is_some())
             && !self.dependencies.transfer_mismatches.iter().any(|one| std::ptr::eq(one, mismatch))
-            && !job.groups[*group].lanes.iter().any(|&lane| job.record.lanes[lane].retires_at_issue);
+            && !job.groups[*group]
+                .group_views
+                .iter()
+                .any(|&group_view| job.record.group_views[group_view].retires_at_issue);
         let ended = if has_ended { " It ended all the same, so its result cannot be trusted." } else { "" };
         let label = &job.groups[*group].label;
         self.root(

@@ -46,8 +46,8 @@ impl Story<'_> {
                     .into(),
             );
         }
-        let unobserved = job.record.lanes.iter().filter(|lane| lane.retires_at_issue);
-        let ranks: Vec<_> = unobserved.filter_map(|lane| lane.rank).collect();
+        let unobserved = job.record.group_views.iter().filter(|group_view| group_view.retires_at_issue);
+        let ranks: Vec<_> = unobserved.filter_map(|group_view| group_view.rank).collect();
         if !ranks.is_empty() {
             let level =
                 if uneven(job).is_none() { " Every member has issued the same collectives." } else { "" };
@@ -108,7 +108,8 @@ impl Story<'_> {
 }
 
 fn has_counters(job: &Job) -> bool {
-    !job.record.loose_counters.is_empty() || job.record.lanes.iter().any(|lane| lane.counters.is_some())
+    !job.record.loose_counters.is_empty()
+        || job.record.group_views.iter().any(|group_view| group_view.counters.is_some())
 }
 
 /// Operations are pending, and nothing shows why.

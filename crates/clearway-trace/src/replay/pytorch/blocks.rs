@@ -20,7 +20,7 @@ pub(super) enum State {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Block {
+pub(super) struct ModelBlock {
     pub(super) pool: u32,
     /// Segments are numbered in their order of creation.
     pub(super) segment: u32,
@@ -31,7 +31,7 @@ pub(super) struct Block {
     pub(super) next: Option<BlockId>,
 }
 
-impl Block {
+impl ModelBlock {
     fn granule(&self) -> usize {
         (self.offset / GRANULE_BYTES) as usize
     }
@@ -58,7 +58,7 @@ struct Pool {
 /// A free or unmapped block is *listed* in its pool, except between [`Self::take`] and [`Self::put`].
 /// No two listed neighbours have the same state.
 pub(super) struct Blocks {
-    blocks: Vec<Block>,
+    blocks: Vec<ModelBlock>,
     retired: Vec<BlockId>,
     pools: Vec<Pool>,
     segments_made: u32,
@@ -67,9 +67,9 @@ pub(super) struct Blocks {
 }
 
 impl Index<BlockId> for Blocks {
-    type Output = Block;
+    type Output = ModelBlock;
 
-    fn index(&self, id: BlockId) -> &Block {
+    fn index(&self, id: BlockId) -> &ModelBlock {
         &self.blocks[id as usize]
     }
 }
@@ -130,7 +130,7 @@ impl Blocks {
     }
 
     /// A block and those after it in its segment.
-    pub(super) fn chain(&self, first: BlockId) -> impl Iterator<Item = &Block> {
+    pub(super) fn chain(&self, first: BlockId) -> impl Iterator<Item = &ModelBlock> {
         std::iter::successors(Some(&self[first]), |block| block.next.map(|next| &self[next]))
     }
 
@@ -138,7 +138,8 @@ impl Blocks {
     pub(super) fn add_segment(&mut self, pool: u32, bytes: u64, state: State) -> BlockId {
         let segment = self.segments_made;
         self.segments_made += 1;
-        let id = self.store(Block { pool, segment, offset: 0, bytes, state, previous: None, next: None });
+        let id =
+            self.store(ModelBlock { pool, segment, offset: 0, bytes, state, previous: None, next: None });
         self.put(id, state)
     }
 
@@ -146,14 +147,14 @@ impl Blocks {
     pub(super) fn remove_segment(&mut self, id: BlockId) {
         debug_assert!(self[id].is_whole_segment());
         self.take(id);
-        let Block { pool, segment, .. } = self[id];
+        let ModelBlock { pool, segment, .. } = self[id];
         self.pools[pool as usize].bounds.remove(&segment);
         self.retire(id);
     }
 
     /// Takes a block off its pool's list.
     pub(super) fn take(&mut self, id: BlockId) {
-        let Block { pool, segment, offset, bytes, state, .. } = self[id];
+        let ModelBlock { pool, segment, offset, bytes, state, .. } = self[id];
         let pool = &mut self.pools[pool as usize];
         let was_listed = match state {
             State::Free => pool.free.remove(&(bytes, segment, offset, id)),
@@ -183,7 +184,7 @@ impl Blocks {
             self.join(previous, id);
             id = previous;
         }
-        let block @ Block { pool, segment, offset, bytes, previous, next, .. } = self[id];
+        let block @ ModelBlock { pool, segment, offset, bytes, previous, next, .. } = self[id];
         if state == State::Free {
             self.pools[pool as usize].free.insert((bytes, segment, offset, id));
             if bytes >= GRANULE_BYTES {
@@ -225,16 +226,16 @@ impl Blocks {
     fn split(&mut self, id: BlockId, bytes: u64) -> BlockId {
         let whole = self[id];
         let (offset, rest_bytes) = (whole.offset + bytes, whole.bytes - bytes);
-        let rest = self.store(Block { offset, bytes: rest_bytes, previous: Some(id), ..whole });
+        let rest = self.store(ModelBlock { offset, bytes: rest_bytes, previous: Some(id), ..whole });
         if let Some(next) = whole.next {
             self.blocks[next as usize].previous = Some(rest);
         }
-        self.blocks[id as usize] = Block { bytes, next: Some(rest), ..whole };
+        self.blocks[id as usize] = ModelBlock { bytes, next: Some(rest), ..whole };
         rest
     }
 
     fn join(&mut self, first: BlockId, second: BlockId) {
-        let Block { bytes, next, .. } = self[second];
+        let ModelBlock { bytes, next, .. } = self[second];
         self.blocks[first as usize].bytes += bytes;
         self.blocks[first as usize].next = next;
         if let Some(next) = next {
@@ -243,7 +244,7 @@ impl Blocks {
         self.retire(second);
     }
 
-    fn store(&mut self, block: Block) -> BlockId {
+    fn store(&mut self, block: ModelBlock) -> BlockId {
         if let Some(id) = self.retired.pop() {
             self.blocks[id as usize] = block;
             return id;
