@@ -7,8 +7,6 @@
 
 use std::borrow::Cow;
 
-use memchr::arch::all::memchr::Two;
-
 use crate::ReadError;
 use crate::input::Input;
 
@@ -165,9 +163,8 @@ impl<'a> Scanner<'a> {
         self.at += 1;
         let start = self.at;
         loop {
-            // Most strings are short, so the portable search, which is inlined, beats the vector one.
             let rest = self.bytes.get(self.at..).ok_or(Stop::End)?;
-            self.at += Two::new(b'"', b'\\').find(rest).ok_or(Stop::End)?;
+            self.at += memchr::memchr2(b'"', b'\\', rest).ok_or(Stop::End)?;
             if self.bytes[self.at] == b'"' {
                 break;
             }
