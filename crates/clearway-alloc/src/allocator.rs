@@ -241,7 +241,7 @@ impl Allocator {
         drop(store);
         // A fence that is refused now is recorded by a later miss or trim.
         let _ = self.record_fences(pool.need_to_release());
-        self.free_graphs_if_idle();
+        self.free_graphs_if_idle(|| true);
     }
 
     /// Has everything released behind the work so far. Nobody allocates or frees after this.

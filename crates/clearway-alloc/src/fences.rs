@@ -63,10 +63,14 @@ impl Allocator {
 
     /// Where a free stalls launches, a dropped graph's memory goes back only now, while the device is idle.
     /// The caller waits for that, or its next launch would make the device busy first.
-    pub(crate) fn free_graphs_if_idle(self: &Arc<Self>) {
+    pub(crate) fn free_graphs_if_idle(self: &Arc<Self>, may_look: impl FnOnce() -> bool) {
         let is_spared = |batch: &Batch| batch.is_of_a_graph() && batch.parking.is_to_release;
         let has_any = || !self.store.lock().pages.open_fences(is_spared).is_empty();
-        if self.queues.driver.info().free_blocks_launches && has_any() && self.may_free_unasked() {
+        if self.queues.driver.info().free_blocks_launches
+            && has_any()
+            && may_look()
+            && self.may_free_unasked()
+        {
             Trim::finish_while_idle(self);
         }
     }

@@ -112,7 +112,7 @@ impl<'a> Miss<'a> {
         if capture.is_none() {
             // It may have asked for a release. If this fails, a later miss or trim tries again.
             let _ = allocator.record_fences(Need::Optional);
-            allocator.free_graphs_if_idle();
+            allocator.free_graphs_if_idle(|| allocator.reaper.take_turn_to_look());
         }
         outcome
     }

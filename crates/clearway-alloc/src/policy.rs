@@ -187,3 +187,6 @@ impl RateLimit {
         is_allowed
     }
 }
+
+/// The least time between two misses' looks for an idle device, which then take at most 0.5% of the time.
+pub(crate) const BETWEEN_IDLE_LOOKS: std::time::Duration = std::time::Duration::from_millis(20);

@@ -49,6 +49,8 @@ struct State {
     calls: Vec<BackgroundCall>,
     /// Those that it has taken from the list, and not done yet.
     calls_under_way: usize,
+    /// When a miss last looked whether the device was idle.
+    last_look: Option<Instant>,
 }
 
 /// Who waits for the reaper. While anyone does, it works even with background calls off.
@@ -130,6 +132,13 @@ impl Reaper {
         waiters[Waiter::Allocation as usize] + waiters[Waiter::Required as usize] == 0
             && driver.info().free_blocks_launches
             && driver.observer().has_pending_collective()
+    }
+
+    /// Whether a miss may look for an idle device now. On a busy one, each look costs an event and a short spin.
+    pub(crate) fn take_turn_to_look(&self) -> bool {
+        let last_look = &mut self.state.lock().last_look;
+        let is_due = last_look.is_none_or(|last| last.elapsed() >= crate::policy::BETWEEN_IDLE_LOOKS);
+        is_due.then(|| *last_look = Some(Instant::now())).is_some()
     }
 
     pub(crate) fn busy_since(&self) -> Option<Instant> {

@@ -57,6 +57,23 @@ fn a_dropped_graphs_memory_goes_back_only_after_its_last_launch_and_nobody_waits
 }
 
 #[test]
+fn a_dropped_graph_on_a_device_that_stays_busy_does_not_make_every_miss_look_at_the_device() {
+    Rig::new(Driver::cuda(8 * GIB), MemoryMode::Mapped, |builder| builder).run(|rig| {
+        let (device, [stream]) = (rig.device(0), rig.streams());
+        let (graph, ()) = device.capture(|stream| stream.zeros::<u8>(32 << 20).map(drop)).unwrap();
+        graph.launch(&stream).unwrap();
+        let _gate = hold(&stream);
+        drop(graph);
+        std::thread::sleep(A_WHILE);
+        let records = || rig.driver.counter("event_records").unwrap();
+        let (before, start) = (records(), std::time::Instant::now());
+        (0..200).for_each(|_| _ = stream.alloc_raw(20 * MIB).unwrap());
+        let (looks, allowed) = (records() - before, 2 + start.elapsed().as_millis() as u64 / 20);
+        assert!(looks <= allowed, "{looks} events in 200 misses, where {allowed} would do");
+    });
+}
+
+#[test]
 fn dropping_a_graph_on_a_busy_device_makes_no_free_that_would_block_launches() {
     Rig::new(Driver::cuda(GIB), MemoryMode::Mapped, |builder| builder).run(|rig| {
         let (device, [stream, other]) = (rig.device(0), rig.streams());
